@@ -1,0 +1,8 @@
+//! `hangup load`.
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_: Args) -> anyhow::Result<std::process::ExitCode> {
+    Err(super::Usage("load is not part of this build".into()).into())
+}

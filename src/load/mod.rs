@@ -1,0 +1,1 @@
+//! The harness: clients, scenarios, the simulated kubelet and reports.

@@ -1,0 +1,124 @@
+//! The plain types that every other module shares.
+
+pub mod duration;
+mod reason;
+mod target;
+pub mod text;
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+pub use reason::Reason;
+pub use target::{Kind, Target};
+
+/// Declares a closed set of names, which bounds every metric label made from it.
+macro_rules! labels {
+    ($(#[$doc:meta])* $name:ident { $($(#[$case_doc:meta])* $case:ident = $label:literal,)+ }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($(#[$case_doc])* $case,)+ }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$case,)+];
+
+            pub fn label(self) -> &'static str {
+                match self { $(Self::$case => $label,)+ }
+            }
+        }
+    };
+}
+pub(crate) use labels;
+
+labels! {
+    /// What the connection speaks after the 101.
+    Protocol {
+        Spdy = "spdy",
+        WebSocket = "websocket",
+        /// SPDY inside WebSocket messages.
+        Tunnel = "tunnel",
+    }
+}
+
+labels! {
+    /// Where a session is in its life; `session::engine::lifecycle` has the diagram.
+    State {
+        Opening = "opening",
+        Open = "open",
+        ClientClosed = "client_closed",
+        UpstreamClosed = "upstream_closed",
+        Draining = "draining",
+        Lingering = "lingering",
+    }
+}
+
+/// What stands between the user and us, as far as the request shows it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Via {
+    /// Nothing: the user's program dialled the kubelet's port.
+    Direct,
+    /// An apiserver that copies bytes.
+    Relay,
+    /// An apiserver that turns WebSocket into SPDY. It absorbs probes, which leaves us blind.
+    Translator,
+}
+
+impl Via {
+    pub fn of(user_agent: Option<&[u8]>, forwarded: bool) -> Self {
+        match user_agent {
+            _ if forwarded => Self::Relay,
+            Some(agent) if agent.starts_with(b"Go-http-client/") => Self::Translator,
+            _ => Self::Direct,
+        }
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Direct => "direct",
+            Self::Relay => "relay",
+            Self::Translator => "translator",
+        }
+    }
+}
+
+/// Who called, as far as we can tell. Only the kubelet reads tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Caller {
+    Anonymous,
+    Token,
+    /// The common name of a certificate that verified, made printable.
+    Certificate(String),
+    UntrustedCertificate,
+}
+
+impl Caller {
+    pub fn auth(&self) -> &'static str {
+        match self {
+            Self::Anonymous => "anonymous",
+            Self::Token => "token",
+            Self::Certificate(_) => "certificate",
+            Self::UntrustedCertificate => "untrusted_certificate",
+        }
+    }
+
+    pub fn name(&self) -> Option<&str> {
+        match self {
+            Self::Certificate(name) => Some(name),
+            Self::Anonymous | Self::Token | Self::UntrustedCertificate => None,
+        }
+    }
+}
+
+/// A session that ended while the kubelet may have been blocked writing to the runtime.
+#[derive(Clone, Debug)]
+pub struct Unguarded {
+    pub session: u64,
+    /// The two ends of our connection to the kubelet, now closed.
+    pub local: SocketAddr,
+    pub kubelet: SocketAddr,
+    /// The kubelet dialled the runtime between these two moments.
+    pub requested_at: Instant,
+    pub upgraded_at: Instant,
+    /// Stream bytes, without TLS, that followed the 101 in each direction.
+    pub sent: u64,
+    pub received: u64,
+}

@@ -1,0 +1,107 @@
+//! What a streaming request asks for. It labels and times a session, and never authorizes one.
+
+use std::borrow::Cow;
+
+use percent_encoding::percent_decode_str;
+
+use super::text::printable;
+
+/// Arguments beyond this many are not recorded.
+const MAX_ARGUMENTS: usize = 64;
+
+super::labels! {
+    Kind {
+        Exec = "exec",
+        Attach = "attach",
+        PortForward = "portforward",
+        /// An upgrade on a path that we do not know.
+        Other = "other",
+    }
+}
+
+impl Kind {
+    /// Whether the session has an exit status to report.
+    pub fn runs_command(self) -> bool {
+        matches!(self, Self::Exec | Self::Attach)
+    }
+}
+
+/// Every string here is printable and of bounded length.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Target {
+    pub kind: Kind,
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
+    pub command: Vec<String>,
+    pub stdin: bool,
+    pub stdout: bool,
+    pub stderr: bool,
+    pub tty: bool,
+}
+
+impl Target {
+    pub fn parse(path: &str, query: &str) -> Self {
+        let path = percent_decode_str(path).decode_utf8_lossy();
+        let segments: Vec<&str> = path.trim_matches('/').splitn(6, '/').collect();
+        let (kind, namespace, pod, container) = match segments[..] {
+            ["exec", ns, pod, container] | ["exec", ns, pod, _, container] => {
+                (Kind::Exec, ns, pod, container)
+            }
+            ["attach", ns, pod, container] | ["attach", ns, pod, _, container] => {
+                (Kind::Attach, ns, pod, container)
+            }
+            ["portForward", ns, pod] | ["portForward", ns, pod, _] => (Kind::PortForward, ns, pod, ""),
+            _ => (Kind::Other, "", "", ""),
+        };
+        // As in the kubelet, the first value counts and only `1` is true.
+        let flag = |name| values(query, name).next().is_some_and(|value| value == "1");
+        let tty = flag("tty");
+        Self {
+            kind,
+            namespace: printable(namespace),
+            pod: printable(pod),
+            container: printable(container),
+            command: values(query, "command")
+                .take(MAX_ARGUMENTS)
+                .map(|argument| printable(&argument))
+                .collect(),
+            stdin: flag("input"),
+            stdout: flag("output"),
+            stderr: flag("error") && !tty,
+            tty,
+        }
+    }
+}
+
+fn values<'a>(query: &'a str, name: &'a str) -> impl Iterator<Item = Cow<'a, str>> {
+    form_urlencoded::parse(query.as_bytes()).filter_map(move |(key, value)| (key == name).then_some(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_paths_with_and_without_a_uid() {
+        for path in ["/exec/ns/p/c", "/exec/ns/p/1234/c", "/exec/ns/p/c/", "/%65xec/ns/p/c"] {
+            let target = Target::parse(path, "");
+            assert_eq!(
+                (target.kind, &*target.namespace, &*target.pod, &*target.container),
+                (Kind::Exec, "ns", "p", "c")
+            );
+        }
+        assert_eq!(Target::parse("/portForward/ns/p/1234", "").kind, Kind::PortForward);
+        assert_eq!(Target::parse("/portforward/ns/p", "").kind, Kind::Other);
+    }
+
+    #[test]
+    fn reads_flags_as_the_kubelet_does() {
+        let target = Target::parse(
+            "/exec/n/p/c",
+            "input=true&output=1&output=0&error=1&tty=1&command=a+b&command=%1b",
+        );
+        assert_eq!((target.stdin, target.stdout, target.stderr, target.tty), (false, true, false, true));
+        assert_eq!(target.command, ["a b", "\\u{1b}"]);
+    }
+}

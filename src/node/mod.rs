@@ -1,0 +1,1 @@
+//! Leaks outside the proxy: leases, pod directories and stranded sockets.
