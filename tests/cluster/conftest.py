@@ -1,0 +1,116 @@
+"""Fixtures and options of the cluster tests. docs/testing.md lists them."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import Hangup, Lab  # noqa: E402
+from support.hangup import BINARY  # noqa: E402
+from support.lab import Word  # noqa: E402
+
+FIGURES = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--full", action="store_true", help="full counts and sizes, and the slow tests")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if os.geteuid() != 0:
+        raise pytest.UsageError("the cluster tests need root")
+    config.stash[FIGURES] = []
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("full") and not item.config.getoption("--full"):
+        pytest.skip("runs only with --full")
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    if config.stash[FIGURES]:
+        terminalreporter.section("measured")
+        for line in config.stash[FIGURES]:
+            terminalreporter.line(line)
+
+
+@pytest.fixture(scope="session")
+def scale(pytestconfig: pytest.Config) -> Callable[[int, int], int]:
+    """`scale(3, 50)` is 3 by default and 50 with --full."""
+    return lambda default, full: full if pytestconfig.getoption("--full") else default
+
+
+@pytest.fixture(scope="session")
+def report(pytestconfig: pytest.Config) -> Callable[[str], None]:
+    """Adds a line to the figures printed at the end of the run."""
+    return pytestconfig.stash[FIGURES].append
+
+
+@pytest.fixture(scope="session")
+def hangup_bin() -> str:
+    return str(BINARY)
+
+
+@pytest.fixture(scope="session")
+def shared_lab() -> Iterator[Lab]:
+    lab = Lab()
+    try:
+        lab.up()
+        yield lab
+    finally:
+        lab.down()
+
+
+@pytest.fixture
+def lab(shared_lab: Lab) -> Iterator[Lab]:
+    """The cluster that most tests share. A test that stops one of its services starts it again."""
+    shared_lab.redirect(None)
+    yield shared_lab
+    shared_lab.end_children()
+    shared_lab.drop_connections()
+
+
+@pytest.fixture
+def new_lab() -> Iterator[Callable[..., Lab]]:
+    """`new_lab(LAB_KUBELET_ADDRESS="127.0.0.1")` is a cluster for this test alone."""
+    labs: list[Lab] = []
+
+    def start(**settings: str) -> Lab:
+        labs.append(lab := Lab(**settings))
+        lab.up()
+        return lab
+
+    yield start
+    for lab in labs:
+        lab.down()
+
+
+@pytest.fixture
+def serve(new_lab: object) -> Iterator[Callable[..., Hangup]]:
+    """`serve(lab, "--idle-timeout=3s")` starts hangup and sends the kubelet's new connections to it.
+
+    It depends on `new_lab` so as to end before those labs do.
+    """
+    started: list[Hangup] = []
+
+    def start(
+        lab: Lab,
+        *flags: Word,
+        redirect: bool = True,
+        port: int | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Hangup:
+        started.append(hangup := Hangup(lab, *flags, port=port, env=env))
+        hangup.wait_until_ready()
+        if redirect:
+            lab.redirect(hangup.port)
+        return hangup
+
+    yield start
+    for hangup in started:
+        hangup.kill()
+        print(f"--- the end of {hangup.name}'s log\n{hangup.log()[-6000:]}")
+    assert not [hangup.name for hangup in started if "panicked" in hangup.log()]
