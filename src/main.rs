@@ -2,10 +2,16 @@
 //!
 //! Modules import only from those listed after them in `docs/architecture.md`.
 
+mod admin;
 mod cli;
+mod identity;
 mod load;
 mod model;
+mod net;
 mod node;
+mod proxy;
+mod session;
+mod telemetry;
 mod wire;
 
 fn main() -> std::process::ExitCode {

@@ -2,14 +2,19 @@
 
 pub mod duration;
 mod reason;
+mod refusal;
 mod target;
+mod tcp;
 pub mod text;
 
 use std::net::SocketAddr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 pub use reason::Reason;
+pub use refusal::Refusal;
 pub use target::{Kind, Target};
+pub use tcp::TcpHealth;
 
 /// Declares a closed set of names, which bounds every metric label made from it.
 macro_rules! labels {
@@ -19,7 +24,10 @@ macro_rules! labels {
         pub enum $name { $($(#[$case_doc])* $case,)+ }
 
         impl $name {
+            #[allow(dead_code, reason = "not every set is iterated")]
             pub const ALL: &[Self] = &[$(Self::$case,)+];
+            #[allow(dead_code, reason = "not every set labels a metric")]
+            pub const LABELS: &[&str] = &[$($label,)+];
 
             pub fn label(self) -> &'static str {
                 match self { $(Self::$case => $label,)+ }
@@ -48,6 +56,24 @@ labels! {
         UpstreamClosed = "upstream_closed",
         Draining = "draining",
         Lingering = "lingering",
+    }
+}
+
+labels! {
+    /// What a session needs next.
+    Waiting {
+        /// The client has opened no stream.
+        Streams = "streams",
+        /// Nothing is queued; either side may speak.
+        Payload = "payload",
+        /// Stdin has ended and no status has come.
+        Exit = "exit",
+        /// The runtime is not reading its input.
+        RuntimeRead = "runtime_read",
+        /// The client is not reading its output.
+        ClientRead = "client_read",
+        UpstreamClose = "upstream_close",
+        ClientClose = "client_close",
     }
 }
 
@@ -108,6 +134,15 @@ impl Caller {
     }
 }
 
+/// A request for a session.
+#[derive(Clone, Debug)]
+pub struct About {
+    pub target: Target,
+    pub caller: Caller,
+    pub peer: SocketAddr,
+    pub via: Via,
+}
+
 /// A session that ended while the kubelet may have been blocked writing to the runtime.
 #[derive(Clone, Debug)]
 pub struct Unguarded {
@@ -121,4 +156,10 @@ pub struct Unguarded {
     /// Stream bytes, without TLS, that followed the 101 in each direction.
     pub sent: u64,
     pub received: u64,
+}
+
+/// Locks even after a panic elsewhere, which must end one session only. No lock of ours guards
+/// anything that a panic could leave half changed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,5 +1,6 @@
 //! The streaming protocols: bytes in, events out, no I/O.
 
+pub mod codec;
 pub mod dialect;
 mod dictionary;
 pub mod headers;

@@ -1,0 +1,122 @@
+//! `/metrics`, `/healthz` and `/readyz`, in plain HTTP.
+
+use std::convert::Infallible;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderValue, Method, Request, Response, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpListener;
+use tokio::runtime::Handle;
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use crate::proxy::Proxy;
+use crate::telemetry::{Exporter, catalog};
+
+const MAX_CONNECTIONS: usize = 64;
+const MAX_HEAD: usize = 16 << 10;
+/// Each connection serves one request within this time.
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
+/// However often we are asked, the kubelet is asked no more often than this.
+const READINESS_CACHE: Duration = Duration::from_millis(500);
+
+/// The process as seen from outside.
+pub struct Status {
+    exporter: Exporter,
+    /// The runtime that moves bytes, which is not the one that answers here.
+    data_plane: Handle,
+    /// Set once the certificates are there.
+    pub proxy: OnceLock<Arc<Proxy>>,
+    pub draining: CancellationToken,
+    last_check: Mutex<Option<(Instant, Result<(), String>)>>,
+}
+
+impl Status {
+    pub fn new(exporter: Exporter, data_plane: Handle) -> Arc<Self> {
+        let (proxy, draining, last_check) = Default::default();
+        Arc::new(Self { exporter, data_plane, proxy, draining, last_check })
+    }
+
+    /// Whether the threads that move bytes are running.
+    pub async fn healthy(&self) -> Result<(), String> {
+        let heartbeat = tokio::time::timeout(HEARTBEAT_TIMEOUT, self.data_plane.spawn(async {})).await;
+        heartbeat.ok().and_then(Result::ok).ok_or_else(|| "the proxy's threads do not answer".into())
+    }
+
+    /// Whether traffic sent to this process would work.
+    pub async fn ready(&self) -> Result<(), String> {
+        if self.draining.is_cancelled() {
+            return Err("draining".into());
+        }
+        let proxy = self.proxy.get().ok_or("waiting for the kubelet's serving certificate")?;
+        self.healthy().await?;
+        let mut last = self.last_check.lock().await;
+        if let Some((_, result)) = last.as_ref().filter(|(at, _)| at.elapsed() < READINESS_CACHE) {
+            return result.clone();
+        }
+        let result = proxy.check_upstream().await;
+        *last = Some((Instant::now(), result.clone()));
+        result
+    }
+
+    fn metrics(&self) -> String {
+        if let Some(proxy) = self.proxy.get() {
+            proxy.publish();
+        }
+        catalog::TASKS.gauge([]).set(self.data_plane.metrics().num_alive_tasks() as f64);
+        self.exporter.render()
+    }
+
+    async fn respond(&self, request: Request<Incoming>) -> Response<Full<Bytes>> {
+        let verdict = |result: Result<(), String>| match result {
+            Ok(()) => (StatusCode::OK, "ok\n".to_owned()),
+            Err(why) => (StatusCode::SERVICE_UNAVAILABLE, why + "\n"),
+        };
+        let (status, text) = match request.uri().path() {
+            _ if ![Method::GET, Method::HEAD].contains(request.method()) => {
+                (StatusCode::METHOD_NOT_ALLOWED, "use GET\n".into())
+            }
+            "/metrics" => (StatusCode::OK, self.metrics()),
+            "/healthz" => verdict(self.healthy().await),
+            "/readyz" => verdict(self.ready().await),
+            _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
+        };
+        let mut response = Response::new(Full::from(text));
+        *response.status_mut() = status;
+        response
+            .headers_mut()
+            .insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; version=0.0.4; charset=utf-8"));
+        response
+    }
+}
+
+pub async fn serve(listener: TcpListener, status: Arc<Status>) {
+    let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    while let Ok(permit) = connections.clone().acquire_owned().await {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        let status = status.clone();
+        tokio::spawn(async move {
+            let _permit = permit;
+            let service = hyper::service::service_fn(|request| async {
+                Ok::<_, Infallible>(status.respond(request).await)
+            });
+            let connection = http1::Builder::new()
+                .keep_alive(false)
+                .max_buf_size(MAX_HEAD)
+                .serve_connection(TokioIo::new(stream), service);
+            let _ = tokio::time::timeout(CONNECTION_TIMEOUT, connection).await;
+        });
+    }
+}

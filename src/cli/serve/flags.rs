@@ -1,0 +1,232 @@
+//! The flags of `hangup serve`. Each is also a `HANGUP_*` variable.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+
+use crate::model::duration;
+use crate::proxy;
+use crate::session::{self, Idle, Policy};
+use crate::telemetry::log;
+
+#[derive(clap::Args)]
+#[group(id = "serve")]
+pub struct Args {
+    /// Where to accept the kubelet's traffic
+    #[arg(long, env = "HANGUP_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:10260", value_parser = address)]
+    pub listen: SocketAddr,
+    /// The kubelet
+    #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", default_value = "127.0.0.1:10250", value_parser = address)]
+    pub upstream: SocketAddr,
+    /// Where to serve /metrics, /healthz and /readyz [default: 127.0.0.1:10261]
+    #[arg(long, env = "HANGUP_METRICS_LISTEN", value_name = "ADDR", value_parser = address)]
+    pub metrics_listen: Option<SocketAddr>,
+    /// Threads that move bytes
+    #[arg(long, env = "HANGUP_THREADS", value_name = "N", default_value_t = 1, value_parser = count(1, 256))]
+    pub threads: usize,
+    /// After SIGTERM, how long sessions may go on before they are failed with a reason (0: no limit)
+    #[arg(long, env = "HANGUP_DRAIN_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
+    pub drain_timeout: Duration,
+    /// Keep the kubelet from blocking on unread stdin
+    #[arg(long, env = "HANGUP_PACING", default_value = "on")]
+    pub pacing: Switch,
+    /// Log and count idle and stall deadlines, but end nothing for them
+    #[arg(long, env = "HANGUP_OBSERVE", value_parser = BoolishValueParser::new())]
+    pub observe: bool,
+
+    #[command(flatten, next_help_heading = "Certificates")]
+    pub certificates: Certificates,
+    #[command(flatten, next_help_heading = "Deadlines (0 turns one off)")]
+    pub deadlines: Deadlines,
+    #[command(flatten, next_help_heading = "Limits")]
+    pub limits: Limits,
+    #[command(flatten, next_help_heading = "Logs")]
+    pub logs: Logs,
+    #[command(flatten, next_help_heading = "Node")]
+    pub node: super::node::Args,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Switch {
+    On,
+    Off,
+}
+
+#[derive(clap::Args)]
+pub struct Certificates {
+    /// The kubelet's own serving certificate, with its chain
+    #[arg(long, env = "HANGUP_TLS_CERT", value_name = "FILE")]
+    pub tls_cert: PathBuf,
+    /// Its key [default: the --tls-cert file]
+    #[arg(long, env = "HANGUP_TLS_KEY", value_name = "FILE")]
+    pub tls_key: Option<PathBuf>,
+    /// The CAs of callers' certificates: the ones that the kubelet trusts
+    #[arg(long, env = "HANGUP_CLIENT_CA", value_name = "FILE")]
+    pub client_ca: PathBuf,
+    /// A CA that only this node's kubelet trusts
+    #[arg(long, env = "HANGUP_NODE_CA_CERT", value_name = "FILE")]
+    pub node_ca_cert: PathBuf,
+    /// Its key [default: the --node-ca-cert file]
+    #[arg(long, env = "HANGUP_NODE_CA_KEY", value_name = "FILE")]
+    pub node_ca_key: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct Deadlines {
+    /// TLS and the request head are incomplete
+    #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value = "10s", value_parser = duration::parse)]
+    handshake_timeout: Duration,
+    /// The kubelet has not answered, or an exec has opened no stream
+    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D", default_value = "30s", value_parser = duration::parse)]
+    upgrade_timeout: Duration,
+    /// A peer's host acknowledges nothing
+    #[arg(long, env = "HANGUP_DEAD_PEER_TIMEOUT", value_name = "D", default_value = "60s", value_parser = duration::parse)]
+    dead_peer_timeout: Duration,
+    /// One side has closed, nothing is left to deliver, and the other has not closed
+    #[arg(long, env = "HANGUP_HALF_CLOSE_TIMEOUT", value_name = "D", default_value = "30s", value_parser = duration::parse)]
+    half_close_timeout: Duration,
+    /// Input waits and no payload moves, behind a translating apiserver or after the client has gone
+    #[arg(long, env = "HANGUP_BLIND_STALL_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
+    blind_stall_timeout: Duration,
+    /// Any bytes wait and no payload moves
+    #[arg(long, env = "HANGUP_STALL_TIMEOUT", value_name = "D", default_value = "0", value_parser = duration::parse)]
+    stall_timeout: Duration,
+    /// No payload moves; pings do not count
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value = "4h", value_parser = duration::parse)]
+    idle_timeout: Duration,
+    /// --idle-timeout for exec and attach with a terminal
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_TTY", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_tty: Option<Duration>,
+    /// --idle-timeout for exec without a terminal
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_EXEC", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_exec: Option<Duration>,
+    /// --idle-timeout for attach without a terminal
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_ATTACH", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_attach: Option<Duration>,
+    /// --idle-timeout for port-forward
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_PORT_FORWARD", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_port_forward: Option<Duration>,
+    /// How often a quiet session sends something each way [default: a quarter of --dead-peer-timeout, 15s at most]
+    #[arg(long, env = "HANGUP_KEEPALIVE_INTERVAL", value_name = "D", value_parser = duration::parse)]
+    keepalive_interval: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+pub struct Limits {
+    /// Sessions in all; past it, 503
+    #[arg(long, env = "HANGUP_MAX_SESSIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = session::Limits::default().sessions)]
+    max_sessions: usize,
+    /// Sessions for one pod; past it, 429
+    #[arg(long, env = "HANGUP_MAX_SESSIONS_PER_POD", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = session::Limits::default().sessions_per_pod)]
+    max_sessions_per_pod: usize,
+    /// Bytes in all sessions' buffers; past it, new sessions get 503
+    #[arg(long, env = "HANGUP_MAX_BUFFERED_BYTES", value_name = "N", value_parser = count(1, 1 << 40))]
+    #[arg(default_value_t = session::Limits::default().buffered_bytes)]
+    max_buffered_bytes: usize,
+    /// Client connections that are not sessions; past it, 503
+    #[arg(long, env = "HANGUP_MAX_CONNECTIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = proxy::Limits::default().connections)]
+    max_connections: usize,
+    /// Plain requests in flight, `logs -f` among them; past it, 503
+    #[arg(long, env = "HANGUP_MAX_REQUESTS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = proxy::Limits::default().requests)]
+    max_requests: usize,
+    /// Bytes in one request's head; past it, 431
+    #[arg(long, env = "HANGUP_MAX_HEADER_BYTES", value_name = "N", value_parser = count(1024, 1 << 30))]
+    #[arg(default_value_t = proxy::Limits::default().header_bytes)]
+    max_header_bytes: usize,
+    /// Streams on one HTTP/2 connection
+    #[arg(long, env = "HANGUP_MAX_HTTP2_STREAMS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(default_value_t = proxy::Limits::default().http2_streams)]
+    max_http2_streams: u32,
+    /// Streams that an HTTP/2 client may reset before we have read them; past it, its connection ends
+    #[arg(long, env = "HANGUP_MAX_HTTP2_RESETS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = proxy::Limits::default().http2_resets)]
+    max_http2_resets: usize,
+}
+
+#[derive(clap::Args)]
+pub struct Logs {
+    /// The form of the log on stderr
+    #[arg(long, env = "HANGUP_LOG_FORMAT", default_value = "json")]
+    pub log_format: log::Format,
+    /// error, warn, info or debug
+    #[arg(long, env = "HANGUP_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = log::level)]
+    pub log_level: tracing::Level,
+    /// A file to append audit lines to, `-` for stdout, or `off`
+    #[arg(long, env = "HANGUP_AUDIT_LOG", value_name = "FILE", default_value = "-")]
+    pub audit_log: PathBuf,
+    /// Record command arguments in audit lines; they may hold secrets
+    #[arg(long, env = "HANGUP_AUDIT_COMMANDS", value_parser = BoolishValueParser::new())]
+    pub audit_commands: bool,
+}
+
+const MAX_COUNT: u64 = 1 << 28;
+
+impl Args {
+    pub fn proxy_config(&self) -> proxy::Config {
+        let (deadlines, limits) = (&self.deadlines, &self.limits);
+        let idle = |own: Option<Duration>| unless_zero(own.unwrap_or(deadlines.idle_timeout));
+        let dead_peer = unless_zero(deadlines.dead_peer_timeout);
+        let usual_keepalive =
+            [dead_peer.map(|timeout| timeout / 4), Policy::default().keepalive].into_iter().flatten().min();
+        let policy = Policy {
+            upgrade: unless_zero(deadlines.upgrade_timeout),
+            dead_peer,
+            half_close: unless_zero(deadlines.half_close_timeout),
+            blind_stall: unless_zero(deadlines.blind_stall_timeout),
+            stall: unless_zero(deadlines.stall_timeout),
+            idle: Idle {
+                tty: idle(deadlines.idle_timeout_tty),
+                exec: idle(deadlines.idle_timeout_exec),
+                attach: idle(deadlines.idle_timeout_attach),
+                port_forward: idle(deadlines.idle_timeout_port_forward),
+            },
+            keepalive: deadlines.keepalive_interval.or(usual_keepalive).and_then(unless_zero),
+            observe: self.observe,
+            pacing: self.pacing == Switch::On,
+        };
+        let limits = proxy::Limits {
+            connections: limits.max_connections,
+            requests: limits.max_requests,
+            header_bytes: limits.max_header_bytes,
+            http2_streams: limits.max_http2_streams,
+            http2_resets: limits.max_http2_resets,
+        };
+        let handshake_timeout = unless_zero(deadlines.handshake_timeout);
+        proxy::Config { handshake_timeout, policy, limits, ..proxy::Config::new(self.upstream) }
+    }
+
+    pub fn session_limits(&self) -> session::Limits {
+        session::Limits {
+            sessions: self.limits.max_sessions,
+            sessions_per_pod: self.limits.max_sessions_per_pod,
+            buffered_bytes: self.limits.max_buffered_bytes,
+        }
+    }
+}
+
+pub fn unless_zero(timeout: Duration) -> Option<Duration> {
+    (!timeout.is_zero()).then_some(timeout)
+}
+
+fn count(min: u64, max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(min..=max)
+}
+
+/// Takes a host name, and Go's `:port` for every address. Of a name's addresses, IPv4 comes first.
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let text = if text.starts_with(':') && text.matches(':').count() == 1 {
+        format!("0.0.0.0{text}")
+    } else {
+        text.into()
+    };
+    let addresses = text
+        .to_socket_addrs()
+        .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:10250 or [::1]:10250"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
+}

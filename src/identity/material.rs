@@ -1,0 +1,163 @@
+//! Reads certificates and keys, and says which flag is at fault when it cannot.
+
+use std::sync::Arc;
+
+use rustls::crypto::aws_lc_rs::sign::any_supported_type;
+use rustls::pki_types::pem::{self, PemObject};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::CertifiedKey;
+use x509_parser::prelude::X509Certificate;
+
+use super::chain::{self, Roots};
+
+/// One of something for each certificate flag.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Inputs<T> {
+    pub tls_cert: T,
+    pub tls_key: T,
+    pub client_ca: T,
+    pub node_ca_cert: T,
+    pub node_ca_key: T,
+}
+
+pub type Pem = Inputs<Vec<u8>>;
+
+pub(super) const FLAGS: Inputs<&str> = Inputs {
+    tls_cert: "--tls-cert",
+    tls_key: "--tls-key",
+    client_ca: "--client-ca",
+    node_ca_cert: "--node-ca-cert",
+    node_ca_key: "--node-ca-key",
+};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{flag}: cannot read {path}: {cause}")]
+    Unreadable { flag: &'static str, path: String, cause: String, missing: bool },
+    #[error("{flag}: {cause}")]
+    Unusable { flag: &'static str, cause: String },
+    #[error("cannot set up TLS: {0}")]
+    Crypto(String),
+}
+
+impl Error {
+    /// Whether the kubelet may simply not have written its serving certificate yet.
+    pub fn serving_certificate_is_missing(&self) -> bool {
+        matches!(self, Self::Unreadable { flag, missing: true, .. } if [FLAGS.tls_cert, FLAGS.tls_key].contains(flag))
+    }
+
+    pub(super) fn crypto(error: impl ToString) -> Self {
+        Self::Crypto(error.to_string())
+    }
+}
+
+fn unusable(flag: &'static str, cause: impl ToString) -> Error {
+    Error::Unusable { flag, cause: cause.to_string() }
+}
+
+#[derive(Clone)]
+pub struct Material {
+    pub serving: Pair,
+    pub roots: Arc<Roots>,
+    pub node_ca: Pair,
+}
+
+impl Material {
+    pub fn parse(pem: &Pem) -> Result<Self, Error> {
+        Ok(Self {
+            serving: serving(&pem.tls_cert, &pem.tls_key)?,
+            roots: roots(&pem.client_ca)?,
+            node_ca: node_ca(&pem.node_ca_cert, &pem.node_ca_key)?,
+        })
+    }
+}
+
+/// A key, its certificate first, and whatever else was in the certificate's file.
+#[derive(Clone)]
+pub struct Pair {
+    pub keys: Arc<CertifiedKey>,
+    /// The raw subject of the key's certificate.
+    pub subject: Vec<u8>,
+    /// That subject and its issuer: a kubelet that trusts this pair names one of them.
+    pub names: [Vec<u8>; 2],
+    pub not_after: i64,
+    may_issue: bool,
+}
+
+pub fn serving(cert: &[u8], key: &[u8]) -> Result<Pair, Error> {
+    pair((FLAGS.tls_cert, cert), (FLAGS.tls_key, key))
+}
+
+pub fn node_ca(cert: &[u8], key: &[u8]) -> Result<Pair, Error> {
+    let pair = pair((FLAGS.node_ca_cert, cert), (FLAGS.node_ca_key, key))?;
+    if !pair.may_issue {
+        return Err(unusable(
+            FLAGS.node_ca_cert,
+            "this is not a CA certificate, so the kubelet would refuse what it signs",
+        ));
+    }
+    Ok(pair)
+}
+
+pub fn roots(bundle: &[u8]) -> Result<Arc<Roots>, Error> {
+    let certificates = certificates(FLAGS.client_ca, bundle)?;
+    for certificate in &certificates {
+        parse(FLAGS.client_ca, certificate)?;
+    }
+    Ok(Arc::new(Roots::new(certificates)))
+}
+
+fn pair(
+    (cert_flag, cert): (&'static str, &[u8]),
+    (key_flag, key): (&'static str, &[u8]),
+) -> Result<Pair, Error> {
+    let mut chain = certificates(cert_flag, cert)?;
+    let encrypted = key.windows(9).any(|word| word == b"ENCRYPTED");
+    let key = PrivateKeyDer::from_pem_slice(without_bom(key)).map_err(|error| match error {
+        _ if encrypted => unusable(key_flag, "the key is encrypted; hangup needs it without a passphrase"),
+        error => unusable(key_flag, pem_fault(&error, "private key")),
+    })?;
+    let key = any_supported_type(&key).map_err(|_| {
+        unusable(key_flag, "the key is damaged, or is not RSA of 2048 bits or more, ECDSA or Ed25519")
+    })?;
+    let public = key.public_key().ok_or_else(|| unusable(key_flag, "the key has no public half"))?;
+    let mut own = None;
+    for (index, certificate) in chain.iter().enumerate() {
+        if parse(cert_flag, certificate)?.public_key().raw == &*public {
+            own.get_or_insert(index);
+        }
+    }
+    let own = own.ok_or_else(|| {
+        unusable(key_flag, format!("the key does not match the certificate of {cert_flag}"))
+    })?;
+    chain[..=own].rotate_right(1);
+    let leaf = parse(cert_flag, &chain[0])?;
+    let (subject, issuer) = (leaf.subject().as_raw().to_vec(), leaf.issuer().as_raw().to_vec());
+    let (not_after, may_issue) = (leaf.validity().not_after.timestamp(), chain::may_issue(&leaf));
+    let keys = Arc::new(CertifiedKey::new(chain, key));
+    Ok(Pair { keys, names: [subject.clone(), issuer], subject, not_after, may_issue })
+}
+
+fn certificates(flag: &'static str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
+    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
+    chain
+        .and_then(|chain| if chain.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(chain) })
+        .map_err(|error| unusable(flag, pem_fault(&error, "certificate")))
+}
+
+fn parse<'a>(flag: &'static str, der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
+    chain::parse(der).ok_or_else(|| unusable(flag, "the file holds a certificate that is not valid X.509"))
+}
+
+fn without_bom(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
+}
+
+/// The library's own messages can quote the file, which may hold a key.
+fn pem_fault(error: &pem::Error, wanted: &str) -> String {
+    match error {
+        pem::Error::NoItemsFound => format!("the file holds no PEM {wanted}"),
+        pem::Error::MissingSectionEnd { .. } => "the file ends in the middle of a PEM block".into(),
+        _ => "the file holds a damaged PEM block".into(),
+    }
+}

@@ -1,0 +1,137 @@
+//! Follows the certificate files. Comparing contents survives every way of replacing a file.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use super::material::{self, Error, FLAGS, Inputs, Material, Pem};
+use super::{Generation, Store};
+use crate::model::{lock, text};
+use crate::telemetry::catalog;
+
+/// Far above any CA bundle, and keeps a wrong path such as a device from filling memory.
+const MAX_FILE: u64 = 4 << 20;
+
+pub type Files = Inputs<PathBuf>;
+
+pub struct Watched {
+    files: Files,
+    serving: Part,
+    client_ca: Part,
+    node_ca: Part,
+}
+
+/// Files that are of use only together. Each part fails by itself and keeps its last good contents.
+struct Part {
+    label: &'static str,
+    in_use: Vec<Vec<u8>>,
+    failing: Option<Error>,
+}
+
+impl Store {
+    /// Reads the files now, and again at each [`Store::reload`].
+    pub fn from_files(files: Files) -> Result<Self, Error> {
+        let pem = Pem {
+            tls_cert: read(FLAGS.tls_cert, &files.tls_cert)?,
+            tls_key: read(FLAGS.tls_key, &files.tls_key)?,
+            client_ca: read(FLAGS.client_ca, &files.client_ca)?,
+            node_ca_cert: read(FLAGS.node_ca_cert, &files.node_ca_cert)?,
+            node_ca_key: read(FLAGS.node_ca_key, &files.node_ca_key)?,
+        };
+        let mut store = Self::from_pem(&pem)?;
+        publish_expiry(&store.current.load().material);
+        let part = |label, in_use| Part { label, in_use, failing: None };
+        store.watched = Some(Mutex::new(Watched {
+            files,
+            serving: part("serving", vec![pem.tls_cert, pem.tls_key]),
+            client_ca: part("client_ca", vec![pem.client_ca]),
+            node_ca: part("node_ca", vec![pem.node_ca_cert, pem.node_ca_key]),
+        }));
+        Ok(store)
+    }
+
+    /// Takes up what has changed on disk. Open connections are not touched.
+    pub fn reload(&self) {
+        let Some(watched) = &self.watched else { return };
+        let Watched { files, serving, client_ca, node_ca } = &mut *lock(watched);
+        let serving = serving
+            .changed([(FLAGS.tls_cert, &files.tls_cert), (FLAGS.tls_key, &files.tls_key)], |pem| {
+                material::serving(&pem[0], &pem[1])
+            });
+        let roots = client_ca.changed([(FLAGS.client_ca, &files.client_ca)], |pem| material::roots(&pem[0]));
+        let node_ca = node_ca.changed(
+            [(FLAGS.node_ca_cert, &files.node_ca_cert), (FLAGS.node_ca_key, &files.node_ca_key)],
+            |pem| material::node_ca(&pem[0], &pem[1]),
+        );
+        if serving.is_none() && roots.is_none() && node_ca.is_none() {
+            return;
+        }
+        let old = self.current.load().material.clone();
+        let material = Material {
+            serving: serving.unwrap_or(old.serving),
+            roots: roots.unwrap_or(old.roots),
+            node_ca: node_ca.unwrap_or(old.node_ca),
+        };
+        publish_expiry(&material);
+        match Generation::new(material, &self.minter, &self.pins) {
+            Ok(generation) => self.current.store(Arc::new(generation)),
+            Err(error) => tracing::error!(%error, "cannot use the new certificates"),
+        }
+    }
+}
+
+impl Part {
+    /// What the files now hold, if that is new and good.
+    fn changed<T, const N: usize>(
+        &mut self,
+        files: [(&'static str, &PathBuf); N],
+        parse: impl FnOnce(&[Vec<u8>]) -> Result<T, Error>,
+    ) -> Option<T> {
+        let contents: Result<Vec<_>, _> = files.iter().map(|(flag, path)| read(flag, path)).collect();
+        let result = contents.and_then(|contents| {
+            let parsed = (contents != self.in_use).then(|| parse(&contents)).transpose()?;
+            self.in_use = contents;
+            Ok(parsed)
+        });
+        let certificate = self.label;
+        catalog::CERTIFICATE_RELOAD_FAILING.gauge([certificate]).set(u8::from(result.is_err()));
+        match &result {
+            Ok(Some(_)) => tracing::info!(certificate, "reloaded"),
+            Err(error) if self.failing.as_ref() != Some(error) => {
+                catalog::CERTIFICATE_RELOAD_ERRORS.counter([certificate]).increment(1);
+                tracing::warn!(certificate, %error, "keeping the last good files");
+            }
+            Ok(None) | Err(_) => {}
+        }
+        self.failing = result.as_ref().err().cloned();
+        result.ok().flatten()
+    }
+}
+
+fn publish_expiry(material: &Material) {
+    for (certificate, not_after) in [
+        ("serving", material.serving.not_after),
+        ("client_ca", material.roots.last_expiry()),
+        ("node_ca", material.node_ca.not_after),
+    ] {
+        catalog::CERTIFICATE_EXPIRY.gauge([certificate]).set(not_after as f64);
+    }
+}
+
+fn read(flag: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
+    let mut contents = Vec::new();
+    let result = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut contents));
+    let error = match result {
+        Ok(len) if len as u64 <= MAX_FILE => return Ok(contents),
+        Ok(_) => io::Error::other("it is over 4 MiB"),
+        Err(error) => error,
+    };
+    let path = text::printable(&path.to_string_lossy());
+    Err(Error::Unreadable {
+        flag,
+        path,
+        cause: error.to_string(),
+        missing: error.kind() == io::ErrorKind::NotFound,
+    })
+}

@@ -1,0 +1,212 @@
+//! TCP sockets that can be watched while another part of the task reads and writes them.
+
+mod info;
+
+use std::io::{self, IoSlice, Read, Write};
+use std::net::{Shutdown, SocketAddr};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+use crate::model::TcpHealth;
+
+const KEEPALIVE_PROBES: u32 = 3;
+/// Linux refuses longer keepalive times.
+const MAX_KEEPALIVE: Duration = Duration::from_secs(32_767);
+
+pub struct Listener(TcpListener);
+
+impl Listener {
+    pub fn new(listener: std::net::TcpListener, dead_peer: Option<Duration>) -> io::Result<Self> {
+        listener.set_nonblocking(true)?;
+        // Accepted sockets inherit these.
+        tune(&SockRef::from(&listener), dead_peer)?;
+        TcpListener::from_std(listener).map(Self)
+    }
+
+    pub async fn accept(&self) -> io::Result<(Socket, SocketAddr)> {
+        self.0.accept().await.map(|(stream, peer)| (Socket::new(stream), canonical(peer)))
+    }
+
+    /// Fails with `WouldBlock` when no connection is waiting.
+    pub fn accept_queued(&self) -> io::Result<(Socket, SocketAddr)> {
+        let (socket, peer) = SockRef::from(&self.0).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        let peer = peer.as_socket().ok_or(io::ErrorKind::InvalidData)?;
+        Ok((Socket::new(TcpStream::from_std(socket.into())?), canonical(peer)))
+    }
+}
+
+/// Clones are the same connection, which closes with the last of them.
+#[derive(Clone)]
+pub struct Socket(Arc<Shared>);
+
+struct Shared {
+    stream: TcpStream,
+    received: AtomicU64,
+}
+
+impl Socket {
+    fn new(stream: TcpStream) -> Self {
+        Self(Arc::new(Shared { stream, received: AtomicU64::new(0) }))
+    }
+
+    /// `mark` is the firewall mark for its packets.
+    pub async fn connect(
+        address: SocketAddr,
+        dead_peer: Option<Duration>,
+        mark: Option<u32>,
+    ) -> io::Result<Self> {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        tune(&SockRef::from(&socket), dead_peer)?;
+        if let Some(mark) = mark {
+            SockRef::from(&socket).set_mark(mark)?;
+        }
+        socket.connect(address).await.map(Self::new)
+    }
+
+    pub fn raw(&self) -> SockRef<'_> {
+        SockRef::from(&self.0.stream)
+    }
+
+    /// Bytes read so far through [`AsyncRead`].
+    pub fn received(&self) -> u64 {
+        self.0.received.load(Ordering::Relaxed)
+    }
+
+    pub fn health(&self) -> Option<TcpHealth> {
+        info::health(&self.raw())
+    }
+
+    /// Makes the close a reset, which drops what the kernel has not sent.
+    pub fn reset_on_close(&self) {
+        // If this fails the close is an orderly one, which does no harm.
+        let _ = self.raw().set_linger(Some(Duration::ZERO));
+    }
+
+    pub fn poll_read_into(&self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
+        let stream = &self.0.stream;
+        loop {
+            ready!(stream.poll_read_ready(cx))?;
+            let mut short = None;
+            let result = stream.try_io(Interest::READABLE, || match (&*self.raw()).read(buffer)? {
+                // A short read has emptied the queue, so the next one would only say so.
+                len if (1..buffer.len()).contains(&len) => {
+                    short = Some(len);
+                    Err(io::ErrorKind::WouldBlock.into())
+                }
+                len => Ok(len),
+            });
+            if let Some(result) = short.map(Ok).or(unless_blocked(result)) {
+                return Poll::Ready(result);
+            }
+        }
+    }
+
+    /// Waits for a FIN or an error. If bytes arrive meanwhile it sets `readable`, since
+    /// [`Socket::poll_read_into`] will no longer hear of them.
+    pub fn poll_hangup(&self, cx: &mut Context<'_>, readable: &mut bool) -> Poll<io::Result<()>> {
+        let stream = &self.0.stream;
+        loop {
+            ready!(stream.poll_read_ready(cx))?;
+            if stream
+                .ready(Interest::READABLE)
+                .now_or_never()
+                .transpose()?
+                .is_some_and(|ready| ready.is_read_closed())
+            {
+                return Poll::Ready(stream.take_error()?.map_or(Ok(()), Err));
+            }
+            *readable = true;
+            let _ = stream.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+        }
+    }
+
+    /// Reads whatever the runtime believes about readiness. `None` if there is nothing.
+    pub fn read_now(&self, buffer: &mut [u8]) -> Option<io::Result<usize>> {
+        unless_blocked((&*self.raw()).read(buffer))
+    }
+
+    pub fn poll_write_with(
+        &self,
+        cx: &mut Context<'_>,
+        mut write: impl FnMut(&mut &socket2::Socket) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        let stream = &self.0.stream;
+        loop {
+            ready!(stream.poll_write_ready(cx))?;
+            if let Some(result) =
+                unless_blocked(stream.try_io(Interest::WRITABLE, || write(&mut &*self.raw())))
+            {
+                return Poll::Ready(result);
+            }
+        }
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let len = ready!(self.poll_read_into(cx, buffer.initialize_unfilled()))?;
+        buffer.advance(len);
+        self.0.received.fetch_add(len as u64, Ordering::Relaxed);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_with(cx, |socket| socket.write(bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_with(cx, |socket| socket.write_vectored(parts))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(self.raw().shutdown(Shutdown::Write))
+    }
+}
+
+fn unless_blocked(result: io::Result<usize>) -> Option<io::Result<usize>> {
+    Some(result)
+        .filter(|result| !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock))
+}
+
+/// An IPv4 peer of a dual-stack listener appears as IPv4.
+fn canonical(peer: SocketAddr) -> SocketAddr {
+    SocketAddr::new(peer.ip().to_canonical(), peer.port())
+}
+
+/// The kubelet's own keepalives now end at us, so without ours a dead client would never be found.
+fn tune(socket: &socket2::Socket, dead_peer: Option<Duration>) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    let Some(timeout) = dead_peer else { return Ok(()) };
+    let whole_seconds = |time: Duration| time.clamp(Duration::from_secs(1), MAX_KEEPALIVE);
+    let keepalive = TcpKeepalive::new()
+        .with_time(whole_seconds(timeout / 2))
+        .with_interval(whole_seconds(timeout / 2 / KEEPALIVE_PROBES))
+        .with_retries(KEEPALIVE_PROBES);
+    socket.set_tcp_keepalive(&keepalive)
+}

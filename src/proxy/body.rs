@@ -1,0 +1,130 @@
+//! The one body type of both legs, and the answers that we give ourselves.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS};
+use http::{HeaderValue, Response, StatusCode};
+use hyper::body::{Frame, Incoming, SizeHint};
+
+use crate::model::{Refusal, text};
+use crate::telemetry::catalog;
+
+#[derive(Default)]
+pub struct Body {
+    source: Source,
+    /// Dropped with the body, which is when its request is over.
+    guards: Vec<Box<dyn Send + Sync>>,
+}
+
+#[derive(Default)]
+enum Source {
+    #[default]
+    Empty,
+    Text(Bytes),
+    Peer(Incoming),
+    Failed(hyper::Error),
+}
+
+impl Body {
+    pub fn relaying(incoming: Incoming) -> Self {
+        Self { source: Source::Peer(incoming), guards: Vec::new() }
+    }
+
+    pub fn holding(mut self, guard: impl Send + Sync + 'static) -> Self {
+        self.guards.push(Box::new(guard));
+        self
+    }
+}
+
+impl hyper::body::Body for Body {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
+        if let Source::Peer(incoming) = &mut self.source {
+            let error = match ready!(Pin::new(incoming).poll_frame(cx)) {
+                Some(Err(error)) => error,
+                frame => return Poll::Ready(frame),
+            };
+            // hyper drops what it has buffered when a body fails, so give it a turn to flush first.
+            self.source = Source::Failed(error);
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        Poll::Ready(match std::mem::take(&mut self.source) {
+            Source::Text(text) => Some(Ok(Frame::data(text))),
+            Source::Failed(error) => Some(Err(error)),
+            Source::Empty | Source::Peer(_) => None,
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        match &self.source {
+            Source::Empty => true,
+            Source::Peer(incoming) => incoming.is_end_stream(),
+            Source::Text(_) | Source::Failed(_) => false,
+        }
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.source {
+            Source::Empty => SizeHint::with_exact(0),
+            Source::Text(text) => SizeHint::with_exact(text.len() as u64),
+            Source::Peer(incoming) => incoming.size_hint(),
+            Source::Failed(_) => SizeHint::default(),
+        }
+    }
+}
+
+/// A request that we answer ourselves, and why.
+#[derive(Debug, thiserror::Error)]
+#[error("{detail}")]
+pub struct Refused {
+    pub cause: Refusal,
+    detail: String,
+}
+
+impl Refused {
+    pub fn new(cause: Refusal, detail: impl Into<String>) -> Self {
+        Self { cause, detail: detail.into() }
+    }
+
+    /// The flag is the cause's label.
+    pub fn at_limit(cause: Refusal) -> Self {
+        Self::new(cause, format!("this node is at its limit (--{})", cause.label().replace('_', "-")))
+    }
+
+    pub fn unreachable(error: &dyn std::error::Error) -> Self {
+        let causes = std::iter::successors(Some(error), |error| error.source());
+        let causes: Vec<String> = causes.map(ToString::to_string).collect();
+        Self::new(
+            Refusal::KubeletUnreachable,
+            format!("cannot reach the kubelet: {}", text::printable(&causes.join(": "))),
+        )
+    }
+
+    pub fn silent() -> Self {
+        Self::new(Refusal::KubeletSilent, "the kubelet did not answer in time (--upgrade-timeout)")
+    }
+
+    pub fn into_response(self) -> Response<Body> {
+        catalog::REFUSALS.counter([self.cause.label()]).increment(1);
+        tracing::debug!(cause = self.cause.label(), detail = self.detail, "refused a request");
+        let text = Bytes::from(format!("hangup: {}\n", self.detail));
+        let mut response = Response::new(Body { source: Source::Text(text), guards: Vec::new() });
+        let status = StatusCode::from_u16(self.cause.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        *response.status_mut() = status;
+        let headers = response.headers_mut();
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+        headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+        if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
+            headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}

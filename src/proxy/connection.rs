@@ -1,0 +1,278 @@
+//! One client connection, from its accept until it closes or becomes a session.
+
+use std::net::{Shutdown, SocketAddr};
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hyper::server::conn::{http1, http2};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::service::TowerToHyperService;
+use tokio::time::Instant;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::server::TlsStream;
+
+use super::body::Refused;
+use super::splice::Spliced;
+use super::upgrade::Accepted;
+use super::upstream::HTTP2;
+use super::{Proxy, forward, within};
+use crate::identity::Presented;
+use crate::model::{Refusal, lock};
+use crate::net::Socket;
+use crate::session::{self, TlsLeg};
+use crate::telemetry::catalog;
+
+/// The kubelet's own limit on a connection with no request.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+/// How long a client that is still sending gets to read our last answer before a close resets it.
+const LINGER: Duration = Duration::from_secs(2);
+const DRAINING_TICK: Duration = Duration::from_millis(100);
+/// hyper's default of 100 is below what the kubelet takes; the size limit bounds them anyway.
+const MAX_HEADERS: usize = 256;
+/// hyper panics below this.
+const MIN_BUFFER: usize = 8192;
+/// For each HTTP/2 stream, in each direction.
+const STREAM_BUFFER: u32 = 128 << 10;
+
+type Transport = TokioIo<Spliced<TlsStream<Socket>>>;
+
+/// What a connection's requests share.
+pub struct Client {
+    pub peer: SocketAddr,
+    pub presented: Presented,
+    /// Accepted past `--max-connections`, only to be told so.
+    pub overflowing: bool,
+    socket: Socket,
+    activity: Mutex<Activity>,
+    long_query: Mutex<Option<String>>,
+    accepted: Mutex<Option<Box<Accepted>>>,
+}
+
+struct Activity {
+    in_flight: usize,
+    served: bool,
+    idle_since: Instant,
+    /// More bytes than this, with no request in flight, are the start of a head.
+    received_when_idle: u64,
+    head_since: Option<Instant>,
+}
+
+/// A request, until its response has been sent or abandoned.
+pub struct InFlight(Arc<Client>);
+
+/// Why a connection is being ended.
+#[derive(Clone, Copy)]
+enum Verdict {
+    /// In good order, after what is under way.
+    Retire,
+    /// At once. The label is for the count of connection errors.
+    Drop(&'static str),
+}
+
+pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflowing: bool) {
+    let started = Instant::now();
+    let handshake = async {
+        let stream = TlsAcceptor::from(proxy.identity.server_config())
+            .accept(socket.clone())
+            .await
+            .map_err(|error| ("tls", error))?;
+        let tls = stream.get_ref().1;
+        let (presented, multiplexed) =
+            (Presented::new(tls.peer_certificates()), tls.alpn_protocol() == Some(HTTP2));
+        let (stream, long_query) = match multiplexed {
+            true => (Spliced::new(stream), None),
+            false => Spliced::without_long_query(stream, proxy.limits.header_bytes)
+                .await
+                .map_err(|error| ("http", error))?,
+        };
+        Ok((TokioIo::new(stream), presented, multiplexed, long_query))
+    };
+    let (transport, presented, multiplexed, long_query) =
+        match within(proxy.handshake_timeout, Box::pin(handshake)).await {
+            Some(Ok(parts)) => parts,
+            Some(Err((cause, error))) => return failed(peer, cause, &error),
+            None => return failed(peer, "handshake_timeout", &"no request"),
+        };
+    let activity = Activity {
+        in_flight: 0,
+        served: false,
+        idle_since: started,
+        received_when_idle: 0,
+        head_since: Some(started),
+    };
+    let client = Arc::new(Client {
+        peer,
+        presented,
+        overflowing,
+        socket,
+        activity: Mutex::new(activity),
+        long_query: Mutex::new(long_query),
+        accepted: Mutex::default(),
+    });
+    let orderly = match multiplexed {
+        true => Box::pin(serve_http2(proxy, &client, transport)).await,
+        false => Box::pin(serve_http1(proxy, &client, transport)).await,
+    };
+    let accepted = lock(&client.accepted).take();
+    match accepted {
+        Some(accepted) => start_session(proxy, *accepted).await,
+        None if orderly => linger(client.socket.clone()).await,
+        None => client.socket.reset_on_close(),
+    }
+}
+
+async fn serve_http1(proxy: &Arc<Proxy>, client: &Arc<Client>, transport: Transport) -> bool {
+    let header_bytes = proxy.limits.header_bytes;
+    let connection = http1::Builder::new()
+        .title_case_headers(true)
+        .auto_date_header(false)
+        .max_headers(MAX_HEADERS)
+        .max_header_size(header_bytes)
+        .max_buf_size(header_bytes.max(MIN_BUFFER))
+        .serve_connection(
+            transport,
+            TowerToHyperService::new(forward::service(proxy.clone(), client.clone())),
+        )
+        .with_upgrades();
+    supervise(proxy, client, false, connection, http1::UpgradeableConnection::graceful_shutdown).await
+}
+
+async fn serve_http2(proxy: &Arc<Proxy>, client: &Arc<Client>, transport: Transport) -> bool {
+    let connection = http2::Builder::new(TokioExecutor::new())
+        .auto_date_header(false)
+        .max_concurrent_streams(proxy.limits.http2_streams)
+        .max_pending_accept_reset_streams(proxy.limits.http2_resets)
+        .max_header_list_size(proxy.limits.header_bytes.try_into().unwrap_or(u32::MAX))
+        .initial_stream_window_size(STREAM_BUFFER)
+        .max_send_buf_size(STREAM_BUFFER as usize)
+        .serve_connection(
+            transport,
+            TowerToHyperService::new(forward::service(proxy.clone(), client.clone())),
+        );
+    supervise(proxy, client, true, connection, http2::Connection::graceful_shutdown).await
+}
+
+/// Drives an HTTP connection under its deadlines. Returns whether what it wrote is worth delivering.
+async fn supervise<C: Future<Output = hyper::Result<()>>>(
+    proxy: &Proxy,
+    client: &Client,
+    multiplexed: bool,
+    connection: C,
+    retire: impl Fn(Pin<&mut C>),
+) -> bool {
+    let mut connection = pin!(connection);
+    let shortest = [proxy.handshake_timeout, proxy.policy.dead_peer].into_iter().flatten().min();
+    let tick =
+        (shortest.unwrap_or(IDLE_TIMEOUT) / 4).clamp(Duration::from_millis(10), Duration::from_secs(5));
+    let mut retiring = false;
+    loop {
+        let draining = proxy.draining.is_cancelled();
+        tokio::select! {
+            biased;
+            result = connection.as_mut() => {
+                if let Err(error) = result {
+                    if error.is_parse_too_large() {
+                        catalog::REFUSALS.counter([Refusal::HeadersTooLarge.label()]).increment(1);
+                    }
+                    failed(client.peer, "http", &error);
+                }
+                return true;
+            }
+            () = tokio::time::sleep(if draining { DRAINING_TICK } else { tick }) => {}
+            () = proxy.draining.cancelled(), if !draining => {}
+        }
+        match client.judge(proxy, multiplexed) {
+            Some(Verdict::Drop(cause)) => {
+                failed(client.peer, cause, &"a deadline passed");
+                return false;
+            }
+            Some(Verdict::Retire) if !std::mem::replace(&mut retiring, true) => retire(connection.as_mut()),
+            Some(Verdict::Retire) | None => {}
+        }
+    }
+}
+
+async fn start_session(proxy: &Proxy, accepted: Accepted) {
+    let Accepted { client, upstream, record } = accepted;
+    let Ok(Ok(parts)) = client.await.map(|upgraded| upgraded.downcast::<Transport>()) else { return };
+    let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
+    let (socket, tls) = stream.into_inner();
+    // A task of its own, so that an idle session does not keep this one's HTTP state.
+    tokio::spawn(session::run((TlsLeg::new(socket, tls, early), upstream), proxy.policy.clone(), record));
+}
+
+async fn linger(mut socket: Socket) {
+    if socket.raw().shutdown(Shutdown::Write).is_ok() {
+        let _ = tokio::time::timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
+    }
+}
+
+/// Anyone can cause these, so they are counted, and logged only on request.
+fn failed(peer: SocketAddr, cause: &'static str, error: &dyn std::fmt::Display) {
+    catalog::CONNECTION_ERRORS.counter([cause]).increment(1);
+    tracing::debug!(%peer, cause, error = ?error.to_string(), "a connection failed");
+}
+
+impl Client {
+    pub fn begin_request(self: &Arc<Self>) -> InFlight {
+        let mut activity = lock(&self.activity);
+        activity.in_flight += 1;
+        (activity.served, activity.head_since) = (true, None);
+        InFlight(self.clone())
+    }
+
+    pub fn check_room(&self) -> Result<(), Refused> {
+        if self.overflowing { Err(Refused::at_limit(Refusal::TooManyConnections)) } else { Ok(()) }
+    }
+
+    /// The query that was cut out of this connection's first request, if it was.
+    pub fn take_long_query(&self) -> Option<String> {
+        lock(&self.long_query).take()
+    }
+
+    pub fn accept(&self, accepted: Accepted) {
+        *lock(&self.accepted) = Some(Box::new(accepted));
+    }
+
+    fn judge(&self, proxy: &Proxy, multiplexed: bool) -> Option<Verdict> {
+        let health = self.socket.health().unwrap_or_default();
+        if proxy.policy.dead_peer.is_some_and(|timeout| health.is_dead(timeout)) {
+            return Some(Verdict::Drop("dead_peer"));
+        }
+        let mut activity = lock(&self.activity);
+        // HTTP/2 has traffic between requests, and a response that is still being read is not idleness.
+        if activity.in_flight > 0 || health.unsent > 0 {
+            activity.idle_since = Instant::now();
+        } else if !multiplexed && self.socket.received() > activity.received_when_idle {
+            activity.head_since.get_or_insert_with(Instant::now);
+        }
+        if activity
+            .head_since
+            .zip(proxy.handshake_timeout)
+            .is_some_and(|(since, timeout)| since.elapsed() >= timeout)
+        {
+            return Some(Verdict::Drop("handshake_timeout"));
+        }
+        let idle = activity.idle_since.elapsed();
+        // An HTTP/2 client can ignore being asked to leave.
+        if idle >= IDLE_TIMEOUT * 2 {
+            return Some(Verdict::Drop("http"));
+        }
+        // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.
+        let between_requests =
+            activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
+        let unwanted = proxy.draining.is_cancelled() || self.overflowing;
+        (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (multiplexed || between_requests)))
+            .then_some(Verdict::Retire)
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        let mut activity = lock(&self.0.activity);
+        activity.in_flight -= 1;
+        activity.idle_since = Instant::now();
+        activity.received_when_idle = self.0.socket.received();
+    }
+}

@@ -1,0 +1,102 @@
+//! The tower stack that each request goes through, and the plain requests at the end of it.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use http::header::CONNECTION;
+use http::{HeaderValue, Method, Request, Response, StatusCode, Version, request};
+use hyper::body::{Body as _, Incoming};
+use rustls::pki_types::UnixTime;
+use tower::{Service, ServiceBuilder};
+
+use super::body::{Body, Refused};
+use super::connection::Client;
+use super::{Proxy, head, upgrade, within};
+use crate::identity::Identity;
+use crate::model::Refusal;
+use crate::telemetry::catalog;
+
+pub fn service(
+    proxy: Arc<Proxy>,
+    client: Arc<Client>,
+) -> impl Service<Request<Incoming>, Response = Response<Body>, Error = Infallible, Future: Send> + Clone + Send
+{
+    let count = |response: Response<Body>| {
+        catalog::REQUESTS.counter([catalog::status_class(response.status().as_u16())]).increment(1);
+        response
+    };
+    ServiceBuilder::new().map_response(count).service_fn(move |request| {
+        let (proxy, client) = (proxy.clone(), client.clone());
+        let in_flight = client.begin_request();
+        async move { Ok(respond(&proxy, &client, request).await.map(|body| body.holding(in_flight))) }
+    })
+}
+
+async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> Response<Body> {
+    let (head, body) = request.into_parts();
+    let upgrade = head::requested_upgrade(&head);
+    let last = upgrade.is_some() || client.overflowing || head.method == Method::CONNECT;
+    let http1 = head.version != Version::HTTP_2;
+    let result = match (proxy.identity.identify(&client.presented, UnixTime::now()), upgrade) {
+        (Err(error), _) => Err(Refused::new(Refusal::Internal, error.to_string())),
+        (Ok(identity), Some(protocol)) => {
+            upgrade::forward(proxy, client, &identity, protocol, head, body).await
+        }
+        (Ok(identity), None) => plain(proxy, client, &identity, head, body).await,
+    };
+    let mut response = result.unwrap_or_else(Refused::into_response);
+    // What follows a refused upgrade was meant for a tunnel, and must not be read as a request.
+    if http1
+        && (last || proxy.draining.is_cancelled())
+        && response.status() != StatusCode::SWITCHING_PROTOCOLS
+    {
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+async fn plain(
+    proxy: &Proxy,
+    client: &Client,
+    identity: &Identity,
+    mut head: request::Parts,
+    body: Incoming,
+) -> Result<Response<Body>, Refused> {
+    client.check_room()?;
+    if client.take_long_query().is_some() {
+        return Err(Refused::new(Refusal::TargetTooLong, "only an upgrade may have a URL of over 64 KiB"));
+    }
+    if head.method == Method::CONNECT {
+        return Err(Refused::new(Refusal::BadRequest, "CONNECT is not supported"));
+    }
+    let permit = proxy
+        .requests
+        .clone()
+        .try_acquire_owned()
+        .map_err(|_| Refused::at_limit(Refusal::TooManyRequests))?;
+    head::strip_hop_by_hop(&mut head.headers);
+
+    let dial_timeout = proxy.policy.upgrade;
+    let answer_timeout = dial_timeout.filter(|_| !head::may_be_slow(&head.uri));
+    let version = head.version;
+    let bodiless = body.is_end_stream();
+    let repeatable = (bodiless && head.method.is_safe()).then(|| head.clone());
+    let body = if bodiless { Body::default() } else { Body::relaying(body) };
+
+    let lease = proxy.pool.lease(&proxy.upstream, identity, version);
+    let mut lease = within(dial_timeout, lease).await.ok_or_else(Refused::silent)??;
+    let mut answer = within(answer_timeout, lease.send(head, body)).await;
+    // A pooled connection can turn out to be closed, for instance after a restart of the kubelet.
+    if let (Some(Err(_)), Some(head), true) = (&answer, repeatable, lease.reused) {
+        let fresh = proxy.pool.dial(&proxy.upstream, identity, version);
+        lease = within(dial_timeout, fresh).await.ok_or_else(Refused::silent)??;
+        answer = within(answer_timeout, lease.send(head, Body::default())).await;
+    }
+    let mut response = answer.ok_or_else(Refused::silent)?.map_err(|error| Refused::unreachable(&error))?;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        return Err(upgrade::unasked());
+    }
+    head::strip_hop_by_hop(response.headers_mut());
+    *response.version_mut() = Version::default();
+    Ok(response.map(|body| Body::relaying(body).holding((lease, permit))))
+}

@@ -1,0 +1,96 @@
+//! What we read in, and change about, HTTP heads. Paths and credentials pass untouched.
+
+use http::header::{self, HeaderMap, HeaderName};
+use http::uri::{Authority, PathAndQuery, Scheme};
+use http::{HeaderValue, Uri, Version, request};
+
+use crate::model::{Caller, Protocol, Via};
+
+const BEARER_SUBPROTOCOL: &[u8] = b"base64url.bearer.authorization.k8s.io.";
+const HTTP2_SETTINGS: HeaderName = HeaderName::from_static("http2-settings");
+/// Routes that may rightly take minutes to begin their answer.
+const SLOW_ROUTES: [&str; 5] = ["run", "checkpoint", "debug", "logs", "containerLogs"];
+
+/// The protocol that a request asks for, if it is one that we tunnel. Any other upgrade is dropped.
+pub fn requested_upgrade(head: &request::Parts) -> Option<Protocol> {
+    let asks = head.headers.get_all(header::CONNECTION).iter().any(|value| contains(value, b"upgrade"));
+    upgrade_protocol(&head.headers).filter(|_| asks && head.version == Version::HTTP_11)
+}
+
+pub fn upgrade_protocol(headers: &HeaderMap) -> Option<Protocol> {
+    let mut values = headers.get_all(header::UPGRADE).iter();
+    let only = values.next().filter(|_| values.next().is_none())?;
+    [(Protocol::Spdy, "SPDY/3.1"), (Protocol::WebSocket, "websocket")].into_iter().find_map(
+        |(protocol, name)| only.as_bytes().eq_ignore_ascii_case(name.as_bytes()).then_some(protocol),
+    )
+}
+
+/// The server's choice in a 101. `None` if its frames will not be ones that we can read.
+pub fn subprotocol(protocol: Protocol, headers: &HeaderMap) -> Option<&str> {
+    let name = match protocol {
+        Protocol::Spdy => "x-stream-protocol-version",
+        Protocol::WebSocket | Protocol::Tunnel if headers.contains_key(header::SEC_WEBSOCKET_EXTENSIONS) => {
+            return None;
+        }
+        Protocol::WebSocket | Protocol::Tunnel => "sec-websocket-protocol",
+    };
+    headers.get(name).map_or(Some(""), |value| value.to_str().ok())
+}
+
+pub fn via(headers: &HeaderMap) -> Via {
+    Via::of(
+        headers.get(header::USER_AGENT).map(HeaderValue::as_bytes),
+        headers.contains_key("x-forwarded-for"),
+    )
+}
+
+/// For the record only: a caller with no certificate who brings a token is not anonymous.
+pub fn caller(by_certificate: &Caller, headers: &HeaderMap) -> Caller {
+    let mut subprotocols = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
+    let has_token = headers.contains_key(header::AUTHORIZATION)
+        || subprotocols.any(|value| contains(value, BEARER_SUBPROTOCOL));
+    if *by_certificate == Caller::Anonymous && has_token { Caller::Token } else { by_certificate.clone() }
+}
+
+pub fn may_be_slow(uri: &Uri) -> bool {
+    uri.path().split('/').nth(1).is_some_and(|route| SLOW_ROUTES.contains(&route))
+}
+
+/// Drops the headers that concern one connection only.
+pub fn strip_hop_by_hop(headers: &mut HeaderMap) {
+    for name in ["connection", "keep-alive", "proxy-connection", "te", "upgrade"] {
+        headers.remove(name);
+    }
+    strip_framing(headers);
+}
+
+/// Drops what an upgrade must not carry. Its `Connection` and `Upgrade` stay.
+pub fn strip_framing(headers: &mut HeaderMap) {
+    // A length beside a chunked body is wrong by definition, and the next hop would believe it.
+    if headers.remove(header::TRANSFER_ENCODING).is_some() {
+        headers.remove(header::CONTENT_LENGTH);
+    }
+    headers.remove(HTTP2_SETTINGS);
+}
+
+/// Puts the host where `version` wants it: in the URI for HTTP/2, in a header for HTTP/1.1.
+pub fn address(head: &mut request::Parts, version: Version) {
+    let named = head.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
+    let authority = head.uri.authority().cloned().or(named).unwrap_or(Authority::from_static("kubelet"));
+    let mut uri = http::uri::Parts::default();
+    uri.path_and_query = Some(head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")));
+    if version == Version::HTTP_2 {
+        head.headers.remove(header::HOST);
+        (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(authority));
+    } else if let Ok(host) = HeaderValue::from_str(authority.as_str()) {
+        head.headers.entry(header::HOST).or_insert(host);
+    }
+    if let Ok(uri) = Uri::from_parts(uri) {
+        head.uri = uri;
+    }
+    head.version = version;
+}
+
+fn contains(value: &HeaderValue, word: &[u8]) -> bool {
+    value.as_bytes().windows(word.len()).any(|window| window.eq_ignore_ascii_case(word))
+}

@@ -1,0 +1,202 @@
+//! Carries all of the kubelet's traffic, and hands each upgraded connection to a session.
+
+mod body;
+mod connection;
+mod forward;
+mod head;
+mod pool;
+mod splice;
+mod upgrade;
+mod upstream;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::identity::Store;
+use crate::model::Reason;
+use crate::net::{Listener, Socket};
+use crate::session::{Policy, Registry};
+use crate::telemetry::catalog;
+use pool::Pool;
+use upstream::Upstream;
+
+/// Past `--max-connections`, this many more are accepted only to be told so. The rest are closed.
+const OVERFLOW_CONNECTIONS: usize = 256;
+/// Out of descriptors, accepting again at once would only spin.
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
+/// How long clients get to collect their reason once the drain is over.
+const FAREWELL_TIME: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub upstream: SocketAddr,
+    /// The firewall mark on connections to the kubelet, by which a redirect knows them for ours.
+    pub upstream_mark: Option<u32>,
+    pub handshake_timeout: Option<Duration>,
+    pub policy: Policy,
+    pub limits: Limits,
+}
+
+impl Config {
+    pub fn new(upstream: SocketAddr) -> Self {
+        let handshake_timeout = Some(Duration::from_secs(10));
+        Self {
+            upstream,
+            upstream_mark: None,
+            handshake_timeout,
+            policy: Policy::default(),
+            limits: Limits::default(),
+        }
+    }
+}
+
+/// Sessions count towards none of these, so that the kubelet's health and metrics outlast a flood of them.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub connections: usize,
+    pub requests: usize,
+    pub header_bytes: usize,
+    pub http2_streams: u32,
+    /// Streams that a client may reset before we have taken them up.
+    pub http2_resets: usize,
+}
+
+impl Default for Limits {
+    /// The header size and the stream count are the kubelet's own.
+    fn default() -> Self {
+        Self {
+            connections: 4096,
+            requests: 8192,
+            header_bytes: 1 << 20,
+            http2_streams: 250,
+            http2_resets: 250,
+        }
+    }
+}
+
+pub struct Proxy {
+    policy: Arc<Policy>,
+    handshake_timeout: Option<Duration>,
+    limits: Limits,
+    identity: Arc<Store>,
+    registry: Arc<Registry>,
+    upstream: Upstream,
+    pool: Pool,
+    connections: Arc<Semaphore>,
+    overflow: Arc<Semaphore>,
+    requests: Arc<Semaphore>,
+    tasks: TaskTracker,
+    draining: CancellationToken,
+    aborting: CancellationToken,
+}
+
+impl Proxy {
+    pub fn new(config: Config, identity: Arc<Store>, registry: Arc<Registry>) -> Arc<Self> {
+        let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
+        Arc::new(Self {
+            upstream: Upstream::new(&config, identity.clone()),
+            pool: Pool::default(),
+            policy: Arc::new(config.policy),
+            handshake_timeout: config.handshake_timeout,
+            limits: config.limits,
+            identity,
+            registry,
+            connections: permits(config.limits.connections),
+            overflow: permits(OVERFLOW_CONNECTIONS),
+            requests: permits(config.limits.requests),
+            tasks: TaskTracker::new(),
+            draining: CancellationToken::new(),
+            aborting: CancellationToken::new(),
+        })
+    }
+
+    /// Accepts connections until [`Proxy::drain`] is called.
+    pub async fn serve(self: Arc<Self>, listener: std::net::TcpListener) -> io::Result<()> {
+        let _running = self.tasks.token();
+        let listener = Listener::new(listener, self.policy.dead_peer)?;
+        let mut sweep = tokio::time::interval(pool::SWEEP_INTERVAL);
+        loop {
+            tokio::select! {
+                accepted = listener.accept() => match accepted {
+                    Ok((socket, peer)) => self.take(socket, peer),
+                    Err(error) => {
+                        catalog::CONNECTION_ERRORS.counter(["accept"]).increment(1);
+                        tracing::debug!(%error, "cannot accept a connection");
+                        tokio::time::sleep(ACCEPT_BACKOFF).await;
+                    }
+                },
+                _ = sweep.tick() => self.pool.sweep(),
+                () = self.draining.cancelled() => break,
+            }
+        }
+        // Closing the listener would reset the connections that the kernel has already accepted.
+        while let Ok((socket, peer)) = listener.accept_queued() {
+            self.take(socket, peer);
+        }
+        Ok(())
+    }
+
+    /// Stops accepting and waits for what is open, until `deadline` completes. Then it fails the rest.
+    pub async fn drain(&self, deadline: impl Future<Output = ()>) {
+        self.draining.cancel();
+        self.tasks.close();
+        let done = || async {
+            self.tasks.wait().await;
+            self.registry.idle().await;
+        };
+        tokio::select! {
+            () = done() => return,
+            () = deadline => {}
+        }
+        self.aborting.cancel();
+        // Once the connections are gone, no session can start and miss the order.
+        self.tasks.wait().await;
+        let sessions = self.registry.end(Reason::Shutdown, |_, _| true).len();
+        tracing::warn!(sessions, "the drain is over; failing what is left");
+        let _ = tokio::time::timeout(FAREWELL_TIME, done()).await;
+        // The rest are recorded with this reason when the runtime drops them.
+        self.registry.end(Reason::Shutdown, |_, _| true);
+    }
+
+    /// Whether traffic sent to us would work: the kubelet answers with our certificate and trusts the node's CA.
+    pub async fn check_upstream(&self) -> Result<(), String> {
+        self.upstream.check().await
+    }
+
+    fn take(self: &Arc<Self>, socket: Socket, peer: SocketAddr) {
+        let admitted = self.connections.clone().try_acquire_owned();
+        let overflowing = admitted.is_err();
+        let Ok(permit) = admitted.or_else(|_| self.overflow.clone().try_acquire_owned()) else {
+            return catalog::CONNECTION_ERRORS.counter(["overload"]).increment(1);
+        };
+        let proxy = self.clone();
+        self.tasks.spawn(async move {
+            let _permit = permit;
+            proxy.aborting.run_until_cancelled(connection::serve(&proxy, socket, peer, overflowing)).await;
+        });
+    }
+
+    /// Sets the gauges that are read off rather than counted.
+    pub fn publish(&self) {
+        let in_use =
+            self.limits.connections.min(Semaphore::MAX_PERMITS) - self.connections.available_permits();
+        catalog::CONNECTIONS
+            .gauge([])
+            .set((in_use + OVERFLOW_CONNECTIONS - self.overflow.available_permits()) as f64);
+        self.registry.publish();
+    }
+}
+
+/// Awaits `future` for `timeout` at most, where there is one.
+async fn within<T>(timeout: Option<Duration>, future: impl Future<Output = T>) -> Option<T> {
+    match timeout {
+        Some(timeout) => tokio::time::timeout(timeout, future).await.ok(),
+        None => Some(future.await),
+    }
+}

@@ -1,0 +1,139 @@
+//! Delays the end of a session until a slow reader behind an apiserver has its output.
+//!
+//! An apiserver that learns of the end closes its client's socket with output still queued. The
+//! client's next ping then draws a reset, which discards that queue. So we ping the client first:
+//!
+//! - Through a relaying apiserver the echo comes from the user's program, and proves delivery.
+//!   Only our FIN waits for it, so nobody is delayed.
+//! - A translating apiserver echoes by itself, with up to a socket buffer still to send. The status
+//!   waits for the echo and, if the reader has been slow, for as long as that buffer takes to drain.
+
+use std::time::{Duration, Instant};
+
+use crate::model::Via;
+
+const MIB: f64 = (1 << 20) as f64;
+/// Below a client's first receive window, nothing stays queued.
+const RELAY_MIN_OUTPUT: u64 = 64 << 10;
+/// A translator takes this much in without showing any sign of its reader's pace.
+const TRANSLATOR_MIN_OUTPUT: u64 = 1 << 20;
+/// The translator deals pings out to five queues in turn, so one of five follows stdout.
+const TRANSLATOR_PINGS: u32 = 5;
+
+/// The pace is judged on about this much of the latest output.
+const RECENT_OUTPUT: u64 = 24 << 20;
+/// Output that buffers swallow before a reader's pace shows.
+const SWALLOWED: f64 = 6.0 * MIB;
+/// The translator's send buffer, 4 MiB by default, with a margin for our estimate of the pace.
+const LEFT_AFTER_ECHO: f64 = 10.0 * MIB;
+/// Every buffer from us to the reader, at Linux's largest defaults.
+const LEFT_BEFORE_ECHO: f64 = 48.0 * MIB;
+const FAST_BYTES_PER_SECOND: f64 = 48.0 * MIB;
+const NOISE: Duration = Duration::from_millis(100);
+const MIN_ASK: Duration = Duration::from_secs(1);
+const MAX_ASK: Duration = Duration::from_secs(600);
+const MAX_REST: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Unused,
+    Asking { echoes_left: u32, since: Instant, until: Instant },
+    Resting { until: Instant },
+    Released,
+}
+
+pub struct Hold {
+    via: Via,
+    phase: Phase,
+    /// The latest output, and how long it has waited for the client.
+    recent: u64,
+    waited: Duration,
+    blocked_since: Option<Instant>,
+}
+
+impl Hold {
+    pub fn new(via: Via) -> Self {
+        Self { via, phase: Phase::Unused, recent: 0, waited: Duration::ZERO, blocked_since: None }
+    }
+
+    pub fn output(&mut self, bytes: u64) {
+        self.recent += bytes;
+        if self.recent > RECENT_OUTPUT {
+            self.recent /= 2;
+            self.waited /= 2;
+        }
+    }
+
+    pub fn update(&mut self, output_blocked: bool, now: Instant) {
+        if self.phase == Phase::Unused {
+            self.waited += self.blocked_since.map_or(Duration::ZERO, |since| now - since);
+            self.blocked_since = output_blocked.then_some(now);
+        }
+        if self.deadline().is_some_and(|until| now >= until) {
+            self.release();
+        }
+    }
+
+    /// The end has come. Returns how many pings to send ahead of it.
+    /// A client whose pace is unknown gets `patience` to answer.
+    pub fn begin(&mut self, patience: Duration, now: Instant) -> u32 {
+        if self.phase != Phase::Unused {
+            return 0;
+        }
+        let pings = match self.via {
+            Via::Relay if self.recent >= RELAY_MIN_OUTPUT => 1,
+            Via::Translator if self.recent >= TRANSLATOR_MIN_OUTPUT => TRANSLATOR_PINGS,
+            Via::Direct | Via::Relay | Via::Translator => 0,
+        };
+        let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(patience).clamp(MIN_ASK, MAX_ASK);
+        self.phase = match pings {
+            0 => Phase::Released,
+            _ => Phase::Asking { echoes_left: pings, since: now, until: now + limit },
+        };
+        pings
+    }
+
+    pub fn echoed(&mut self, now: Instant) {
+        let Phase::Asking { echoes_left, since, .. } = &mut self.phase else { return };
+        *echoes_left -= 1;
+        if *echoes_left > 0 {
+            return;
+        }
+        let asked = now - *since;
+        self.waited += asked;
+        // Prompt echoes show that an earlier wait was a pause, not the reader's pace.
+        let rest = self.time_to_read(LEFT_AFTER_ECHO).min(Duration::from_secs(5) + asked * 4).min(MAX_REST);
+        self.phase = match self.via {
+            Via::Translator if !rest.is_zero() => Phase::Resting { until: now + rest },
+            Via::Direct | Via::Relay | Via::Translator => Phase::Released,
+        };
+    }
+
+    pub fn release(&mut self) {
+        self.phase = Phase::Released;
+    }
+
+    pub fn holds_status(&self) -> bool {
+        self.via == Via::Translator && self.holds_close()
+    }
+
+    pub fn holds_close(&self) -> bool {
+        self.deadline().is_some()
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.phase {
+            Phase::Asking { until, .. } | Phase::Resting { until } => Some(until),
+            Phase::Unused | Phase::Released => None,
+        }
+    }
+
+    /// Zero for a reader that has been fast.
+    fn time_to_read(&self, bytes: f64) -> Duration {
+        let recent = self.recent as f64;
+        if self.waited < NOISE || recent / self.waited.as_secs_f64() > FAST_BYTES_PER_SECOND {
+            return Duration::ZERO;
+        }
+        self.waited.min(MAX_ASK).mul_f64(bytes / (recent - SWALLOWED).max(2.0 * MIB))
+    }
+}

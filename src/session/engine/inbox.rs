@@ -1,0 +1,60 @@
+//! Bytes that have been read and not yet passed on. It owns memory only while it holds some.
+
+use std::cell::RefCell;
+
+/// Each thread keeps this many emptied buffers for whichever session reads next.
+const MAX_SPARES: usize = 4;
+const MAX_SPARE_CAPACITY: usize = 512 << 10;
+
+thread_local! {
+    static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    buffer: Vec<u8>,
+    start: usize,
+}
+
+impl Inbox {
+    pub fn bytes(&self) -> &[u8] {
+        &self.buffer[self.start..]
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.start == self.buffer.len()
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.buffer.capacity()
+    }
+
+    /// The buffer, to append to.
+    pub fn tail(&mut self) -> &mut Vec<u8> {
+        if self.buffer.capacity() == 0 {
+            self.buffer = SPARES.with_borrow_mut(Vec::pop).unwrap_or_default();
+        }
+        self.buffer.drain(..std::mem::take(&mut self.start));
+        &mut self.buffer
+    }
+
+    pub fn consume(&mut self, len: usize) {
+        self.start += len;
+        if self.is_empty() {
+            self.clear();
+        }
+    }
+
+    pub fn clear(&mut self) {
+        let mut buffer = std::mem::take(&mut self.buffer);
+        self.start = 0;
+        if (1..=MAX_SPARE_CAPACITY).contains(&buffer.capacity()) {
+            buffer.clear();
+            SPARES.with_borrow_mut(|spares| {
+                if spares.len() < MAX_SPARES {
+                    spares.push(buffer);
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! The operator's deadlines and switches. `None` turns a deadline off.
+
+use std::time::Duration;
+
+use crate::model::{Kind, Target};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Policy {
+    pub upgrade: Option<Duration>,
+    pub dead_peer: Option<Duration>,
+    pub half_close: Option<Duration>,
+    pub blind_stall: Option<Duration>,
+    pub stall: Option<Duration>,
+    pub idle: Idle,
+    /// How often a quiet session sends something each way.
+    pub keepalive: Option<Duration>,
+    /// Report idle and stall deadlines instead of acting on them.
+    pub observe: bool,
+    pub pacing: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Idle {
+    pub tty: Option<Duration>,
+    pub exec: Option<Duration>,
+    pub attach: Option<Duration>,
+    pub port_forward: Option<Duration>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        let seconds = |count| Some(Duration::from_secs(count));
+        Self {
+            upgrade: seconds(30),
+            dead_peer: seconds(60),
+            half_close: seconds(30),
+            blind_stall: seconds(5 * 60),
+            stall: None,
+            idle: Idle::all(seconds(4 * 3600)),
+            keepalive: seconds(15),
+            observe: false,
+            pacing: true,
+        }
+    }
+}
+
+impl Policy {
+    /// How often to ask the kernel about bytes that it still holds: often enough for every deadline.
+    pub(super) fn sample_interval(&self, idle: Option<Duration>) -> Duration {
+        let shortest =
+            [self.dead_peer, self.half_close, self.blind_stall, self.stall, idle].into_iter().flatten().min();
+        (shortest.unwrap_or(Duration::MAX) / 4).clamp(Duration::from_millis(10), Duration::from_secs(5))
+    }
+}
+
+impl Idle {
+    pub fn all(timeout: Option<Duration>) -> Self {
+        Self { tty: timeout, exec: timeout, attach: timeout, port_forward: timeout }
+    }
+
+    pub(super) fn of(&self, target: &Target) -> Option<Duration> {
+        match target.kind {
+            Kind::Exec | Kind::Attach if target.tty => self.tty,
+            Kind::Exec | Kind::Other => self.exec,
+            Kind::Attach => self.attach,
+            Kind::PortForward => self.port_forward,
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! An upgraded connection from its 101 to its end.
+
+mod engine;
+mod record;
+mod registry;
+mod task;
+mod tls;
+
+pub use engine::{Idle, Policy};
+pub use record::{Handshake, Record};
+pub use registry::{Full, Limits, Listing, Registry};
+pub use task::run;
+pub use tls::TlsLeg;

@@ -1,0 +1,91 @@
+//! One JSON line when a session opens, closes or is refused. `docs/audit.md` describes the format.
+
+use std::net::SocketAddr;
+
+use serde::Serialize;
+
+use super::Spool;
+use crate::model::{About, Protocol};
+
+/// Fields may be added within a version, but never removed or given a new meaning.
+const VERSION: u32 = 1;
+
+/// The default writes nothing.
+#[derive(Clone, Default)]
+pub struct Audit {
+    pub spool: Option<Spool>,
+    /// Command arguments often hold secrets, so they are left out unless asked for.
+    pub commands: bool,
+}
+
+#[derive(Serialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum Event {
+    Open {
+        id: u64,
+    },
+    Close {
+        id: u64,
+        reason: &'static str,
+        exit_code: Option<u8>,
+        failure_reported: bool,
+        process_may_be_running: bool,
+        unclean: bool,
+        bytes_in: u64,
+        bytes_out: u64,
+        duration_seconds: f64,
+    },
+    Refused {
+        /// `kubelet`, `client_lost`, or the cause of a refusal of our own.
+        reason: &'static str,
+        status: Option<u16>,
+    },
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    version: u32,
+    time: jiff::Timestamp,
+    #[serde(flatten)]
+    event: Event,
+    caller: Option<&'a str>,
+    auth: &'static str,
+    peer: SocketAddr,
+    via: &'static str,
+    kind: &'static str,
+    protocol: &'static str,
+    namespace: &'a str,
+    pod: &'a str,
+    container: &'a str,
+    tty: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    command: Option<&'a [String]>,
+}
+
+impl Audit {
+    pub fn write(&self, about: &About, protocol: Protocol, event: Event) {
+        let Some(spool) = &self.spool else { return };
+        let target = &about.target;
+        let line = Line {
+            version: VERSION,
+            time: jiff::Timestamp::now(),
+            event,
+            caller: about.caller.name(),
+            auth: about.caller.auth(),
+            peer: about.peer,
+            via: about.via.label(),
+            kind: target.kind.label(),
+            protocol: protocol.label(),
+            namespace: &target.namespace,
+            pod: &target.pod,
+            container: &target.container,
+            tty: target.tty,
+            command: self.commands.then_some(&target.command),
+        };
+        let mut bytes = Vec::with_capacity(512);
+        if serde_json::to_writer(&mut bytes, &line).is_ok() {
+            bytes.push(b'\n');
+            spool.push(&bytes);
+        }
+    }
+}

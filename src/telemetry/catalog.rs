@@ -1,0 +1,82 @@
+//! The proxy's metrics. Their names and labels are a promise to users.
+
+use super::{Family, Metric};
+use crate::model::{Kind, Protocol, Reason, Refusal, State};
+
+type Label = (&'static str, &'static [&'static str]);
+
+const KIND: Label = ("kind", Kind::LABELS);
+const PROTOCOL: Label = ("protocol", Protocol::LABELS);
+const REASON: Label = ("reason", Reason::LABELS);
+const CERTIFICATE: Label = ("certificate", &["serving", "client_ca", "node_ca"]);
+const STATUS_CLASSES: &[&str] = &["1xx", "2xx", "3xx", "4xx", "5xx"];
+
+pub fn status_class(status: u16) -> &'static str {
+    STATUS_CLASSES[usize::from(status / 100).clamp(1, STATUS_CLASSES.len()) - 1]
+}
+
+macro_rules! catalog {
+    ($($name:ident: $labels:literal = $constructor:ident $arguments:tt;)+) => {
+        $(pub static $name: Metric<$labels> = Metric::$constructor $arguments;)+
+        pub(super) static ALL: &[&dyn Family] = &[$(&$name),+];
+    };
+}
+
+catalog! {
+    SESSIONS: 3 = new_gauge("hangup_sessions", [KIND, PROTOCOL, ("state", State::LABELS)],
+        "Sessions now. Every state after open is half-closed.");
+    STALLED_SESSIONS: 1 = new_gauge("hangup_stalled_sessions", [("waiting", &["client_read", "runtime_read"])],
+        "Sessions in which bytes wait and none has moved for 10 seconds.");
+    OLDEST_SESSION: 0 = new_gauge("hangup_oldest_session_age_seconds", [], "Age of the oldest session.");
+    BUFFERED_BYTES: 0 = new_gauge("hangup_buffered_bytes", [], "Memory that holds sessions' undelivered bytes.");
+    SESSIONS_OPENED: 2 = new_counter("hangup_sessions_opened_total", [KIND, PROTOCOL],
+        "Upgrades that the kubelet accepted.");
+    SESSIONS_CLOSED: 2 = new_counter("hangup_sessions_closed_total", [KIND, REASON], "Sessions ended, by their one reason.");
+    SESSION_BYTES: 1 = new_counter("hangup_session_bytes_total", [("direction", &["in", "out"])],
+        "Payload passed on: in goes to the pod, out to the client.");
+    SESSION_DURATION: 1 = new_histogram("hangup_session_duration_seconds", [KIND],
+        &[0.05, 0.1, 0.25, 1.0, 5.0, 30.0, 120.0, 600.0, 3600.0, 14_400.0, 86_400.0],
+        "Time from a session's 101 to its end.");
+    UPGRADE_DURATION: 0 = new_histogram("hangup_upgrade_duration_seconds", [],
+        &[0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0, 30.0],
+        "Time from an upgrade request to the kubelet's 101.");
+    FAILURES_REPORTED: 1 = new_counter("hangup_failures_reported_total", [REASON],
+        "Failure statuses written where the client would have seen none.");
+    OBSERVED_CUTS: 1 = new_counter("hangup_observed_cuts_total",
+        [("reason", &["idle_timeout", "stall_timeout", "blind_stall_timeout"])],
+        "Deadlines that would have ended a session without --observe.");
+    PACING_SUSPENSIONS: 1 = new_counter("hangup_pacing_suspensions_total", [("cause", &["output_blocked", "no_echo"])],
+        "Times that input was let through unpaced.");
+    UNGUARDED_CLOSES: 0 = new_counter("hangup_unguarded_closes_total", [],
+        "Sessions ended with so much input unconfirmed that the kubelet may be blocked.");
+    UNPARSED_STREAMS: 0 = new_counter("hangup_unparsed_streams_total", [],
+        "Streams relayed unread, with socket-level deadlines only.");
+
+    REQUESTS: 1 = new_counter("hangup_requests_total", [("code", STATUS_CLASSES)], "HTTP responses, by class.");
+    UPGRADES_REFUSED: 2 = new_counter("hangup_upgrades_refused_total",
+        [("protocol", &["spdy", "websocket"]), ("code", STATUS_CLASSES)],
+        "Upgrades that the kubelet answered with something other than 101.");
+    REFUSALS: 1 = new_counter("hangup_refusals_total", [("cause", Refusal::LABELS)],
+        "Requests that hangup answered itself.");
+    CONNECTIONS: 0 = new_gauge("hangup_connections", [], "Client connections that are not sessions.");
+    CONNECTION_ERRORS: 1 = new_counter("hangup_connection_errors_total",
+        [("cause", &["accept", "overload", "tls", "http", "handshake_timeout", "dead_peer"])],
+        "Client connections that failed outside a session.");
+
+    CERTIFICATE_EXPIRY: 1 = new_gauge("hangup_certificate_expiry_timestamp_seconds", [("certificate", &[])],
+        "When the certificate in use expires; for the client CA bundle, its last certificate to do so.");
+    CERTIFICATE_RELOAD_FAILING: 1 = new_gauge("hangup_certificate_reload_failing", [CERTIFICATE],
+        "1 while the files on disk are unusable and the last good ones are in use.");
+    CERTIFICATE_RELOAD_ERRORS: 1 = new_counter("hangup_certificate_reload_errors_total", [CERTIFICATE],
+        "Times that the files on disk became unusable.");
+    LINES_DROPPED: 1 = new_counter("hangup_log_lines_dropped_total", [("log", &["log", "audit"])],
+        "Lines lost because their destination was blocked or failing.");
+
+    BUILD_INFO: 1 = new_gauge("hangup_build_info", [("version", &[])], "Always 1.");
+    TASKS: 0 = new_gauge("hangup_tasks", [], "Tasks alive on the threads that move bytes.");
+    OPEN_FDS: 0 = new_gauge("hangup_process_open_fds", [], "Open file descriptors.");
+    MAX_FDS: 0 = new_gauge("hangup_process_max_fds", [], "The limit on open file descriptors.");
+    RESIDENT_MEMORY: 0 = new_gauge("hangup_process_resident_memory_bytes", [], "Resident memory.");
+    START_TIME: 0 = new_gauge("hangup_process_start_time_seconds", [], "When the process started.");
+    CPU_TIME: 0 = new_counter("hangup_process_cpu_seconds_total", [], "CPU time used, in whole seconds.");
+}

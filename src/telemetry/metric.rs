@@ -1,0 +1,143 @@
+//! How a metric is declared, and how the lot is rendered.
+
+use metrics::{Counter, Gauge, Histogram, Label};
+use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
+
+use super::catalog;
+
+#[derive(Clone, Copy)]
+enum Shape {
+    Counter,
+    Gauge,
+    Histogram(&'static [f64]),
+}
+
+/// A label's name and every value that it can take. Where none is listed, series appear as they are set.
+type Labels<const N: usize> = [(&'static str, &'static [&'static str]); N];
+
+/// A metric with `N` labels. Its values are `'static`, which keeps peers' text out of them.
+pub struct Metric<const N: usize> {
+    name: &'static str,
+    help: &'static str,
+    labels: Labels<N>,
+    shape: Shape,
+}
+
+impl<const N: usize> Metric<N> {
+    pub const fn new_counter(name: &'static str, labels: Labels<N>, help: &'static str) -> Self {
+        Self { name, help, labels, shape: Shape::Counter }
+    }
+
+    pub const fn new_gauge(name: &'static str, labels: Labels<N>, help: &'static str) -> Self {
+        Self { name, help, labels, shape: Shape::Gauge }
+    }
+
+    pub const fn new_histogram(
+        name: &'static str,
+        labels: Labels<N>,
+        buckets: &'static [f64],
+        help: &'static str,
+    ) -> Self {
+        Self { name, help, labels, shape: Shape::Histogram(buckets) }
+    }
+
+    pub fn counter(&self, values: [&'static str; N]) -> Counter {
+        metrics::counter!(self.name, self.labelled(&values))
+    }
+
+    pub fn gauge(&self, values: [&'static str; N]) -> Gauge {
+        metrics::gauge!(self.name, self.labelled(&values))
+    }
+
+    pub fn histogram(&self, values: [&'static str; N]) -> Histogram {
+        metrics::histogram!(self.name, self.labelled(&values))
+    }
+
+    fn labelled(&self, values: &[&'static str]) -> Vec<Label> {
+        self.labels
+            .iter()
+            .zip(values)
+            .map(|((name, _), value)| Label::from_static_parts(name, value))
+            .collect()
+    }
+}
+
+/// A [`Metric`] of any number of labels.
+pub trait Family: Sync {
+    /// Describes it and starts every series at zero, so that the first event shows in a rate.
+    fn register(&self);
+
+    fn buckets(&self) -> Option<(&'static str, &'static [f64])>;
+}
+
+impl<const N: usize> Family for Metric<N> {
+    fn register(&self) {
+        match self.shape {
+            Shape::Counter => metrics::describe_counter!(self.name, self.help),
+            Shape::Gauge => metrics::describe_gauge!(self.name, self.help),
+            Shape::Histogram(_) => metrics::describe_histogram!(self.name, self.help),
+        }
+        let mut series = vec![[""; N]];
+        for (index, (_, values)) in self.labels.iter().enumerate() {
+            let with = |mut row: [&'static str; N], value| {
+                row[index] = value;
+                row
+            };
+            series = series.iter().flat_map(|row| values.iter().map(|value| with(*row, value))).collect();
+        }
+        for values in series {
+            match self.shape {
+                Shape::Counter => drop(self.counter(values)),
+                Shape::Gauge => drop(self.gauge(values)),
+                Shape::Histogram(_) => drop(self.histogram(values)),
+            }
+        }
+    }
+
+    fn buckets(&self) -> Option<(&'static str, &'static [f64])> {
+        match self.shape {
+            Shape::Histogram(buckets) => Some((self.name, buckets)),
+            Shape::Counter | Shape::Gauge => None,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct Exporter(PrometheusHandle);
+
+impl Exporter {
+    /// Once a process. Without it, metrics cost nothing and go nowhere.
+    pub fn install() -> Result<Self, BuildError> {
+        let mut builder = PrometheusBuilder::new();
+        for (name, buckets) in catalog::ALL.iter().filter_map(|family| family.buckets()) {
+            builder = builder.set_buckets_for_metric(Matcher::Full(name.into()), buckets)?;
+        }
+        let handle = builder.install_recorder()?;
+        catalog::ALL.iter().for_each(|family| family.register());
+        catalog::BUILD_INFO.gauge([env!("CARGO_PKG_VERSION")]).set(1);
+        Ok(Self(handle))
+    }
+
+    /// Folds histogram samples into their buckets. Unscraped, they would pile up.
+    pub fn upkeep(&self) {
+        self.0.run_upkeep();
+    }
+
+    pub fn render(&self) -> String {
+        let process = metrics_process::collector::collect();
+        for (metric, value) in [
+            (&catalog::OPEN_FDS, process.open_fds),
+            (&catalog::MAX_FDS, process.max_fds),
+            (&catalog::RESIDENT_MEMORY, process.resident_memory_bytes),
+            (&catalog::START_TIME, process.start_time_seconds),
+        ] {
+            if let Some(value) = value {
+                metric.gauge([]).set(value as f64);
+            }
+        }
+        if let Some(seconds) = process.cpu_seconds_total {
+            catalog::CPU_TIME.counter([]).absolute(seconds as u64);
+        }
+        self.0.render()
+    }
+}

@@ -1,0 +1,114 @@
+//! Writes lines on a thread of their own, so that a blocked log never blocks traffic.
+
+use std::io::{self, Write};
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::catalog;
+use crate::model::lock;
+
+/// Lines that would take the queue past this many bytes are dropped and counted.
+const CAPACITY: usize = 4 << 20;
+/// Under load, lines gather for this long and share one write.
+const GATHER: Duration = Duration::from_millis(10);
+
+#[derive(Clone)]
+pub struct Spool(Arc<Shared>);
+
+struct Shared {
+    name: &'static str,
+    queue: Mutex<Queue>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct Queue {
+    bytes: Vec<u8>,
+    writing: bool,
+}
+
+impl Spool {
+    /// `name` labels the count of dropped lines.
+    pub fn start(name: &'static str, destination: impl Write + Send + 'static) -> io::Result<Self> {
+        let shared = Arc::new(Shared { name, queue: Mutex::default(), changed: Condvar::new() });
+        let writer = shared.clone();
+        std::thread::Builder::new().name(name.into()).spawn(move || writer.drain_into(destination))?;
+        Ok(Self(shared))
+    }
+
+    /// `line` ends in a newline.
+    pub fn push(&self, line: &[u8]) {
+        let mut queue = lock(&self.0.queue);
+        if queue.bytes.len() + line.len() > CAPACITY {
+            return self.0.count_dropped(line);
+        }
+        queue.bytes.extend_from_slice(line);
+        if !std::mem::replace(&mut queue.writing, true) {
+            self.0.changed.notify_all();
+        }
+    }
+
+    /// Waits, for `patience` at most, until every line has been written.
+    pub fn flush(&self, patience: Duration) {
+        drop(self.0.changed.wait_timeout_while(lock(&self.0.queue), patience, |queue| queue.writing));
+    }
+}
+
+impl Shared {
+    fn drain_into(&self, mut destination: impl Write) {
+        loop {
+            let mut queue = lock(&self.queue);
+            if queue.bytes.is_empty() {
+                queue.writing = false;
+                self.changed.notify_all();
+                queue = self
+                    .changed
+                    .wait_while(queue, |queue| !queue.writing)
+                    .unwrap_or_else(PoisonError::into_inner);
+            }
+            let lines = std::mem::take(&mut queue.bytes);
+            drop(queue);
+            if destination.write_all(&lines).and_then(|()| destination.flush()).is_err() {
+                self.count_dropped(&lines);
+            }
+            std::thread::sleep(GATHER);
+        }
+    }
+
+    fn count_dropped(&self, lines: &[u8]) {
+        let count = lines.iter().filter(|byte| **byte == b'\n').count();
+        catalog::LINES_DROPPED.counter([self.name]).increment(count as u64);
+    }
+}
+
+impl Write for Spool {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        self.push(line);
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn a_blocked_destination_loses_whole_lines_and_blocks_nobody() {
+        let (mut reader, writer) = io::pipe().unwrap();
+        let spool = Spool::start("log", writer).unwrap();
+        let line = [[b'x'; 1023].as_slice(), b"\n"].concat();
+        for _ in 0..4 * CAPACITY / line.len() {
+            spool.push(&line);
+        }
+        assert!(lock(&spool.0.queue).bytes.len() <= CAPACITY);
+        let mut written = vec![0; CAPACITY];
+        reader.read_exact(&mut written).unwrap();
+        assert!(written.chunks(line.len()).all(|chunk| chunk == line));
+    }
+}

@@ -1,0 +1,222 @@
+//! One session's protocol: what each frame means, and how to say things of our own in it.
+//!
+//! Nothing here rewrites a frame. What we add are frames that touch no compression state.
+
+mod channels;
+mod streams;
+
+use super::dialect::Dialect;
+use super::websocket::{self, Mask, Opcode};
+use super::{Error, spdy, status};
+use crate::model::{Protocol, Target};
+use channels::Channels;
+use streams::Streams;
+
+/// Output is passed on in whole frames, so that a boundary is left when the kubelet dies.
+/// This fits every SPDY frame; runtimes send 32 KiB.
+pub const MAX_WHOLE_OUTPUT: usize = spdy::HEAD_LEN + spdy::MAX_BODY;
+/// Longer input frames are passed on as they arrive.
+pub const MAX_WHOLE_INPUT: usize = 64 << 10;
+/// How much of a status is kept, to read the exit code from.
+const MAX_STATUS: usize = 8 << 10;
+/// Tokens name our pings, and must be below this to fit a SPDY ping id.
+pub const TOKENS: u32 = 1 << 30;
+
+/// The protocol demands a mask, but its purpose, fooling no cache, is already served by TLS.
+const MASK: Mask = *b"hang";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Upstream,
+}
+
+impl Side {
+    fn max_whole(self) -> usize {
+        match self {
+            Self::Client => MAX_WHOLE_INPUT,
+            Self::Upstream => MAX_WHOLE_OUTPUT,
+        }
+    }
+
+    /// The mask for WebSocket frames sent to this side.
+    pub fn mask(self) -> Option<Mask> {
+        (self == Self::Upstream).then_some(MASK)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Meaning {
+    /// This many of the user's bytes.
+    Payload(usize),
+    /// Some of the command's final status.
+    Status,
+    /// A ping of the client's.
+    Ping,
+    /// The answer to one of our pings.
+    Echo(u32),
+    /// GOAWAY or Close.
+    Goodbye,
+    Other,
+}
+
+/// The next frame. Only a payload frame above the bounds is reported before all of it has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Unit {
+    pub meaning: Meaning,
+    pub len: usize,
+}
+
+/// Where a line for the user goes, if anywhere: never into output that a program may parse.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Console {
+    Terminal,
+    Stderr,
+    Absent,
+}
+
+impl Console {
+    fn line(self, text: &str) -> String {
+        match self {
+            Self::Terminal => format!("\r\nhangup: {text}\r\n"),
+            Self::Stderr | Self::Absent => format!("hangup: {text}\n"),
+        }
+    }
+}
+
+enum Framing {
+    Spdy(Streams),
+    WebSocket(Channels),
+}
+
+pub struct Codec {
+    dialect: Dialect,
+    framing: Framing,
+    console: Console,
+    runs_command: bool,
+    status: Vec<u8>,
+}
+
+impl Codec {
+    pub fn new(dialect: Dialect, target: &Target) -> Self {
+        let framing = match dialect.protocol {
+            Protocol::Spdy | Protocol::Tunnel => Framing::Spdy(Streams::new(dialect, target)),
+            Protocol::WebSocket => Framing::WebSocket(Channels::new(dialect, target)),
+        };
+        let console = match (target.tty && target.stdout, target.stderr) {
+            (true, _) => Console::Terminal,
+            (false, true) => Console::Stderr,
+            (false, false) => Console::Absent,
+        };
+        Self { dialect, framing, console, runs_command: target.kind.runs_command(), status: Vec::new() }
+    }
+
+    /// Looks at the frame that `bytes` starts with. `None` asks for more bytes.
+    pub fn peek(&self, from: Side, bytes: &[u8]) -> Result<Option<Unit>, Error> {
+        match &self.framing {
+            Framing::Spdy(streams) => streams.peek(from, bytes),
+            Framing::WebSocket(channels) => channels.peek(from, bytes),
+        }
+    }
+
+    /// Takes note of the peeked frame, which is being passed on.
+    pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<(), Error> {
+        let status = match &mut self.framing {
+            Framing::Spdy(streams) => streams.commit(from, bytes)?,
+            Framing::WebSocket(channels) => channels.commit(from, bytes)?,
+        };
+        self.status.extend(status.iter().take(MAX_STATUS - self.status.len()));
+        Ok(())
+    }
+
+    /// False while a SPDY exec or attach has opened no stream.
+    pub fn opened(&self) -> bool {
+        match &self.framing {
+            Framing::Spdy(streams) => !self.runs_command || streams.any_opened(),
+            Framing::WebSocket(_) => true,
+        }
+    }
+
+    /// client-go throws away SPDY bytes that reach it together with the 101, so it speaks first.
+    pub fn client_listens(&self) -> bool {
+        match &self.framing {
+            Framing::Spdy(streams) => streams.client_spoke,
+            Framing::WebSocket(_) => true,
+        }
+    }
+
+    /// Whether the client has sent the end of stdin, where the protocol has one.
+    pub fn stdin_ended(&self) -> bool {
+        match &self.framing {
+            Framing::Spdy(streams) => streams.stdin_ended(),
+            Framing::WebSocket(channels) => channels.stdin_ended,
+        }
+    }
+
+    /// The command's own exit code, where the protocol carries one.
+    pub fn exit_code(&self) -> Option<u8> {
+        status::exit_code(&self.status).filter(|_| self.dialect.has_json_status())
+    }
+
+    /// The answer to the client's ping at the start of `bytes`.
+    pub fn pong(&mut self, bytes: &[u8]) -> Vec<u8> {
+        match &mut self.framing {
+            Framing::Spdy(streams) => streams.pong(bytes),
+            Framing::WebSocket(_) => channels::pong(bytes),
+        }
+    }
+
+    /// A ping whose answer comes back as [`Meaning::Echo`] of `token`.
+    pub fn ping(&self, to: Side, token: u32) -> Vec<u8> {
+        match self.framing {
+            Framing::Spdy(_) => streams::ping(to, token),
+            Framing::WebSocket(_) => channels::ping(to, token),
+        }
+    }
+
+    /// A frame for the client that asks for no reply: a ping would deadlock client-go behind its own stdin.
+    pub fn probe(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        match self.framing {
+            Framing::Spdy(_) => spdy::empty_settings(&mut out),
+            Framing::WebSocket(_) => websocket::frame(&mut out, Opcode::Pong, None, &[]),
+        }
+        out
+    }
+
+    /// A `hangup:` line for the user. Empty where the session has no place for one.
+    pub fn notice(&self, text: &str) -> Vec<u8> {
+        let mut out = Vec::new();
+        let line = self.console.line(text);
+        match &self.framing {
+            Framing::Spdy(streams) => streams.print(&mut out, self.console, line.as_bytes()),
+            Framing::WebSocket(channels) => channels.print(&mut out, self.console, line.as_bytes()),
+        }
+        out
+    }
+
+    /// Ends a session whose kubelet never did. Also says whether a failure status is in it.
+    pub fn farewell(&self, why: &str) -> (Vec<u8>, bool) {
+        let mut out = self.notice(why);
+        let message = format!("hangup: {why}");
+        let status = match self.runs_command && self.dialect.has_json_status() {
+            true => status::failure(status::CUT_EXIT_CODE, &message),
+            false => message.clone().into_bytes(),
+        };
+        let reported = match &self.framing {
+            Framing::Spdy(streams) => streams.fail(&mut out, &status),
+            Framing::WebSocket(channels) => channels.fail(&mut out, &status, &message),
+        };
+        (out, reported && self.runs_command)
+    }
+
+    /// Ends a session whose kubelet sent a status and then vanished.
+    pub fn goodbye(&self) -> Vec<u8> {
+        let mut out = Vec::new();
+        match &self.framing {
+            Framing::Spdy(streams) => streams.goaway(&mut out),
+            Framing::WebSocket(channels) => channels.close(&mut out),
+        }
+        out
+    }
+}

@@ -1,0 +1,192 @@
+//! Follows the streams of a SPDY session.
+
+use super::{Console, Meaning, Side, Unit};
+use crate::model::Target;
+use crate::wire::dialect::Dialect;
+use crate::wire::spdy::{self, Frame, Head};
+use crate::wire::{Error, headers};
+
+/// Our ping ids start here. Peers count up from 1 or 2.
+const OUR_PINGS: u32 = 0x8000_0000;
+
+const ROLES: [&str; 5] = ["error", "stdin", "stdout", "stderr", "resize"];
+const ERROR: usize = 0;
+const STDIN: usize = 1;
+const STDOUT: usize = 2;
+const STDERR: usize = 3;
+const RESIZE: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stream {
+    Unused,
+    Expected,
+    Requested(u32),
+    /// The client has had the reply, so it accepts data.
+    Writable(u32),
+    Ended(u32),
+}
+
+impl Stream {
+    fn is(self, id: u32) -> bool {
+        matches!(self, Self::Requested(own) | Self::Writable(own) | Self::Ended(own) if own == id)
+    }
+}
+
+pub struct Streams {
+    roles: [Stream; ROLES.len()],
+    /// Dropped once an exec's streams are all known: an idle shell must not carry its weight.
+    /// Port-forward opens streams throughout, and keeps it to refuse header bombs.
+    inflater: Option<headers::Reader>,
+    runs_command: bool,
+    last_stream: u32,
+    pub client_spoke: bool,
+}
+
+impl Streams {
+    pub fn new(dialect: Dialect, target: &Target) -> Self {
+        let runs_command = target.kind.runs_command();
+        let resize = target.tty && dialect.version >= Some(3);
+        let roles = [true, target.stdin, target.stdout, target.stderr, resize]
+            .map(|wanted| if wanted && runs_command { Stream::Expected } else { Stream::Unused });
+        Self { roles, inflater: None, runs_command, last_stream: 0, client_spoke: false }
+    }
+
+    pub fn any_opened(&self) -> bool {
+        self.last_stream != 0
+    }
+
+    pub fn stdin_ended(&self) -> bool {
+        matches!(self.roles[STDIN], Stream::Ended(_))
+    }
+
+    pub fn peek(&self, from: Side, bytes: &[u8]) -> Result<Option<Unit>, Error> {
+        let Some(head) = Head::parse(bytes)? else { return Ok(None) };
+        let len = spdy::HEAD_LEN + head.body_len;
+        if len > from.max_whole() {
+            return Ok(Some(Unit { meaning: Meaning::Payload(head.body_len), len }));
+        }
+        let Some((frame, len)) = spdy::parse(bytes)? else { return Ok(None) };
+        let meaning = match (from, frame) {
+            (_, Frame::Data { payload: [], .. }) => Meaning::Other,
+            (Side::Upstream, Frame::Data { stream, .. }) if self.roles[ERROR].is(stream) => Meaning::Status,
+            (Side::Client, Frame::Data { stream, .. }) if self.roles[RESIZE].is(stream) => Meaning::Other,
+            (_, Frame::Data { payload, .. }) => Meaning::Payload(payload.len()),
+            (Side::Client, Frame::Ping(id)) if id % 2 == 1 => Meaning::Ping,
+            (_, Frame::Ping(id)) if id >= OUR_PINGS && id % 2 == parity(from) => {
+                Meaning::Echo((id - OUR_PINGS) / 2)
+            }
+            (_, Frame::GoAway) => Meaning::Goodbye,
+            _ => Meaning::Other,
+        };
+        Ok(Some(Unit { meaning, len }))
+    }
+
+    /// Returns the frame's share of the status.
+    pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<Vec<u8>, Error> {
+        self.client_spoke |= from == Side::Client;
+        let Some((frame, _)) = spdy::parse(bytes)? else { return Ok(Vec::new()) };
+        match (from, frame) {
+            (Side::Client, Frame::SynStream { stream, headers }) => {
+                self.last_stream = self.last_stream.max(stream);
+                self.read_headers(headers, Some(stream))?;
+            }
+            (Side::Client, Frame::Headers { headers, .. } | Frame::SynReply { headers, .. }) => {
+                self.read_headers(headers, None)?;
+            }
+            (Side::Upstream, Frame::SynReply { stream, .. }) => {
+                if let Some(role) = self.roles.iter_mut().find(|role| **role == Stream::Requested(stream)) {
+                    *role = Stream::Writable(stream);
+                }
+            }
+            (Side::Upstream, Frame::Data { stream, fin, payload }) => {
+                if fin {
+                    self.end(stream);
+                }
+                if self.roles[ERROR].is(stream) {
+                    return Ok(payload.to_vec());
+                }
+            }
+            (Side::Client, Frame::Data { stream, fin: true, .. }) if self.roles[STDIN].is(stream) => {
+                self.end(stream)
+            }
+            (_, Frame::Reset { stream }) => self.end(stream),
+            _ => {}
+        }
+        Ok(Vec::new())
+    }
+
+    fn read_headers(&mut self, compressed: &[u8], opens: Option<u32>) -> Result<(), Error> {
+        if self.all_known() {
+            return Ok(());
+        }
+        let block = self.inflater.get_or_insert_default().read(compressed)?;
+        let role = ROLES.iter().position(|name| block.get("streamtype") == Some(name.as_bytes()));
+        if let (Some(role), Some(id), true) = (role, opens, self.runs_command) {
+            self.roles[role] = Stream::Requested(id);
+        }
+        if self.all_known() {
+            self.inflater = None;
+        }
+        Ok(())
+    }
+
+    fn all_known(&self) -> bool {
+        self.runs_command && !self.roles.contains(&Stream::Expected)
+    }
+
+    fn end(&mut self, id: u32) {
+        if let Some(role) = self.roles.iter_mut().find(|role| role.is(id)) {
+            *role = Stream::Ended(id);
+        }
+    }
+
+    /// A SPDY ping is answered with itself.
+    pub fn pong(&mut self, bytes: &[u8]) -> Vec<u8> {
+        self.client_spoke = true;
+        bytes.iter().take(spdy::HEAD_LEN + 4).copied().collect()
+    }
+
+    pub fn print(&self, out: &mut Vec<u8>, console: Console, line: &[u8]) {
+        let role = match console {
+            Console::Terminal => STDOUT,
+            Console::Stderr => STDERR,
+            Console::Absent => return,
+        };
+        self.write(out, role, false, line);
+    }
+
+    /// Returns whether the error stream could take `status`.
+    pub fn fail(&self, out: &mut Vec<u8>, status: &[u8]) -> bool {
+        self.write(out, STDOUT, true, &[]);
+        self.write(out, STDERR, true, &[]);
+        let reported = self.write(out, ERROR, true, status);
+        // With no status, GOAWAY would tell an exec's client that all went well.
+        if reported || !self.runs_command {
+            self.goaway(out);
+        }
+        reported
+    }
+
+    pub fn goaway(&self, out: &mut Vec<u8>) {
+        if self.client_spoke {
+            spdy::goaway(out, self.last_stream);
+        }
+    }
+
+    fn write(&self, out: &mut Vec<u8>, role: usize, fin: bool, bytes: &[u8]) -> bool {
+        let Stream::Writable(id) = self.roles[role] else { return false };
+        spdy::data(out, id, fin, bytes);
+        true
+    }
+}
+
+pub fn ping(to: Side, token: u32) -> Vec<u8> {
+    let mut out = Vec::new();
+    spdy::ping(&mut out, OUR_PINGS + token * 2 + parity(to));
+    out
+}
+
+/// A peer echoes only ids of the other role's parity: clients' are odd, servers' even.
+fn parity(peer: Side) -> u32 {
+    u32::from(peer == Side::Upstream)
+}
