@@ -1,0 +1,58 @@
+//! `hangup load simulate`.
+
+use std::fs::{DirBuilder, OpenOptions};
+use std::io::Write;
+use std::net::SocketAddr;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+
+use crate::load::sim::{Node, Pki, Relay};
+
+#[derive(clap::Args)]
+#[group(id = "simulate")]
+#[command(
+    after_help = "Prints its address, then serves pod default/simulated until interrupted. It runs no real command."
+)]
+pub struct Args {
+    /// A loopback address; port 0 picks a free one
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0", value_parser = loopback)]
+    listen: SocketAddr,
+    /// A new or empty folder for ca.crt and the certificates and keys named kubelet, client and node-ca
+    #[arg(long, value_name = "DIR")]
+    pki_dir: PathBuf,
+    /// How streams reach the simulated runtime
+    #[arg(long, value_enum, default_value = "current")]
+    relay: Relay,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let (pki, interrupted) = (Arc::new(Pki::generate()?), super::interruption()?);
+    let node = Node::start(args.listen, args.relay, pki.clone()).context("--listen")?;
+    save(&pki, &args.pki_dir).with_context(|| format!("--pki-dir {}", args.pki_dir.display()))?;
+    writeln!(std::io::stdout(), "{}", node.address)?;
+    interrupted.await;
+    Ok(())
+}
+
+fn save(pki: &Pki, folder: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    // A real node keeps files of the same names.
+    ensure!(folder.read_dir()?.next().is_none(), "it is not empty, and nothing is overwritten");
+    for (name, pem) in pki.files() {
+        OpenOptions::new()
+            .write(true)
+            .create_new(true)
+            .mode(0o600)
+            .open(folder.join(name))?
+            .write_all(pem.as_bytes())?;
+    }
+    Ok(())
+}
+
+fn loopback(text: &str) -> Result<SocketAddr, &'static str> {
+    let address = text.parse().ok().filter(|address: &SocketAddr| address.ip().is_loopback());
+    address.ok_or("write a loopback address and a port, such as 127.0.0.1:20250")
+}

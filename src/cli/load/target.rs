@@ -1,0 +1,177 @@
+//! The flags that say where the load goes. No target is ever assumed.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use crate::load::client::{Address, Credentials, Endpoint, Pod};
+use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
+
+const KUBELET_PORT: u16 = 10250;
+
+#[derive(clap::Args)]
+#[group(id = "target")]
+#[command(next_help_heading = "Target")]
+pub struct Args {
+    /// A running pod with sh and the usual small tools, such as busybox
+    #[arg(long, value_name = "NAME", value_parser = name, required_unless_present = "simulated")]
+    pod: Option<String>,
+    /// The pod's namespace [default: the context's, or "default"]
+    #[arg(long, short, value_name = "NAME", value_parser = name)]
+    namespace: Option<String>,
+    /// The pod's container [default: the one that kubectl picks]
+    #[arg(long, short, value_name = "NAME", value_parser = name)]
+    container: Option<String>,
+    /// As for kubectl [default: $KUBECONFIG, or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// As for kubectl [default: the current context]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+
+    /// Dial this kubelet, not the apiserver
+    #[arg(long, value_name = "HOST[:PORT]", value_parser = host_and_port, conflicts_with_all = ["kubeconfig", "context"])]
+    #[arg(requires = "trust")]
+    kubelet: Option<String>,
+    /// What signed the kubelet's certificate
+    #[arg(long, value_name = "FILE", requires = "kubelet", group = "trust")]
+    certificate_authority: Option<PathBuf>,
+    /// Accept any certificate from the kubelet
+    #[arg(long, requires = "kubelet", group = "trust")]
+    insecure_skip_tls_verify: bool,
+    /// The name in the kubelet's certificate, if it is not HOST
+    #[arg(long, value_name = "NAME", requires = "kubelet")]
+    tls_server_name: Option<String>,
+    /// A certificate to show the kubelet
+    #[arg(long, value_name = "FILE", requires = "kubelet")]
+    client_certificate: Option<PathBuf>,
+    /// Its key [default: in the certificate's file]
+    #[arg(long, value_name = "FILE", requires = "client_certificate")]
+    client_key: Option<PathBuf>,
+    /// A bearer token to show the kubelet
+    #[arg(long, value_name = "FILE", requires = "kubelet")]
+    token_file: Option<PathBuf>,
+
+    /// Start a simulated kubelet on loopback and use that
+    #[arg(long, conflicts_with_all = ["pod", "namespace", "container", "kubeconfig", "context", "kubelet"])]
+    simulated: bool,
+    /// The simulated kubelet's relay [default: current]
+    #[arg(long, value_enum, conflicts_with = "pod")]
+    relay: Option<Relay>,
+    /// Put hangup, with deadlines of seconds, in front of the simulated kubelet
+    #[arg(long, conflicts_with = "pod")]
+    with_hangup: bool,
+}
+
+impl Args {
+    /// The pod and, when it is simulated, the node that must outlive it.
+    pub async fn connect(&self) -> Result<(Pod, Option<Node>)> {
+        let Some(pod) = &self.pod else {
+            let mut node =
+                Node::start(ANY_PORT, self.relay.unwrap_or(Relay::Current), Arc::new(Pki::generate()?))?;
+            if self.with_hangup {
+                node.guard()?;
+            }
+            return Ok((node.pod().await?, Some(node)));
+        };
+        let address = |namespace: &str| Address {
+            namespace: self.namespace.as_deref().unwrap_or(namespace).into(),
+            pod: pod.clone(),
+            container: self.container.clone(),
+        };
+        let pod = match &self.kubelet {
+            Some(kubelet) => {
+                Pod::at_kubelet(Endpoint::kubelet(kubelet, self.credentials()?)?, address("default")).await?
+            }
+            None => {
+                let config = self.kubeconfig().await.context("reading the kubeconfig")?;
+                Pod::through_apiserver(Endpoint::apiserver(&config)?, address(&config.default_namespace))
+                    .await?
+            }
+        };
+        Ok((pod, None))
+    }
+
+    pub fn label(&self) -> String {
+        let simulated = if self.with_hangup { "simulated, with hangup" } else { "simulated" };
+        self.pod.as_deref().unwrap_or(simulated).into()
+    }
+
+    async fn kubeconfig(&self) -> Result<kube::Config> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let file = match &self.kubeconfig {
+            Some(path) => Kubeconfig::read_from(path),
+            None => Kubeconfig::read(),
+        };
+        // Like kubectl, use the pod's service account only when no kubeconfig has been asked for.
+        let asked =
+            self.kubeconfig.is_some() || self.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
+        if file.is_err()
+            && !asked
+            && let Ok(config) = kube::Config::incluster()
+        {
+            return Ok(config);
+        }
+        Ok(kube::Config::from_custom_kubeconfig(file?, &options).await?)
+    }
+
+    fn credentials(&self) -> Result<Credentials> {
+        let read = |flag: &str, path: &Option<PathBuf>| {
+            let read =
+                |path: &Path| std::fs::read(path).with_context(|| format!("{flag} {}", path.display()));
+            path.as_deref().map(read).transpose()
+        };
+        let certificate = read("--client-certificate", &self.client_certificate)?;
+        let key = read("--client-key", &self.client_key)?.or_else(|| certificate.clone());
+        let token = read("--token-file", &self.token_file)?
+            .map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned());
+        let printable =
+            |token: &String| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
+        anyhow::ensure!(token.iter().all(printable), "--token-file must hold one token and nothing else");
+        Ok(Credentials {
+            ca: read("--certificate-authority", &self.certificate_authority)?,
+            certificate_and_key: certificate.zip(key),
+            token,
+            server_name: self.tls_server_name.clone(),
+        })
+    }
+}
+
+fn name(text: &str) -> Result<String, &'static str> {
+    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
+    if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.bytes().all(allowed) {
+        Ok(text.into())
+    } else {
+        Err("a Kubernetes name has only lower-case letters, digits, '-' and '.'")
+    }
+}
+
+fn host_and_port(text: &str) -> Result<String, &'static str> {
+    const USAGE: &str = "write HOST or HOST:PORT, with an IPv6 address in brackets";
+    let authority: http::uri::Authority =
+        text.strip_prefix("https://").unwrap_or(text).trim_end_matches('/').parse().map_err(|_| USAGE)?;
+    match authority.port_u16() {
+        _ if authority.host().is_empty() || authority.as_str().contains('@') => Err(USAGE),
+        Some(_) => Ok(authority.to_string()),
+        None if authority == authority.host() => Ok(format!("{authority}:{KUBELET_PORT}")),
+        None => Err(USAGE),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn never_guesses_at_a_malformed_address() {
+        assert_eq!(host_and_port("node1").as_deref(), Ok("node1:10250"));
+        assert_eq!(host_and_port("https://[::1]:10260/").as_deref(), Ok("[::1]:10260"));
+        for text in
+            ["", "::1", ":10250", "node1:99999", "node1:http", "user@node1:1", "http://node1", "node1/exec"]
+        {
+            assert!(host_and_port(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The container under test, reached through an apiserver or at its kubelet.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::Engine;
+use bytes::Bytes;
+use http::header::{
+    CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, SEC_WEBSOCKET_VERSION, UPGRADE, USER_AGENT,
+};
+use http::{Request, Response};
+use serde_json::Value;
+use tokio::time::timeout;
+
+use super::{Endpoint, STEP_TIMEOUT, Session, Style};
+use crate::load::program::Program;
+use crate::load::stream::http::Answer;
+use crate::load::stream::{Codec, Link, Protocol, Side, Streams};
+use crate::model::{duration, text};
+use crate::wire::dialect::channel::{RESIZE, STDERR, STDIN, STDOUT};
+
+const AGENT: &str = concat!("hangup-load/", env!("CARGO_PKG_VERSION"));
+const V4: &str = "v4.channel.k8s.io";
+
+/// Kubernetes names, which need no escaping in a URL.
+pub struct Address {
+    pub namespace: String,
+    pub pod: String,
+    /// `None` means the one that kubectl would pick.
+    pub container: Option<String>,
+}
+
+pub struct Pod {
+    endpoint: Endpoint,
+    namespace: String,
+    name: String,
+    container: String,
+    /// The pod's node, when the endpoint is an apiserver.
+    node: Option<String>,
+    /// Marks the processes that we start.
+    pub run: String,
+}
+
+impl Pod {
+    pub async fn through_apiserver(endpoint: Endpoint, address: Address) -> Result<Self> {
+        let mut pod = Self::new(endpoint, &address)?;
+        let object = pod.json(&pod.api_path()).await?;
+        pod.choose_container(&object, address.container)?;
+        let node = object["spec"]["nodeName"].as_str().context("the pod is on no node yet")?;
+        pod.node = Some(node.to_owned());
+        Ok(pod)
+    }
+
+    pub async fn at_kubelet(endpoint: Endpoint, address: Address) -> Result<Self> {
+        let mut pod = Self::new(endpoint, &address)?;
+        if address.container.is_none() {
+            let list = pod.json("/pods").await?;
+            let named = |item: &&Value| {
+                item["metadata"]["name"] == pod.name && item["metadata"]["namespace"] == pod.namespace
+            };
+            let object = list["items"].as_array().into_iter().flatten().find(named);
+            let object =
+                object.with_context(|| format!("the kubelet has no pod {}/{}", pod.namespace, pod.name))?;
+            pod.choose_container(object, None)?;
+        }
+        Ok(pod)
+    }
+
+    fn new(endpoint: Endpoint, address: &Address) -> Result<Self> {
+        Ok(Self {
+            endpoint,
+            namespace: address.namespace.clone(),
+            name: address.pod.clone(),
+            container: address.container.clone().unwrap_or_default(),
+            node: None,
+            run: format!("{:016x}", u64::from_ne_bytes(random()?)),
+        })
+    }
+
+    fn choose_container(&mut self, object: &Value, wanted: Option<String>) -> Result<()> {
+        let phase = object["status"]["phase"].as_str().unwrap_or("unknown");
+        ensure!(phase == "Running", "pod {}/{} is {phase}, not Running", self.namespace, self.name);
+        let annotated = object["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"].as_str();
+        let default = annotated.or(object["spec"]["containers"][0]["name"].as_str()).map(str::to_owned);
+        self.container = wanted.or(default).context("the pod has no container")?;
+        Ok(())
+    }
+
+    pub fn describe(&self) -> String {
+        let Self { namespace, name, container, endpoint: Endpoint { authority, .. }, .. } = self;
+        text::printable(&match &self.node {
+            Some(node) => {
+                format!("{namespace}/{name}/{container} on {node}, through the apiserver at {authority}")
+            }
+            None => format!("{namespace}/{name}/{container}, at the kubelet on {authority}"),
+        })
+    }
+
+    /// Fetches one of the kubelet's own pages.
+    pub async fn kubelet_page(&self, path: &str) -> Result<Bytes> {
+        match &self.node {
+            Some(node) => self.get(&format!("/api/v1/nodes/{node}/proxy{path}")).await,
+            None => self.get(path).await,
+        }
+    }
+
+    /// The idle timeout that the kubelet says it applies.
+    pub async fn idle_timeout(&self) -> Result<Duration> {
+        let config: Value = serde_json::from_slice(&self.kubelet_page("/configz").await?)?;
+        let setting = config["kubeletconfig"]["streamingConnectionIdleTimeout"].as_str();
+        duration::parse(setting.context("/configz has no streamingConnectionIdleTimeout")?)
+            .map_err(|why| anyhow!(why))
+    }
+
+    pub async fn exec(&self, style: Style, program: Program) -> Result<Session> {
+        let mut session = Session::new(self.upgrade_exec(style.protocol, program).await?, style);
+        for channel in program.channels() {
+            session.open(*channel, &[]).await?;
+        }
+        Ok(session)
+    }
+
+    /// Goes as far as the 101 and opens no stream.
+    pub async fn upgrade_exec(&self, protocol: Protocol, program: Program) -> Result<Link> {
+        let Self { namespace, name, container, .. } = self;
+        let (path, [stdin, stdout, stderr]) = match self.node {
+            Some(_) => {
+                (format!("{}/exec?container={container}&", self.api_path()), ["stdin", "stdout", "stderr"])
+            }
+            None => (format!("/exec/{namespace}/{name}/{container}?"), ["input", "output", "error"]),
+        };
+        let uri = {
+            let start = path.len();
+            let mut query = form_urlencoded::Serializer::for_suffix(path, start);
+            query.extend_pairs(program.command(&self.run).iter().map(|word| ("command", word)));
+            let flags = [(STDIN, stdin), (STDOUT, stdout), (STDERR, stderr), (RESIZE, "tty")];
+            let set = flags.iter().filter(|(channel, _)| program.channels().contains(channel));
+            query.extend_pairs(set.map(|(_, flag)| (flag, "1"))).finish()
+        };
+        // Like kubectl, ask an apiserver for version 5, which it translates. No runtime speaks it.
+        let translated = protocol == Protocol::WebSocket && self.node.is_some();
+        if translated && let Ok(link) = self.upgrade(protocol, &uri, "v5.channel.k8s.io", Streams::EXEC).await
+        {
+            return Ok(link);
+        }
+        self.upgrade(protocol, &uri, V4, Streams::EXEC).await
+    }
+
+    /// Channel 0 of the session leads to `port`.
+    pub async fn forward(&self, style: Style, port: u16) -> Result<Session> {
+        let uri = match self.node {
+            Some(_) => format!("{}/portforward?ports={port}", self.api_path()),
+            None => format!("/portForward/{}/{}?port={port}", self.namespace, self.name),
+        };
+        let subprotocol = match style.protocol {
+            Protocol::Spdy => "portforward.k8s.io",
+            Protocol::WebSocket => V4,
+        };
+        let link = self.upgrade(style.protocol, &uri, subprotocol, Streams::PORT_FORWARD).await?;
+        let mut session = Session::new(link, style);
+        for channel in [1, 0] {
+            session.open(channel, &[("port", &port.to_string()), ("requestid", "0")]).await?;
+        }
+        Ok(session)
+    }
+
+    async fn upgrade(
+        &self,
+        protocol: Protocol,
+        uri: &str,
+        subprotocol: &str,
+        streams: Streams,
+    ) -> Result<Link> {
+        let request = match protocol {
+            Protocol::Spdy => Request::post(uri)
+                .header(UPGRADE, "SPDY/3.1")
+                .header("x-stream-protocol-version", subprotocol),
+            Protocol::WebSocket => Request::get(uri)
+                .header(UPGRADE, "websocket")
+                .header(SEC_WEBSOCKET_VERSION, "13")
+                .header(SEC_WEBSOCKET_KEY, base64::engine::general_purpose::STANDARD.encode(random::<16>()?))
+                .header(SEC_WEBSOCKET_PROTOCOL, subprotocol),
+        };
+        match self.send(request.header(CONNECTION, "Upgrade")).await? {
+            Answer::Upgraded(_, io) => Ok(Link::new(io, Codec::new(protocol, Side::Client, streams))),
+            Answer::Plain(response) => bail!("the upgrade was refused: {}", refusal(&response)),
+        }
+    }
+
+    fn api_path(&self) -> String {
+        format!("/api/v1/namespaces/{}/pods/{}", self.namespace, self.name)
+    }
+
+    async fn json(&self, path: &str) -> Result<Value> {
+        serde_json::from_slice(&self.get(path).await?).with_context(|| format!("{path} is not JSON"))
+    }
+
+    async fn get(&self, path: &str) -> Result<Bytes> {
+        match self.send(Request::get(path)).await? {
+            Answer::Plain(response) if response.status().is_success() => Ok(response.into_body()),
+            Answer::Plain(response) => bail!("GET {path}: {}", refusal(&response)),
+            Answer::Upgraded(..) => bail!("GET {path}: an upgrade that we did not ask for"),
+        }
+    }
+
+    async fn send(&self, request: http::request::Builder) -> Result<Answer> {
+        let request = request.header(USER_AGENT, AGENT).body(())?;
+        let answer = timeout(STEP_TIMEOUT, self.endpoint.send(request)).await;
+        answer.ok().with_context(|| format!("{} did not answer in time", self.endpoint.authority))?
+    }
+}
+
+fn refusal(response: &Response<Bytes>) -> String {
+    let status: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+    let body = String::from_utf8_lossy(response.body());
+    format!("{}: {}", response.status(), text::printable(status["message"].as_str().unwrap_or(&body).trim()))
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    aws_lc_rs::rand::fill(&mut bytes).ok().context("no random numbers")?;
+    Ok(bytes)
+}

@@ -1,0 +1,121 @@
+//! The demo's acts: the same clients against two simulated nodes, one of them behind hangup.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tokio::time::{Instant, sleep};
+
+use super::client::{Pod, Style};
+use super::program::Program;
+use super::progress::Progress;
+use super::scenario::{Choices, Scenario, Trial, strike};
+use super::sim::{ANY_PORT, DEAF_PORT, IDLE_TIMEOUT, Node, Pki, Relay};
+use super::size;
+use super::stream::Protocol;
+
+/// kubectl pings every 5 s. The demo runs faster, in step with its deadlines.
+const PING_INTERVAL: Duration = Duration::from_millis(250);
+/// Both kubelets get at least this long to let go, and up to `PATIENCE` while hangup's has not.
+const MIN_WAIT: Duration = Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(18);
+const POLL: Duration = Duration::from_millis(100);
+
+pub struct Act {
+    pub story: &'static str,
+    pub measure: Measure,
+    relay: Relay,
+    protocol: Protocol,
+    sessions: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Measure {
+    SocketsLeft(Scenario),
+    OutputLost,
+    ExitCodeAfterCrash,
+}
+
+/// What one node showed.
+pub struct Reading {
+    pub text: String,
+    pub healthy: bool,
+}
+
+const fn act(story: &'static str, measure: Measure, relay: Relay, protocol: Protocol, sessions: u64) -> Act {
+    Act { story, measure, relay, protocol, sessions }
+}
+
+pub static ACTS: [Act; 7] = {
+    use Measure::{ExitCodeAfterCrash, OutputLost, SocketsLeft};
+    use Protocol::{Spdy, WebSocket};
+    use Relay::{Current, Old};
+    [
+        act("50 short execs, on the relay before 1.12", SocketsLeft(Scenario::ExecLoop), Old, Spdy, 50),
+        act("5 execs killed while stdin is blocked", SocketsLeft(Scenario::BlockedStdin), Current, Spdy, 5),
+        act("5 port-forwards killed while blocked", SocketsLeft(Scenario::BlockedForward), Current, Spdy, 5),
+        act("5 upgrades that never open a stream", SocketsLeft(Scenario::SilentUpgrade), Current, Spdy, 5),
+        act("5 forgotten shells that keep pinging", SocketsLeft(Scenario::IdlePings), Current, WebSocket, 5),
+        act("2 slow readers of 3 MB each", OutputLost, Current, WebSocket, 2),
+        act("the runtime crashes in mid-command", ExitCodeAfterCrash, Current, Spdy, 1),
+    ]
+};
+
+impl Act {
+    /// The readings without hangup and with it.
+    pub async fn play(&self, pki: &Arc<Pki>) -> Result<[Reading; 2]> {
+        let direct = Node::start(ANY_PORT, self.relay, pki.clone())?;
+        let mut guarded = Node::start(ANY_PORT, self.relay, pki.clone())?;
+        guarded.guard()?;
+        let pods = [direct.pod().await?, guarded.pod().await?];
+        match self.measure {
+            Measure::SocketsLeft(scenario) => {
+                // Clients that keep their socket live as long as their trial.
+                let _trials = self.strike_both(scenario, &pods).await?;
+                let start = Instant::now();
+                while start.elapsed() < if guarded.sockets() == 0 { MIN_WAIT } else { PATIENCE } {
+                    sleep(POLL).await;
+                }
+                Ok([direct.sockets(), guarded.sockets()]
+                    .map(|count| Reading { text: count.to_string(), healthy: count == 0 }))
+            }
+            Measure::OutputLost => Ok(self.strike_both(Scenario::SlowDownload, &pods).await?.map(|trial| {
+                let counts = trial.counts.take();
+                Reading { text: size::format(counts.lost_bytes), healthy: counts.damaged == 0 }
+            })),
+            Measure::ExitCodeAfterCrash => {
+                Ok([self.crash(&direct, &pods[0]).await?, self.crash(&guarded, &pods[1]).await?])
+            }
+        }
+    }
+
+    async fn strike_both<'a>(&self, scenario: Scenario, pods: &'a [Pod; 2]) -> Result<[Trial<'a>; 2]> {
+        let choices = Choices {
+            sessions: Some(self.sessions),
+            size: Some(3_000_000),
+            idle_timeout: Some(IDLE_TIMEOUT),
+            deaf_port: Some(DEAF_PORT),
+            ..Choices::default()
+        };
+        let plan = scenario.plan(self.protocol, choices).map_err(anyhow::Error::msg)?;
+        let trial = |pod| Trial::new(pod, plan, PING_INTERVAL, &Progress::SILENT);
+        let trials = [trial(&pods[0])?, trial(&pods[1])?];
+        tokio::join!(strike(&trials[0]), strike(&trials[1]));
+        if let Some(error) = trials.iter().find_map(|trial| trial.first_error.take()) {
+            bail!("a client failed: {error}");
+        }
+        Ok(trials)
+    }
+
+    async fn crash(&self, node: &Node, pod: &Pod) -> Result<Reading> {
+        let mut session =
+            pod.exec(Style { protocol: self.protocol, ping_interval: PING_INTERVAL }, Program::Cat).await?;
+        session.echo(b"working").await?;
+        node.crash_runtime();
+        while session.read().await?.is_some() {}
+        // kubectl takes a SPDY session that ends without a status for a success.
+        let code = session.exit_code().unwrap_or(0);
+        let said = if session.stderr().is_empty() { "silently" } else { "and why" };
+        Ok(Reading { text: format!("{code}, {said}"), healthy: code != 0 })
+    }
+}

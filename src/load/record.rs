@@ -1,0 +1,156 @@
+//! The result of a run, which is also its JSON form.
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+/// Raised only when a field changes its meaning or goes away.
+pub const VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub version: u32,
+    pub hangup_version: String,
+    pub label: String,
+    pub started: jiff::Timestamp,
+    pub target: String,
+    pub interrupted: bool,
+    /// Why processes of ours may remain in the pod.
+    pub cleanup_error: Option<String>,
+    pub scenarios: Vec<Outcome>,
+    pub samples: Vec<Sample>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Outcome {
+    pub name: String,
+    pub protocol: String,
+    pub verdict: Verdict,
+    pub detail: String,
+    /// Seconds into the run.
+    pub from_s: f64,
+    pub to_s: f64,
+    /// How long the clients worked, without the wait for the kubelet to let go.
+    pub work_s: f64,
+    #[serde(flatten)]
+    pub counts: Counts,
+    pub first_error: Option<String>,
+    pub fds: Option<Gauge>,
+    pub goroutines: Option<Gauge>,
+    pub latency: Option<Latency>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Counts {
+    pub sessions: u64,
+    pub failed: u64,
+    /// Transfers that ended early, altered, or without their exit status.
+    pub damaged: u64,
+    /// Idle sessions that outlived the idle timeout.
+    pub overstayed: u64,
+    pub bytes: u64,
+    pub lost_bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Ok,
+    Leak,
+    LostOutput,
+    NoIdleTimeout,
+    Failed,
+    /// Too few sessions for a leak to stand out from the noise.
+    Inconclusive,
+    Interrupted,
+    #[default]
+    Skipped,
+}
+
+/// One of the kubelet's gauges around a scenario.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Gauge {
+    pub before: u64,
+    pub peak: u64,
+    pub after: u64,
+    /// How far `after` may exceed `before` by noise alone.
+    pub allowance: u64,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Latency {
+    pub count: u64,
+    pub p50_ms: f64,
+    pub p75_ms: f64,
+    pub p90_ms: f64,
+    pub p99_ms: f64,
+    pub p999_ms: f64,
+    pub max_ms: f64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    pub at_s: f64,
+    pub fds: u64,
+    pub goroutines: Option<u64>,
+}
+
+impl Run {
+    pub fn from_json(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            version: u32,
+        }
+        const FOREIGN: &str = "this is not a run saved by `hangup load --json`";
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        let Head { version } = serde_json::from_slice(json).context(FOREIGN)?;
+        ensure!(
+            version == VERSION,
+            "its format is version {version}, and this hangup reads version {VERSION}"
+        );
+        serde_json::from_slice(json).context(FOREIGN)
+    }
+
+    /// A run in which every scenario was skipped has shown nothing, and does not pass.
+    pub fn passed(&self) -> bool {
+        let verdicts = || self.scenarios.iter().map(|outcome| outcome.verdict);
+        let clean = verdicts().any(|verdict| verdict == Verdict::Ok) && !verdicts().any(Verdict::fails);
+        clean && !self.interrupted && self.cleanup_error.is_none()
+    }
+}
+
+impl Verdict {
+    pub fn fails(self) -> bool {
+        !matches!(self, Self::Ok | Self::Skipped)
+    }
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Leak => "LEAK",
+            Self::LostOutput => "LOST OUTPUT",
+            Self::NoIdleTimeout => "NO IDLE TIMEOUT",
+            Self::Failed => "FAILED",
+            Self::Inconclusive => "inconclusive",
+            Self::Interrupted => "interrupted",
+            Self::Skipped => "skipped",
+        }
+    }
+}
+
+impl Gauge {
+    pub fn growth(&self) -> u64 {
+        self.after.saturating_sub(self.before)
+    }
+
+    pub fn leaked(&self) -> bool {
+        self.growth() > self.allowance
+    }
+}
+
+impl Latency {
+    pub const NAMES: [&str; 6] = ["p50", "p75", "p90", "p99", "p99.9", "max"];
+
+    pub fn points(&self) -> [f64; 6] {
+        [self.p50_ms, self.p75_ms, self.p90_ms, self.p99_ms, self.p999_ms, self.max_ms]
+    }
+}

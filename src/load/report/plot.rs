@@ -1,0 +1,194 @@
+//! Line plots as SVG, which stand alone or go inside the page.
+
+use super::markup;
+use crate::load::record::{Latency, Outcome, Run};
+
+const COLOURS: [&str; 2] = ["#c8452c", "#1668b8"];
+const HEIGHT: f64 = 300.0;
+const LEFT: f64 = 56.0;
+const RIGHT: f64 = 24.0;
+const TOP: f64 = 68.0;
+const BOTTOM: f64 = 44.0;
+/// About how wide a character of a label is.
+const CHARACTER: f64 = 6.0;
+
+/// An axis from zero.
+struct Axis {
+    end: f64,
+    ticks: Vec<(f64, String)>,
+}
+
+struct Plot<'a> {
+    title: String,
+    width: f64,
+    x: Axis,
+    x_title: &'a str,
+    lines: Vec<Line<'a>>,
+    /// Named stretches of the x axis.
+    bands: Vec<(f64, f64, &'a str)>,
+}
+
+struct Line<'a> {
+    label: &'a str,
+    colour: &'static str,
+    points: Vec<(f64, f64)>,
+}
+
+/// The kubelet's descriptors over time. Runs are lined up at the start of each scenario that they share.
+pub fn fds(runs: &[Run]) -> String {
+    let mut lines = empty_lines(runs);
+    let (mut bands, mut start) = (Vec::new(), 0.0);
+    for (name, outcomes) in by_scenario(runs) {
+        let mut length = 0.0f64;
+        for ((run, line), outcome) in runs.iter().zip(&mut lines).zip(outcomes) {
+            let Some(Outcome { from_s, to_s, fds: Some(_), .. }) = outcome else { continue };
+            let during = run.samples.iter().filter(|sample| *from_s < sample.at_s && sample.at_s <= *to_s);
+            line.points.extend(during.map(|sample| (start + sample.at_s - from_s, sample.fds as f64)));
+            line.points.push((start, f64::NAN));
+            length = length.max(to_s - from_s);
+        }
+        if length > 0.0 {
+            bands.push((start, start + length, name));
+            start += length;
+        }
+    }
+    let x = Axis { end: start.max(1.0), ..Axis::up_to(start) };
+    Plot {
+        title: "The kubelet's open file descriptors".into(),
+        width: 880.0,
+        x,
+        x_title: "seconds",
+        lines,
+        bands,
+    }
+    .svg()
+}
+
+/// One scenario's latency by percentile, if any run has timed it.
+pub fn latency(runs: &[Run], name: &str, outcomes: &[Option<&Outcome>]) -> Option<String> {
+    let mut lines = empty_lines(runs);
+    for (line, outcome) in lines.iter_mut().zip(outcomes) {
+        let points = outcome.and_then(|outcome| outcome.latency.as_ref()).map(Latency::points);
+        line.points.extend((0..).map(f64::from).zip(points.into_iter().flatten()));
+    }
+    lines.retain(|line| !line.points.is_empty());
+    lines.first()?;
+    let ticks: Vec<_> = (0..).map(f64::from).zip(Latency::NAMES.map(String::from)).collect();
+    let x = Axis { end: ticks.len() as f64 - 1.0, ticks };
+    let title = format!("{name}: latency in milliseconds");
+    Some(Plot { title, width: 432.0, x, x_title: "percentile", lines, bands: Vec::new() }.svg())
+}
+
+/// Each scenario in order of appearance, with its outcome in each run.
+pub fn by_scenario(runs: &[Run]) -> Vec<(&str, Vec<Option<&Outcome>>)> {
+    let mut rows: Vec<(&str, Vec<Option<&Outcome>>)> = Vec::new();
+    for (column, run) in runs.iter().enumerate() {
+        for outcome in &run.scenarios {
+            let free = rows.iter().position(|(name, cells)| *name == outcome.name && cells[column].is_none());
+            let row = free.unwrap_or_else(|| {
+                rows.push((&outcome.name, vec![None; runs.len()]));
+                rows.len() - 1
+            });
+            rows[row].1[column] = Some(outcome);
+        }
+    }
+    rows
+}
+
+fn empty_lines(runs: &[Run]) -> Vec<Line<'_>> {
+    // A run by itself is not the bad half of a pair.
+    let colours = COLOURS.into_iter().cycle().skip(runs.len() % 2);
+    runs.iter()
+        .zip(colours)
+        .map(|(run, colour)| Line { label: &run.label, colour, points: Vec::new() })
+        .collect()
+}
+
+impl Axis {
+    /// At most six round steps that reach `max`.
+    fn up_to(max: f64) -> Self {
+        let max = if max > 1e-3 { max.min(1e15) } else { 1.0 };
+        let power = 10f64.powf((max / 6.0).log10().floor());
+        let step = [1.0, 2.0, 5.0]
+            .map(|n| n * power)
+            .into_iter()
+            .find(|step| step * 6.0 >= max)
+            .unwrap_or(10.0 * power);
+        let (steps, decimals) = ((max / step).ceil(), (-step.log10()).ceil().max(0.0) as usize);
+        let ticks =
+            (0..=steps as u32).map(|n| f64::from(n) * step).map(|at| (at, format!("{at:.decimals$}")));
+        Self { end: steps * step, ticks: ticks.collect() }
+    }
+}
+
+impl Plot<'_> {
+    fn svg(&self) -> String {
+        let (width, title, floor) = (self.width, markup(&self.title), HEIGHT - BOTTOM);
+        let y_axis = Axis::up_to(
+            self.lines.iter().flat_map(|line| &line.points).fold(0.0, |max, point| point.1.max(max)),
+        );
+        let x = |value: f64| LEFT + value / self.x.end * (width - LEFT - RIGHT);
+        let y = |value: f64| floor - value / y_axis.end * (floor - TOP);
+        let text = |x: f64, y: f64, anchor: &str, words: &str| {
+            format!(r#"<text x="{x:.1}" y="{y:.1}" text-anchor="{anchor}">{}</text>"#, markup(words))
+        };
+        let mut parts = vec![
+            format!(
+                r##"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {HEIGHT}" width="{width}" role="img" aria-label="{title}" font-family="system-ui, sans-serif" font-size="12" fill="#4a5058">"##
+            ),
+            r##"<rect width="100%" height="100%" fill="#fff"/>"##.into(),
+            format!(
+                r##"<text x="12" y="20" font-size="14" font-weight="600" fill="#1b1f24">{title}</text>"##
+            ),
+        ];
+        for (index, (from, to, name)) in self.bands.iter().enumerate() {
+            let (left, span, fill) = (x(*from), x(*to) - x(*from), ["#f1f3f5", "#fff"][index % 2]);
+            parts.push(format!(
+                r#"<rect x="{left:.1}" y="{}" width="{span:.1}" height="{}" fill="{fill}"><title>{}</title></rect>"#,
+                TOP - 18.0,
+                floor - TOP + 18.0,
+                markup(name),
+            ));
+            if span > name.chars().count() as f64 * CHARACTER {
+                parts.push(text(left + span / 2.0, TOP - 5.0, "middle", name));
+            }
+        }
+        for (at, label) in &y_axis.ticks {
+            parts.push(format!(r##"<path d="M{LEFT} {:.1}H{}" stroke="#d8dce0"/>"##, y(*at), width - RIGHT));
+            parts.push(text(LEFT - 8.0, y(*at) + 4.0, "end", label));
+        }
+        for (at, label) in self.x.ticks.iter().filter(|(at, _)| *at <= self.x.end) {
+            parts.push(text(x(*at), floor + 17.0, "middle", label));
+        }
+        parts.push(text(x(self.x.end / 2.0), HEIGHT - 9.0, "middle", self.x_title));
+        let mut legend = 12.0;
+        for Line { label, colour, points } in &self.lines {
+            let stroke = format!(r#"fill="none" stroke="{colour}" stroke-width="2" stroke-linejoin="round""#);
+            // A point that is not a number lifts the pen.
+            for stretch in points.split(|point| point.1.is_nan()).filter(|stretch| !stretch.is_empty()) {
+                let path: Vec<_> =
+                    stretch.iter().map(|point| format!("{:.1},{:.1}", x(point.0), y(point.1))).collect();
+                parts.push(format!(r#"<polyline points="{}" {stroke}/>"#, path.join(" ")));
+            }
+            parts.push(format!(r#"<path d="M{legend} 35h18" {stroke}/>"#));
+            parts.push(text(legend + 24.0, 39.0, "start", label));
+            legend += 56.0 + label.chars().count() as f64 * CHARACTER;
+        }
+        parts.join("\n") + "\n</svg>\n"
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn axes_have_a_few_round_ticks_whatever_the_data() {
+        let labels = |max| Axis::up_to(max).ticks.into_iter().map(|(_, label)| label).collect::<Vec<_>>();
+        assert_eq!(labels(43.0), ["0", "10", "20", "30", "40", "50"]);
+        assert_eq!(labels(0.7), ["0.0", "0.2", "0.4", "0.6", "0.8"]);
+        for max in [0.0, -5.0, 1e-300, 1e300, f64::NAN, f64::INFINITY] {
+            assert!((2..=7).contains(&labels(max).len()), "{max}");
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! The real proxy, in this process, in front of a simulated kubelet.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{ANY_PORT, IDLE_TIMEOUT, Pki, Tasks, bind};
+use crate::identity::{Pem, Store};
+use crate::proxy::{Config, Proxy};
+use crate::session::{Idle, Limits, Policy, Registry};
+use crate::telemetry::Audit;
+
+/// Starts the proxy with deadlines of seconds, and returns its address.
+pub fn start(kubelet: SocketAddr, pki: &Pki, tasks: &Tasks) -> Result<SocketAddr> {
+    let seconds = |count| Some(Duration::from_secs(count));
+    let defaults = Policy::default();
+    let policy = Policy {
+        upgrade: seconds(5),
+        dead_peer: seconds(2),
+        half_close: seconds(2),
+        blind_stall: seconds(2),
+        // Only for terminals, so that it cannot be what ends the other scenarios' sessions.
+        idle: Idle { tty: Some(IDLE_TIMEOUT), ..defaults.idle },
+        ..defaults
+    };
+    let identity = Store::from_pem(&Pem {
+        tls_cert: pki.kubelet.certificate.clone().into(),
+        tls_key: pki.kubelet.key.clone().into(),
+        client_ca: pki.ca.clone().into(),
+        node_ca_cert: pki.node_ca.certificate.clone().into(),
+        node_ca_key: pki.node_ca.key.clone().into(),
+    })?;
+    let registry = Registry::new(Limits::default(), Audit::default(), None);
+    let proxy = Proxy::new(Config { policy, ..Config::new(kubelet) }, Arc::new(identity), registry);
+    let listener = bind(ANY_PORT)?.into_std()?;
+    let address = listener.local_addr()?;
+    tasks.spawn(async move { Ok(proxy.serve(listener).await?) });
+    Ok(address)
+}

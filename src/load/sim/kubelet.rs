@@ -1,0 +1,148 @@
+//! The simulated kubelet: TLS, client certificates, a few pages and the relay.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use http::{Request, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::upgrade::Upgraded;
+use hyper_util::rt::TokioIo;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{RootCertStore, ServerConfig};
+use serde_json::json;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, split};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsAcceptor;
+
+use super::runtime::Runtime;
+use super::sockets::Sockets;
+use super::{IDLE_TIMEOUT, Pki, Relay, Reply, Tasks, reply};
+use crate::load::client::go_provider;
+use crate::load::stream::CHUNK;
+use crate::load::stream::http::{Answer, exchange};
+use crate::model::duration;
+
+/// How long Go's TLS waits to write its close_notify.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub struct Kubelet {
+    pub sockets: Sockets,
+    tls: TlsAcceptor,
+    relay: Relay,
+    runtime: Arc<Runtime>,
+    runtime_address: SocketAddr,
+    tasks: Tasks,
+}
+
+impl Kubelet {
+    pub fn new(
+        pki: &Pki,
+        relay: Relay,
+        runtime: Arc<Runtime>,
+        runtime_address: SocketAddr,
+        tasks: Tasks,
+    ) -> Result<Self> {
+        Ok(Self { sockets: Sockets::default(), tls: acceptor(pki)?, relay, runtime, runtime_address, tasks })
+    }
+
+    pub async fn serve(self: Arc<Self>, socket: TcpStream) -> Result<()> {
+        self.sockets.adopt(&socket)?;
+        let stream = self.tls.accept(BufReader::with_capacity(2 * CHUNK, socket)).await?;
+        let known = stream.get_ref().1.peer_certificates().is_some();
+        let service = service_fn(|request| self.answer(request, known));
+        Ok(http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
+    }
+
+    async fn answer(&self, request: Request<Incoming>, known: bool) -> Result<Reply> {
+        if !known {
+            return Ok(reply(StatusCode::UNAUTHORIZED, "Unauthorized"));
+        }
+        let page = match request.uri().path() {
+            "/healthz" => "ok".into(),
+            "/metrics" => {
+                format!("# TYPE process_open_fds gauge\nprocess_open_fds {}\n", self.sockets.count())
+            }
+            "/configz" => {
+                json!({"kubeletconfig": {"streamingConnectionIdleTimeout": duration::format(IDLE_TIMEOUT)}})
+                    .to_string()
+            }
+            "/pods" => json!({"items": [{
+                "metadata": {"namespace": "default", "name": "simulated"},
+                "spec": {"containers": [{"name": "main"}]},
+                "status": {"phase": "Running"},
+            }]})
+            .to_string(),
+            _ if self.relay == Relay::None => return self.runtime.answer(request),
+            _ => return self.pass_on(request).await,
+        };
+        Ok(reply(StatusCode::OK, page))
+    }
+
+    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Reply> {
+        let client = hyper::upgrade::on(&mut request);
+        let socket = TcpStream::connect(self.runtime_address).await?;
+        self.sockets.adopt(&socket)?;
+        Ok(match exchange(socket, request.map(drop)).await? {
+            Answer::Plain(response) => response.map(Full::new),
+            Answer::Upgraded(response, runtime) => {
+                let mode = self.relay;
+                self.tasks.spawn(async move { relay(client.await?, runtime, mode).await });
+                response.map(|()| Full::default())
+            }
+        })
+    }
+}
+
+/// Two blocking copies, as in Kubernetes. While one is stuck writing to the runtime and the other
+/// waits for the runtime's output, neither touches the client's socket, so its end goes unseen.
+async fn relay(client: Upgraded, runtime: Upgraded, mode: Relay) -> Result<()> {
+    let (from_client, mut to_client) = split(TokioIo::new(client));
+    let (from_runtime, to_runtime) = split(TokioIo::new(runtime));
+    let (up, down) = (copy(from_client, to_runtime), copy(from_runtime, &mut to_client));
+    if mode == Relay::Old {
+        let _ = tokio::join!(up, down);
+    } else {
+        tokio::select! {
+            ended = up => return Ok(ended?),
+            ended = down => ended?,
+        }
+    }
+    Ok(tokio::time::timeout(CLOSE_TIMEOUT, to_client.shutdown()).await??)
+}
+
+async fn copy(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> std::io::Result<()> {
+    let mut buffer = Vec::with_capacity(CHUNK);
+    while from.read_buf(&mut buffer).await? > 0 {
+        to.write_all(&buffer).await?;
+        to.flush().await?;
+        buffer.clear();
+    }
+    Ok(())
+}
+
+fn acceptor(pki: &Pki) -> Result<TlsAcceptor> {
+    let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes());
+    let provider = Arc::new(go_provider());
+    let mut roots = RootCertStore::empty();
+    roots.add(certificate(&pki.ca)?)?;
+    roots.add(certificate(&pki.node_ca.certificate)?)?;
+    let verifier =
+        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated();
+    let key = PrivateKeyDer::from_pem_slice(pki.kubelet.key.as_bytes())?;
+    let mut config = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
+        .with_client_cert_verifier(verifier.build()?)
+        .with_single_cert(vec![certificate(&pki.kubelet.certificate)?], key)?;
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    // One stateless ticket for each connection, as Go gives.
+    config.ticketer = rustls::crypto::aws_lc_rs::Ticketer::new()?;
+    config.send_tls13_tickets = 1;
+    Ok(Arc::new(config).into())
+}

@@ -1,0 +1,138 @@
+//! A simulated node on loopback: a kubelet that relays streams over TCP to a container runtime.
+//!
+//! The faults are not scripted. The relay and the runtime have the structure of the real ones, and
+//! the kernel's socket buffers do the rest.
+
+mod guard;
+mod kubelet;
+mod pki;
+mod process;
+mod runtime;
+mod sockets;
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use http::{Response, StatusCode};
+use http_body_util::Full;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_util::sync::{CancellationToken, DropGuard};
+
+use super::client::{Address, Endpoint, Pod};
+
+use kubelet::Kubelet;
+pub use pki::Pki;
+use runtime::Runtime;
+
+pub const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
+/// The simulated pod echoes on this port, and accepts without reading on every other.
+const ECHO_PORT: u16 = 7;
+pub const DEAF_PORT: u16 = 9;
+/// What the simulated kubelet announces and, like the real one, does not apply.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Relay {
+    /// As since Kubernetes 1.12: close both sides when either direction ends
+    Current,
+    /// As before Kubernetes 1.12: wait for both directions to end
+    #[value(name = "pre-1.12")]
+    Old,
+    /// No second hop: the kubelet serves streams itself, which is the cheapest for benchmarks
+    None,
+}
+
+/// Stops when dropped.
+pub struct Node {
+    pub address: SocketAddr,
+    pki: Arc<Pki>,
+    kubelet: Arc<Kubelet>,
+    runtime: Arc<Runtime>,
+    tasks: Tasks,
+    _stop: DropGuard,
+}
+
+impl Node {
+    pub fn start(listen: SocketAddr, relay: Relay, pki: Arc<Pki>) -> Result<Self> {
+        let tasks = Tasks::default();
+        let runtime = Arc::new(Runtime::new(Tasks(tasks.0.child_token())));
+        let runtime_address = runtime.tasks.listen(ANY_PORT, &runtime, Runtime::serve)?;
+        let kubelet = Arc::new(Kubelet::new(&pki, relay, runtime.clone(), runtime_address, tasks.clone())?);
+        let address = tasks.listen(listen, &kubelet, Kubelet::serve)?;
+        Ok(Self { address, pki, kubelet, runtime, _stop: tasks.0.clone().drop_guard(), tasks })
+    }
+
+    /// Starts the real proxy in front of the kubelet, and sends [`Node::pod`]'s clients to it.
+    pub fn guard(&mut self) -> Result<()> {
+        self.address = guard::start(self.address, &self.pki, &self.tasks)?;
+        Ok(())
+    }
+
+    pub async fn pod(&self) -> Result<Pod> {
+        let address =
+            Address { namespace: "default".into(), pod: "simulated".into(), container: Some("main".into()) };
+        Pod::at_kubelet(Endpoint::kubelet(&self.address.to_string(), self.pki.credentials())?, address).await
+    }
+
+    /// The kubelet's open connections, to clients and to the runtime.
+    pub fn sockets(&self) -> usize {
+        self.kubelet.sockets.count()
+    }
+
+    pub fn crash_runtime(&self) {
+        self.runtime.tasks.0.cancel();
+    }
+}
+
+/// The tasks of one simulated process, which end together.
+#[derive(Clone, Default)]
+struct Tasks(CancellationToken);
+
+impl Tasks {
+    fn spawn(&self, task: impl Future<Output = Result<()>> + Send + 'static) {
+        // An error ends one connection, and its client reports it.
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
+    }
+
+    fn listen<S, F>(
+        &self,
+        address: SocketAddr,
+        server: &Arc<S>,
+        serve: fn(Arc<S>, TcpStream) -> F,
+    ) -> Result<SocketAddr>
+    where
+        S: Send + Sync + 'static,
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let listener = bind(address).with_context(|| format!("listening on {address}"))?;
+        let (address, server, tasks) = (listener.local_addr()?, server.clone(), self.clone());
+        self.spawn(async move {
+            loop {
+                match listener.accept().await {
+                    Ok((socket, _)) => tasks.spawn(serve(server.clone(), socket)),
+                    // Out of descriptors, which is where a leak ends.
+                    Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+                }
+            }
+        });
+        Ok(address)
+    }
+}
+
+fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(4096)
+}
+
+type Reply = Response<Full<Bytes>>;
+
+fn reply(status: StatusCode, body: impl Into<Bytes>) -> Reply {
+    let mut response = Response::new(Full::new(body.into()));
+    *response.status_mut() = status;
+    response
+}

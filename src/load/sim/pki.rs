@@ -1,0 +1,78 @@
+//! A throwaway cluster's certificates, as PEM in memory.
+
+use anyhow::Result;
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
+    IsCa, KeyPair, KeyUsagePurpose,
+};
+
+use crate::load::client::Credentials;
+
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
+}
+
+pub struct Pki {
+    pub ca: String,
+    /// Trusted by the kubelet alone; hangup signs its callers' stand-ins with it.
+    pub node_ca: Pair,
+    pub kubelet: Pair,
+    pub client: Pair,
+}
+
+impl Pki {
+    pub fn generate() -> Result<Self> {
+        let (ca, node_ca) = (authority("simulated-cluster-ca")?, authority("simulated-node-ca")?);
+        let leaf = |name, hosts: &[&str], usage| -> Result<Pair> {
+            let (mut params, key) = (named(name, hosts)?, KeyPair::generate()?);
+            params.extended_key_usages = vec![usage];
+            Ok(Pair { certificate: params.signed_by(&key, &ca)?.pem(), key: key.serialize_pem() })
+        };
+        Ok(Self {
+            kubelet: leaf(
+                "system:node:simulated",
+                &["localhost", "127.0.0.1", "::1"],
+                ExtendedKeyUsagePurpose::ServerAuth,
+            )?,
+            client: leaf("kube-apiserver-kubelet-client", &[], ExtendedKeyUsagePurpose::ClientAuth)?,
+            node_ca: Pair { certificate: node_ca.pem(), key: node_ca.key().serialize_pem() },
+            ca: ca.pem(),
+        })
+    }
+
+    pub fn credentials(&self) -> Credentials {
+        let Pair { certificate, key } = &self.client;
+        Credentials {
+            ca: Some(self.ca.clone().into()),
+            certificate_and_key: Some((certificate.clone().into(), key.clone().into())),
+            ..Credentials::default()
+        }
+    }
+
+    pub fn files(&self) -> [(&'static str, &str); 7] {
+        [
+            ("ca.crt", &self.ca),
+            ("node-ca.crt", &self.node_ca.certificate),
+            ("node-ca.key", &self.node_ca.key),
+            ("kubelet.crt", &self.kubelet.certificate),
+            ("kubelet.key", &self.kubelet.key),
+            ("client.crt", &self.client.certificate),
+            ("client.key", &self.client.key),
+        ]
+    }
+}
+
+fn authority(name: &str) -> Result<CertifiedIssuer<'static, KeyPair>> {
+    let mut params = named(name, &[])?;
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
+    Ok(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?)
+}
+
+fn named(name: &str, hosts: &[&str]) -> Result<CertificateParams> {
+    let mut params = CertificateParams::new(hosts.iter().map(|host| host.to_string()).collect::<Vec<_>>())?;
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    Ok(params)
+}

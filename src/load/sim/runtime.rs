@@ -1,0 +1,192 @@
+//! The simulated container runtime's streaming server, the real end of SPDY and WebSocket.
+
+use std::collections::HashMap;
+use std::future::ready;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use base64::Engine;
+use http::header::{CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
+use http::{HeaderName, Request, Response, StatusCode};
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper_util::rt::TokioIo;
+use tokio::net::TcpStream;
+use tokio::sync::watch;
+
+use super::process::Process;
+use super::{ECHO_PORT, Reply, Tasks, reply};
+use crate::load::program::Program;
+use crate::load::stream::{Codec, Event, Link, Protocol, Side, Streams, Turn};
+use crate::model::{Kind, Target};
+use crate::wire::dialect::channel;
+use crate::wire::status;
+
+/// From RFC 6455.
+const WEBSOCKET_GUID: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
+const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
+const KILLED: u8 = 137;
+
+pub struct Runtime {
+    pub tasks: Tasks,
+    /// The runs that have processes. Dropping a sender kills them.
+    runs: Mutex<HashMap<String, watch::Sender<()>>>,
+}
+
+/// What a request asks for.
+struct Job {
+    process: Process,
+    streams: Streams,
+    /// How many SPDY streams the client opens before the process starts.
+    expected: usize,
+    /// The messages with which a WebSocket server begins.
+    preamble: Vec<(u8, Vec<u8>)>,
+    /// The channel for the status; port-forward has none.
+    status: Option<u8>,
+    run: String,
+}
+
+impl Runtime {
+    pub fn new(tasks: Tasks) -> Self {
+        Self { tasks, runs: Mutex::default() }
+    }
+
+    pub async fn serve(self: Arc<Self>, socket: TcpStream) -> Result<()> {
+        socket.set_nodelay(true)?;
+        let service = service_fn(|request| ready(self.answer(request)));
+        Ok(http1::Builder::new().serve_connection(TokioIo::new(socket), service).with_upgrades().await?)
+    }
+
+    pub fn answer(&self, mut request: Request<Incoming>) -> Result<Reply> {
+        let Some(job) = self.job(&request) else {
+            return Ok(reply(
+                StatusCode::NOT_FOUND,
+                "the simulated pod runs only what `hangup load` asks of it",
+            ));
+        };
+        let headers = request.headers();
+        let response =
+            Response::builder().status(StatusCode::SWITCHING_PROTOCOLS).header(CONNECTION, "Upgrade");
+        let (protocol, offer, response) = match (headers.get(UPGRADE), headers.get(SEC_WEBSOCKET_KEY)) {
+            (None, _) => return Ok(reply(StatusCode::BAD_REQUEST, "Upgrade request required")),
+            (Some(_), None) => {
+                let offer = HeaderName::from_static("x-stream-protocol-version");
+                (Protocol::Spdy, offer, response.header(UPGRADE, "SPDY/3.1"))
+            }
+            (Some(_), Some(key)) => {
+                let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[key.as_bytes(), WEBSOCKET_GUID].concat());
+                let accept = base64::engine::general_purpose::STANDARD.encode(hash);
+                let response = response.header(UPGRADE, "websocket").header(SEC_WEBSOCKET_ACCEPT, accept);
+                (Protocol::WebSocket, SEC_WEBSOCKET_PROTOCOL, response)
+            }
+        };
+        let offered = headers.get_all(&offer).iter().filter_map(|value| value.to_str().ok());
+        let known = |name: &&str| matches!(*name, "v4.channel.k8s.io" | "portforward.k8s.io");
+        let Some(chosen) = offered.flat_map(|list| list.split(',')).map(str::trim).find(known) else {
+            return Ok(reply(StatusCode::FORBIDDEN, "unable to negotiate protocol"));
+        };
+        let response = response.header(offer, chosen).body(Full::default())?;
+        let (upgrade, killed) = (hyper::upgrade::on(&mut request), self.join(&job.run));
+        self.tasks.spawn(async move {
+            let link = Link::new(upgrade.await?, Codec::new(protocol, Side::Server, job.streams));
+            stream(link, protocol, job, killed).await
+        });
+        Ok(response)
+    }
+
+    fn job(&self, request: &Request<Incoming>) -> Option<Job> {
+        let query = request.uri().query().unwrap_or("");
+        let values = |name: &'static str| {
+            form_urlencoded::parse(query.as_bytes())
+                .filter(move |(key, _)| key == name)
+                .map(|(_, value)| value.into_owned())
+        };
+        let target = Target::parse(request.uri().path(), query);
+        match target.kind {
+            Kind::Exec => {
+                let command: Vec<String> = values("command").collect();
+                let (program, run) = Program::recognise(&command)?;
+                let sweep = || self.runs().remove(run).map_or(0, |processes| processes.receiver_count());
+                Some(Job {
+                    process: Process::start(program, channel::STDOUT, sweep),
+                    streams: Streams::EXEC,
+                    expected: [true, target.stdin, target.stdout, target.stderr, target.tty]
+                        .map(usize::from)
+                        .iter()
+                        .sum(),
+                    preamble: vec![(channel::STDOUT, Vec::new())],
+                    status: Some(channel::ERROR),
+                    run: if program == Program::Sweep { String::new() } else { run.to_owned() },
+                })
+            }
+            Kind::PortForward => {
+                let port: u16 = values("port").next()?.parse().ok()?;
+                let program = if port == ECHO_PORT { Program::Cat } else { Program::Sleep { seconds: 3600 } };
+                Some(Job {
+                    process: Process::start(program, 0, || 0),
+                    streams: Streams::PORT_FORWARD,
+                    expected: 2,
+                    preamble: [0, 1].map(|channel| (channel, port.to_le_bytes().to_vec())).into(),
+                    status: None,
+                    run: String::new(),
+                })
+            }
+            Kind::Attach | Kind::Other => None,
+        }
+    }
+
+    fn join(&self, run: &str) -> watch::Receiver<()> {
+        let mut runs = self.runs();
+        runs.retain(|_, processes| !processes.is_closed());
+        runs.entry(run.to_owned()).or_insert_with(|| watch::Sender::new(())).subscribe()
+    }
+
+    fn runs(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
+        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Like the real one, it has no deadline, and answers a ping only after the input before it.
+async fn stream(mut link: Link, protocol: Protocol, job: Job, mut killed: watch::Receiver<()>) -> Result<()> {
+    let Job { mut process, mut expected, .. } = job;
+    if protocol == Protocol::WebSocket {
+        expected = 0;
+        job.preamble.iter().for_each(|(channel, bytes)| link.codec.data(*channel, bytes));
+    }
+    while expected > 0 {
+        match link.turn(true).await? {
+            Turn::Received(Event::Opened) => expected -= 1,
+            Turn::Received(Event::Goodbye) | Turn::Closed => return Ok(()),
+            Turn::Received(_) | Turn::Written => {}
+        }
+    }
+    let status = loop {
+        if link.write_failed {
+            return Ok(());
+        }
+        if !process.advance(&mut link) {
+            break SUCCESS.to_vec();
+        }
+        let read = process.takes_input(&link);
+        tokio::select! {
+            biased;
+            turn = link.turn(read) => match turn? {
+                Turn::Received(Event::Data(channel::STDIN, bytes)) => process.input(&bytes, &mut link),
+                Turn::Received(Event::Goodbye) | Turn::Closed => return Ok(()),
+                Turn::Received(_) | Turn::Written => {}
+            },
+            () = process.alarm() => {}
+            _ = killed.changed() => break status::failure(KILLED, "killed"),
+        }
+    };
+    drop(killed);
+    if let Some(channel) = job.status {
+        link.codec.data(channel, &status);
+    }
+    link.codec.goodbye();
+    // The close follows at once, with the output still in the socket: a late ping resets it.
+    link.turn(false).await.map(drop)
+}

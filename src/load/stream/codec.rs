@@ -1,0 +1,185 @@
+//! SPDY streams and WebSocket channels as one set of numbered channels.
+
+use anyhow::{Result, ensure};
+use bytes::{Buf, Bytes, BytesMut};
+
+use super::Protocol;
+use crate::wire::headers;
+use crate::wire::spdy::{self, Frame};
+use crate::wire::websocket::{self, Mask, Opcode};
+
+/// The limit of Kubernetes' own WebSocket server.
+const MAX_MESSAGE: usize = 32 << 20;
+
+/// SPDY's name for each channel, by number.
+#[derive(Clone, Copy)]
+pub struct Streams(&'static [&'static str]);
+
+impl Streams {
+    pub const EXEC: Self = Self(&["stdin", "stdout", "stderr", "error", "resize"]);
+    pub const PORT_FORWARD: Self = Self(&["data", "error"]);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event {
+    /// A SPDY stream has been asked for and answered.
+    Opened,
+    Data(u8, Bytes),
+    Pong,
+    /// GOAWAY or Close.
+    Goodbye,
+    /// A frame that needs nothing more; a ping has had its answer queued.
+    Other,
+}
+
+pub struct Codec {
+    pub(super) outgoing: Vec<u8>,
+    protocol: Protocol,
+    side: Side,
+    names: Streams,
+    /// The SPDY stream of each channel, or 0.
+    ids: [u32; 5],
+    inflater: Option<headers::Reader>,
+    deflater: headers::Writer,
+    pings: u32,
+    /// The channel of the latest WebSocket message, which a continuation belongs to.
+    channel: u8,
+}
+
+impl Codec {
+    pub fn new(protocol: Protocol, side: Side, names: Streams) -> Self {
+        let deflater = headers::Writer::default();
+        Self {
+            outgoing: Vec::new(),
+            protocol,
+            side,
+            names,
+            ids: [0; 5],
+            inflater: None,
+            deflater,
+            pings: 0,
+            channel: 0,
+        }
+    }
+
+    /// Asks for a SPDY stream.
+    pub fn open(&mut self, channel: u8, extra: &[(&str, &str)]) {
+        let id = self.last_stream().next_multiple_of(2) + 1;
+        self.ids[usize::from(channel)] = id;
+        let block =
+            self.deflater.write(&[&[("streamtype", self.names.0[usize::from(channel)])], extra].concat());
+        spdy::syn_stream(&mut self.outgoing, id, &block);
+    }
+
+    pub fn data(&mut self, channel: u8, payload: &[u8]) {
+        match self.protocol {
+            Protocol::Spdy => spdy::data(&mut self.outgoing, self.ids[usize::from(channel)], false, payload),
+            Protocol::WebSocket => self.message(Opcode::Binary, &[&[channel], payload]),
+        }
+    }
+
+    pub fn ping(&mut self) {
+        self.pings += 1;
+        match self.protocol {
+            Protocol::Spdy => spdy::ping(&mut self.outgoing, self.pings * 2 - 1),
+            Protocol::WebSocket => self.message(Opcode::Ping, &[]),
+        }
+    }
+
+    pub fn goodbye(&mut self) {
+        let last = self.last_stream();
+        match self.protocol {
+            Protocol::Spdy => spdy::goaway(&mut self.outgoing, last),
+            Protocol::WebSocket => self.message(Opcode::Close, &[&websocket::CLOSE_NORMAL.to_be_bytes()]),
+        }
+    }
+
+    /// Takes one frame off the front of `incoming`, if all of it is there.
+    pub fn decode(&mut self, incoming: &mut BytesMut) -> Result<Option<Event>> {
+        match self.protocol {
+            Protocol::Spdy => self.decode_spdy(incoming),
+            Protocol::WebSocket => self.decode_websocket(incoming),
+        }
+    }
+
+    fn decode_spdy(&mut self, incoming: &mut BytesMut) -> Result<Option<Event>> {
+        let Some((frame, len)) = spdy::parse(incoming)? else {
+            return Ok(None);
+        };
+        let event = match frame {
+            Frame::Data { stream, .. } => match self.ids.iter().position(|id| *id == stream) {
+                Some(channel) => {
+                    let payload = incoming.split_to(len).split_off(spdy::HEAD_LEN);
+                    return Ok(Some(Event::Data(channel as u8, payload.freeze())));
+                }
+                None => Event::Other,
+            },
+            Frame::SynStream { stream, headers } if self.side == Side::Server => {
+                let block = self.inflater.get_or_insert_default().read(headers)?;
+                let name = block.get("streamtype");
+                if let Some(channel) = self.names.0.iter().position(|known| Some(known.as_bytes()) == name) {
+                    self.ids[channel] = stream;
+                }
+                spdy::syn_reply(&mut self.outgoing, stream, &self.deflater.write(&[]));
+                Event::Opened
+            }
+            Frame::SynReply { .. } => Event::Opened,
+            // A client's pings are odd and a server's even.
+            Frame::Ping(id) if (id % 2 == 1) == (self.side == Side::Client) => Event::Pong,
+            Frame::Ping(id) => {
+                spdy::ping(&mut self.outgoing, id);
+                Event::Other
+            }
+            Frame::GoAway => Event::Goodbye,
+            Frame::SynStream { .. } | Frame::Headers { .. } | Frame::Reset { .. } | Frame::Other => {
+                Event::Other
+            }
+        };
+        incoming.advance(len);
+        Ok(Some(event))
+    }
+
+    fn decode_websocket(&mut self, incoming: &mut BytesMut) -> Result<Option<Event>> {
+        let Some(head) = websocket::Head::parse(incoming)? else {
+            return Ok(None);
+        };
+        ensure!(head.payload_len <= MAX_MESSAGE, "a WebSocket frame of over 32 MiB");
+        if incoming.len() < head.frame_len() {
+            return Ok(None);
+        }
+        let mut payload = incoming.split_to(head.frame_len()).split_off(head.head_len);
+        if let Some(mask) = head.mask {
+            websocket::apply_mask(&mut payload, mask, 0);
+        }
+        Ok(Some(match head.opcode {
+            Opcode::Binary if !payload.is_empty() => {
+                self.channel = payload.get_u8();
+                Event::Data(self.channel, payload.freeze())
+            }
+            Opcode::Continuation => Event::Data(self.channel, payload.freeze()),
+            Opcode::Ping => {
+                self.message(Opcode::Pong, &[&payload]);
+                Event::Other
+            }
+            Opcode::Pong => Event::Pong,
+            Opcode::Close => Event::Goodbye,
+            Opcode::Binary | Opcode::Text => Event::Other,
+        }))
+    }
+
+    fn message(&mut self, opcode: Opcode, parts: &[&[u8]]) {
+        // Masks guard caches from hostile web pages, so ours need not be secret.
+        let mask: Option<Mask> = (self.side == Side::Client).then_some(*b"mask");
+        websocket::frame(&mut self.outgoing, opcode, mask, parts);
+    }
+
+    fn last_stream(&self) -> u32 {
+        self.ids.into_iter().max().unwrap_or(0)
+    }
+}
