@@ -8,6 +8,8 @@ mod chain;
 mod material;
 mod mint;
 mod reload;
+#[cfg(test)]
+mod tests;
 mod tls;
 
 use std::num::NonZeroUsize;

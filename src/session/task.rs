@@ -83,3 +83,104 @@ impl<L: Leg> Driver<L> {
 fn yield_to_others(cx: &mut Context<'_>) {
     let _ = pin!(tokio::task::yield_now()).poll(cx);
 }
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+    use std::rc::Rc;
+    use std::time::Duration;
+
+    use super::super::engine::End;
+    use super::super::engine::sim::Link;
+    use super::super::{Handshake, Limits, Registry, TlsLeg};
+    use super::*;
+    use crate::model::{About, Caller, Target, TcpHealth, Via};
+    use crate::telemetry::{Audit, Spool};
+    use crate::wire::dialect::Dialect;
+
+    /// Panics when read, as often as it is told to.
+    struct Faulty(Link, Rc<Cell<u32>>);
+
+    impl Leg for Faulty {
+        fn poll_read(
+            &mut self,
+            cx: &mut Context<'_>,
+            limit: usize,
+            into: &mut Vec<u8>,
+        ) -> Poll<Result<(), End>> {
+            assert_eq!(self.1.replace(self.1.get().saturating_sub(1)), 0, "a planted fault");
+            self.0.poll_read(cx, limit, into)
+        }
+
+        fn poll_hangup(&mut self, cx: &mut Context<'_>) -> Poll<End> {
+            self.0.poll_hangup(cx)
+        }
+
+        fn queue(&mut self, bytes: &[u8]) {
+            self.0.queue(bytes);
+        }
+
+        fn backlog(&self) -> usize {
+            self.0.backlog()
+        }
+
+        fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+            self.0.poll_flush(cx)
+        }
+
+        fn finish(&mut self, clean: bool) {
+            self.0.finish(clean);
+        }
+
+        fn health(&self) -> Option<TcpHealth> {
+            self.0.health()
+        }
+
+        fn close(self, reset: bool) {
+            self.0.close(reset);
+        }
+    }
+
+    /// Runs a session to its end. Returns what the client got, and the audit lines.
+    async fn session_with_panics(count: u32) -> (String, String) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let spool = Spool::start("audit", file.reopen().unwrap()).unwrap();
+        let registry =
+            Registry::new(Limits::default(), Audit { spool: Some(spool.clone()), commands: false }, None);
+        let (target, peer) = (Target::parse("/exec/ns/pod/main", "error=1"), ([127, 0, 0, 1], 1).into());
+        let dialect = Dialect::negotiated(target.kind, true, "v4.channel.k8s.io");
+        let admission = registry
+            .admit(Arc::new(About { target, caller: Caller::Token, peer, via: Via::Direct }))
+            .unwrap();
+        let handshake =
+            Handshake { dialect, local: peer, kubelet: peer, requested_at: std::time::Instant::now() };
+        let (client, panics) = (Link::default(), Rc::new(Cell::new(count)));
+        let legs = (Faulty(client.clone(), panics.clone()), Faulty(Link::default(), panics));
+        run(legs, Arc::default(), Record::open(admission, handshake)).await;
+        registry.idle().await;
+        spool.flush(Duration::from_secs(60));
+        (String::from_utf8_lossy(&client.take()).into(), std::fs::read_to_string(file).unwrap())
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn the_timer_carries_a_silent_session_to_its_idle_deadline() {
+        let started = Instant::now();
+        let (_, audit) = session_with_panics(0).await;
+        assert!(audit.contains(r#""reason":"idle_timeout""#));
+        assert_eq!(started.elapsed().as_secs(), 4 * 3600 + 30);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_panic_fails_the_command_and_is_recorded_once() {
+        for (count, told) in [(1, true), (u32::MAX, false)] {
+            let (received, audit) = session_with_panics(count).await;
+            assert_eq!(received.contains("NonZeroExitCode"), told);
+            assert_eq!((audit.lines().count(), audit.matches(r#""reason":"panic""#).count()), (2, 1));
+        }
+    }
+
+    #[test]
+    fn an_idle_session_stays_small() {
+        assert!(size_of::<Driver<TlsLeg>>() < 4096, "{}", size_of::<Driver<TlsLeg>>());
+    }
+}

@@ -11,6 +11,8 @@ mod lifecycle;
 mod pacer;
 mod peer;
 mod policy;
+#[cfg(any(test, fuzzing))]
+pub mod sim;
 #[cfg(test)]
 mod tests;
 

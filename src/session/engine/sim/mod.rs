@@ -1,0 +1,304 @@
+//! A session between two scripted peers on a simulated clock, for tests and fuzzers.
+
+pub mod properties;
+
+use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use super::{End, Engine, Leg, Notice, Outcome, Policy, Turn};
+use crate::model::{Protocol, Target, TcpHealth, Via};
+use crate::wire::codec::Side;
+use crate::wire::dialect::Dialect;
+use crate::wire::websocket::{self, Opcode};
+use crate::wire::{headers, spdy};
+
+/// Far more than any honest run needs at one instant.
+const MAX_TURNS: usize = 100_000;
+
+/// The far end of a connection.
+#[derive(Default)]
+pub struct Far {
+    pub to_proxy: VecDeque<u8>,
+    pub end: Option<End>,
+    /// How many more bytes it will take. `None` is no limit.
+    pub room: Option<usize>,
+    pub received: Vec<u8>,
+    /// Whether our FIN came with a close_notify.
+    pub fin: Option<bool>,
+    /// Whether our close was a reset.
+    pub closed: Option<bool>,
+    pub health: TcpHealth,
+    queued: VecDeque<u8>,
+    fin_queued: Option<bool>,
+}
+
+#[derive(Clone, Default)]
+pub struct Link(Rc<RefCell<Far>>);
+
+impl Link {
+    pub fn far(&self) -> RefMut<'_, Far> {
+        self.0.borrow_mut()
+    }
+
+    pub fn send(&self, bytes: &[u8]) {
+        self.far().to_proxy.extend(bytes);
+    }
+
+    pub fn take(&self) -> Vec<u8> {
+        std::mem::take(&mut self.far().received)
+    }
+
+    /// Changes whenever the engine does anything to this connection.
+    fn trace(&self) -> impl PartialEq + std::fmt::Debug + use<> {
+        let far = self.far();
+        (far.to_proxy.len(), far.queued.len(), far.received.len(), far.fin, far.closed)
+    }
+}
+
+impl Leg for Link {
+    fn poll_read(&mut self, _: &mut Context<'_>, limit: usize, into: &mut Vec<u8>) -> Poll<Result<(), End>> {
+        let mut far = self.far();
+        if far.to_proxy.is_empty() {
+            return far.end.map_or(Poll::Pending, |end| Poll::Ready(Err(end)));
+        }
+        move_bytes(&mut far.to_proxy, limit, into);
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_hangup(&mut self, _: &mut Context<'_>) -> Poll<End> {
+        self.far().end.map_or(Poll::Pending, Poll::Ready)
+    }
+
+    fn queue(&mut self, bytes: &[u8]) {
+        assert!(self.far().fin_queued.is_none(), "wrote after the FIN");
+        self.far().queued.extend(bytes);
+    }
+
+    fn backlog(&self) -> usize {
+        self.far().queued.len()
+    }
+
+    fn poll_flush(&mut self, _: &mut Context<'_>) -> Poll<Result<(), End>> {
+        let far = &mut *self.far();
+        if let Some(end @ (End::Broken | End::Dead)) = far.end {
+            return Poll::Ready(Err(end));
+        }
+        let len = move_bytes(&mut far.queued, far.room.unwrap_or(usize::MAX), &mut far.received);
+        far.room = far.room.map(|room| room - len);
+        far.health.acknowledged += len as u64;
+        if !far.queued.is_empty() {
+            return Poll::Pending;
+        }
+        far.fin = far.fin_queued;
+        Poll::Ready(Ok(()))
+    }
+
+    fn finish(&mut self, clean: bool) {
+        self.far().fin_queued = Some(clean);
+    }
+
+    fn health(&self) -> Option<TcpHealth> {
+        Some(self.far().health)
+    }
+
+    fn close(self, reset: bool) {
+        assert_eq!(self.far().closed.replace(reset), None, "closed twice");
+    }
+}
+
+fn move_bytes(from: &mut VecDeque<u8>, limit: usize, into: &mut Vec<u8>) -> usize {
+    let len = limit.min(from.len());
+    let (front, back) = from.as_slices();
+    into.extend_from_slice(&front[..len.min(front.len())]);
+    into.extend_from_slice(&back[..len.saturating_sub(front.len())]);
+    from.drain(..len);
+    len
+}
+
+/// The request and the 101 that a session begins with.
+#[derive(Clone, Copy, Debug)]
+pub struct Setup {
+    pub path: &'static str,
+    pub query: &'static str,
+    pub websocket: bool,
+    pub subprotocol: &'static str,
+}
+
+impl Setup {
+    pub const SPDY: Self = Self {
+        path: "/exec/ns/pod/main",
+        query: "input=1&output=1&error=1",
+        websocket: false,
+        subprotocol: "v4.channel.k8s.io",
+    };
+    pub const WEBSOCKET: Self = Self { websocket: true, ..Self::SPDY };
+    pub const TTY: Self = Self { query: "input=1&output=1&tty=1", ..Self::WEBSOCKET };
+    pub const PORT_FORWARD: Self =
+        Self { path: "/portForward/ns/pod", subprotocol: "portforward.k8s.io", ..Self::SPDY };
+    pub const TUNNEL: Self =
+        Self { websocket: true, subprotocol: "SPDY/3.1+portforward.k8s.io", ..Self::PORT_FORWARD };
+}
+
+/// Stream ids, in an order that is not kubectl's.
+pub const STDERR: u32 = 1;
+pub const STDIN: u32 = 3;
+pub const ERROR: u32 = 5;
+pub const STDOUT: u32 = 7;
+
+pub struct Sim {
+    pub engine: Engine<Link>,
+    pub client: Link,
+    pub upstream: Link,
+    pub now: Instant,
+    pub protocol: Protocol,
+    pub outcome: Option<Outcome>,
+    pub notices: Vec<Notice>,
+    deadline: Option<Instant>,
+}
+
+impl Sim {
+    pub fn new(setup: Setup, via: Via, policy: Policy) -> Self {
+        let target = Target::parse(setup.path, setup.query);
+        let dialect = Dialect::negotiated(target.kind, setup.websocket, setup.subprotocol);
+        let (client, upstream, now) = (Link::default(), Link::default(), Instant::now());
+        let engine =
+            Engine::new((client.clone(), upstream.clone()), Arc::new(policy), &target, dialect, via, now);
+        Self {
+            engine,
+            client,
+            upstream,
+            now,
+            protocol: dialect.protocol,
+            outcome: None,
+            notices: Vec::new(),
+            deadline: None,
+        }
+    }
+
+    /// A session whose streams are open, with nothing left on the wire.
+    pub fn opened(setup: Setup, via: Via, policy: Policy) -> Self {
+        let mut sim = Self::new(setup, via, policy);
+        let (mut requests, mut replies) = (headers::Writer::default(), headers::Writer::default());
+        for (stream, role) in [(STDERR, "stderr"), (STDIN, "stdin"), (ERROR, "error"), (STDOUT, "stdout")] {
+            if sim.protocol != Protocol::WebSocket {
+                sim.send(
+                    Side::Client,
+                    &encoded(|out| spdy::syn_stream(out, stream, &requests.write(&[("streamtype", role)]))),
+                );
+                sim.send(Side::Upstream, &encoded(|out| spdy::syn_reply(out, stream, &replies.write(&[]))));
+            }
+        }
+        sim.settle();
+        drop((sim.client.take(), sim.upstream.take()));
+        sim
+    }
+
+    pub fn link(&self, side: Side) -> &Link {
+        match side {
+            Side::Client => &self.client,
+            Side::Upstream => &self.upstream,
+        }
+    }
+
+    /// Sends bytes of the innermost protocol, and lets the engine deal with them.
+    pub fn send(&mut self, from: Side, bytes: &[u8]) {
+        match self.protocol {
+            Protocol::Tunnel => self.link(from).send(&message(from, Opcode::Binary, &[bytes])),
+            Protocol::Spdy | Protocol::WebSocket => self.link(from).send(bytes),
+        }
+        self.settle();
+    }
+
+    pub fn hang_up(&mut self, side: Side, end: End) {
+        self.link(side).far().end.get_or_insert(end);
+        self.settle();
+    }
+
+    /// A frame of stdin or stdout.
+    pub fn payload(&self, from: Side, bytes: &[u8]) -> Vec<u8> {
+        match (self.protocol, from) {
+            (Protocol::WebSocket, _) => {
+                message(from, Opcode::Binary, &[&[u8::from(from == Side::Upstream)], bytes])
+            }
+            (_, Side::Client) => encoded(|out| spdy::data(out, STDIN, false, bytes)),
+            (_, Side::Upstream) => encoded(|out| spdy::data(out, STDOUT, false, bytes)),
+        }
+    }
+
+    pub fn client_ping(&self) -> Vec<u8> {
+        match self.protocol {
+            Protocol::WebSocket => message(Side::Client, Opcode::Ping, &[b"alive?"]),
+            Protocol::Spdy | Protocol::Tunnel => encoded(|out| spdy::ping(out, 1)),
+        }
+    }
+
+    /// The kubelet's last words.
+    pub fn ending(&self, status: &[u8]) -> Vec<u8> {
+        match self.protocol {
+            Protocol::WebSocket => {
+                let close = message(Side::Upstream, Opcode::Close, &[&websocket::CLOSE_NORMAL.to_be_bytes()]);
+                [message(Side::Upstream, Opcode::Binary, &[&[3], status]), close].concat()
+            }
+            Protocol::Spdy | Protocol::Tunnel => [
+                encoded(|out| spdy::data(out, ERROR, false, status)),
+                encoded(|out| spdy::goaway(out, STDOUT)),
+            ]
+            .concat(),
+        }
+    }
+
+    /// Runs the engine until it waits, and checks that it then really has nothing to do.
+    pub fn settle(&mut self) {
+        for _ in 0..MAX_TURNS {
+            match self.turn() {
+                Turn::Again => {}
+                Turn::Closed(_) => return,
+                Turn::Wait(deadline) => {
+                    assert!(deadline.is_none_or(|at| at > self.now), "waits for a time that has come");
+                    let before = (self.client.trace(), self.upstream.trace());
+                    assert!(matches!(self.turn(), Turn::Wait(_)), "slept with work to do");
+                    assert_eq!(before, (self.client.trace(), self.upstream.trace()), "slept with work to do");
+                    return self.deadline = deadline;
+                }
+            }
+        }
+        panic!("the engine spins");
+    }
+
+    /// Lets time pass, waking the engine only when it asked to be.
+    pub fn pass(&mut self, time: Duration) {
+        let end = self.now + time;
+        self.settle();
+        while let Some(deadline) = self.deadline.filter(|at| *at <= end && self.outcome.is_none()) {
+            self.now = deadline;
+            self.settle();
+        }
+        self.now = end;
+    }
+
+    fn turn(&mut self) -> Turn {
+        if let Some(outcome) = self.outcome {
+            return Turn::Closed(outcome);
+        }
+        let turn = self.engine.turn(&mut Context::from_waker(Waker::noop()), self.now, false);
+        self.notices.extend(self.engine.take_notices());
+        if let Turn::Closed(outcome) = turn {
+            self.outcome = Some(outcome);
+        }
+        turn
+    }
+}
+
+pub fn encoded(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {
+    let mut out = Vec::new();
+    write(&mut out);
+    out
+}
+
+pub fn message(from: Side, opcode: Opcode, parts: &[&[u8]]) -> Vec<u8> {
+    encoded(|out| websocket::frame(out, opcode, (from == Side::Client).then_some([7, 1, 9, 4]), parts))
+}

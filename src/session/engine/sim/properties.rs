@@ -1,0 +1,276 @@
+//! What must hold for every session. Any bytes are a script, so proptest and libFuzzer both drive these.
+
+use std::time::Duration;
+
+use super::super::{End, Idle, Policy, pacer};
+use super::{ERROR, Setup, Sim, message};
+use crate::model::{Protocol, Reason, Via};
+use crate::wire::codec::Side;
+use crate::wire::tunnel::Unwrapper;
+use crate::wire::websocket::{Head, Opcode};
+use crate::wire::{spdy, status};
+
+const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
+const VIAS: [Via; 3] = [Via::Direct, Via::Relay, Via::Translator];
+const SIZES: [usize; 8] = [1, 2, 9, 125, 700, 16_384, 32_768, 70_000];
+const SIDES: [Side; 2] = [Side::Client, Side::Upstream];
+const MAX_STEPS: usize = 100;
+
+struct Script<'a>(&'a [u8]);
+
+impl Script<'_> {
+    fn byte(&mut self) -> u8 {
+        self.0.split_off_first().copied().unwrap_or(0)
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[usize::from(self.byte()) % choices.len()]
+    }
+
+    fn bytes(&mut self) -> Vec<u8> {
+        (0..self.byte() % 32).map(|_| self.byte()).collect()
+    }
+
+    fn steps(&self) -> usize {
+        (self.0.len() / 3).min(MAX_STEPS)
+    }
+}
+
+/// A peer that reads what the proxy sends it, echoes pings and keeps the rest.
+pub struct Reader {
+    side: Side,
+    unwrapper: Unwrapper,
+    unread: Vec<u8>,
+    /// Every frame but pings, pongs and probes, exactly as it came.
+    pub frames: Vec<u8>,
+    pub status: Vec<u8>,
+    pub pings: usize,
+    pub pongs: usize,
+    pub probes: usize,
+    /// Answers that are still to be sent.
+    pub echoes: Vec<u8>,
+}
+
+impl Reader {
+    pub fn new(side: Side) -> Self {
+        let (unwrapper, unread, frames, status, echoes) = Default::default();
+        Self { side, unwrapper, unread, frames, status, pings: 0, pongs: 0, probes: 0, echoes }
+    }
+
+    pub fn read(&mut self, sim: &Sim) {
+        let received = sim.link(self.side).take();
+        let mut rest = &received[..];
+        if sim.protocol == Protocol::Tunnel {
+            while self.unwrapper.unwrap(&mut rest, &mut self.unread).unwrap().is_some() {}
+        }
+        self.unread.extend(rest);
+        let unread = std::mem::take(&mut self.unread);
+        let mut rest = &unread[..];
+        while let Some(len) =
+            if sim.protocol == Protocol::WebSocket { self.websocket(rest) } else { self.spdy(rest) }
+        {
+            rest = &rest[len..];
+        }
+        self.unread = rest.to_vec();
+    }
+
+    /// Reads and echoes until the proxy has nothing more to say.
+    pub fn keep_up(&mut self, sim: &mut Sim) {
+        self.read(sim);
+        while !self.echoes.is_empty() {
+            sim.send(self.side, &std::mem::take(&mut self.echoes));
+            self.read(sim);
+        }
+    }
+
+    fn spdy(&mut self, bytes: &[u8]) -> Option<usize> {
+        let (frame, len) = spdy::parse(bytes).unwrap()?;
+        match frame {
+            spdy::Frame::Ping(1) => self.pongs += 1,
+            spdy::Frame::Ping(id) => {
+                assert_eq!(id % 2 == 1, self.side == Side::Upstream, "a real peer would not echo this id");
+                self.pings += 1;
+                spdy::ping(&mut self.echoes, id);
+            }
+            spdy::Frame::Other => self.probes += 1,
+            _ => self.frames.extend(&bytes[..len]),
+        }
+        if let spdy::Frame::Data { stream: ERROR, payload, .. } = frame {
+            self.status.extend(payload);
+        }
+        Some(len)
+    }
+
+    fn websocket(&mut self, bytes: &[u8]) -> Option<usize> {
+        let head = Head::parse(bytes).unwrap().filter(|head| head.frame_len() <= bytes.len())?;
+        assert_eq!(head.mask.is_some(), self.side == Side::Upstream);
+        match (head.opcode, &head.payload(bytes, 1024)[..]) {
+            (Opcode::Pong, []) => self.probes += 1,
+            (Opcode::Pong, _) => self.pongs += 1,
+            (Opcode::Ping, payload) => {
+                self.pings += 1;
+                self.echoes.extend(message(self.side, Opcode::Pong, &[payload]));
+            }
+            (opcode, payload) => {
+                if let (Opcode::Binary, [3, status @ ..]) = (opcode, payload) {
+                    self.status.extend(status);
+                }
+                self.frames.extend(&bytes[..head.frame_len()]);
+            }
+        }
+        Some(head.frame_len())
+    }
+}
+
+/// One direction of [`relays_every_byte`].
+struct Flow {
+    /// Frames that are written, and not yet on the wire.
+    unsent: Vec<u8>,
+    /// What the other side must receive.
+    expected: Vec<u8>,
+    /// The peer at the source, as a reader of the other direction.
+    reader: Reader,
+}
+
+/// Bytes out equal bytes in, however they are split, paced and stalled. A kubelet that dies, even
+/// in the middle of a frame, leaves whole frames and a failure.
+pub fn relays_every_byte(script: &[u8]) {
+    let script = &mut Script(script);
+    let setup = script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::PORT_FORWARD, Setup::TUNNEL]);
+    let patient =
+        Policy { blind_stall: None, pacing: script.pick(&[true, true, false]), ..Policy::default() };
+    let mut sim = Sim::opened(setup, script.pick(&VIAS), patient);
+    let dies = script.pick(&[false, true]);
+    let mut flows =
+        SIDES.map(|side| Flow { unsent: Vec::new(), expected: Vec::new(), reader: Reader::new(side) });
+    let mut pings = 0;
+    for step in 0..script.steps() {
+        let side = script.pick(&SIDES);
+        let flow = &mut flows[side as usize];
+        match script.byte() % 8 {
+            0..=2 => {
+                let frame = sim.payload(side, &vec![step as u8; script.pick(&SIZES)]);
+                flow.unsent.extend(&frame);
+                flow.expected.extend(frame);
+            }
+            3 if side == Side::Client => {
+                pings += 1;
+                flow.unsent.extend(sim.client_ping());
+            }
+            3 | 4 => {
+                let len = flow.unsent.len().min(script.pick(&SIZES) * script.pick(&[1, 5]));
+                sim.send(side, flow.unsent.drain(..len).as_slice());
+            }
+            5 => sim.link(side).far().room = script.pick(&[None, Some(0), Some(5), Some(40_000)]),
+            6 => {
+                flow.reader.read(&sim);
+                flow.unsent.append(&mut flow.reader.echoes);
+            }
+            _ => sim.pass(Duration::from_millis(script.pick(&[1, 150, 4000, 70_000]))),
+        }
+    }
+
+    for (side, flow) in SIDES.into_iter().zip(&mut flows) {
+        sim.link(side).far().room = None;
+        sim.send(side, &flow.unsent);
+    }
+    let [input, output] = &mut flows;
+    output.reader.keep_up(&mut sim);
+    assert!(output.reader.frames == input.expected, "the input changed");
+
+    let ending = if dies { sim.payload(Side::Upstream, b"never finished") } else { sim.ending(SUCCESS) };
+    let len = if dies { usize::from(script.byte()) % ending.len() } else { ending.len() };
+    sim.send(Side::Upstream, &ending[..len]);
+    sim.hang_up(Side::Upstream, script.pick(&[End::Closed, End::Unclean, End::Broken]));
+    input.reader.keep_up(&mut sim);
+    sim.pass(Duration::from_secs(200));
+    input.reader.read(&sim);
+
+    let client = &input.reader;
+    let after_output = client.frames.strip_prefix(&output.expected[..]).expect("the output changed");
+    assert!(client.unread.is_empty(), "the output ends in the middle of a frame");
+    assert!(client.pongs + output.reader.pongs + output.reader.pings >= pings, "a ping went unanswered");
+    if !dies {
+        assert_eq!(after_output, ending);
+    } else if setup.path.starts_with("/exec") {
+        assert_eq!(status::exit_code(&client.status), Some(255));
+    }
+    assert!(sim.outcome.is_some());
+}
+
+/// With pacing on and output flowing, the kubelet never holds more than a window that the runtime has not read.
+pub fn keeps_the_window(script: &[u8]) {
+    let script = &mut Script(script);
+    let mut sim = Sim::opened(
+        script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::TUNNEL]),
+        Via::Relay,
+        Policy::default(),
+    );
+    let mut runtime = Reader::new(Side::Upstream);
+    sim.send(Side::Client, &sim.payload(Side::Client, &[0; 20_000]));
+    runtime.keep_up(&mut sim);
+    for _ in 0..script.steps() {
+        match script.byte() % 8 {
+            0 => runtime.keep_up(&mut sim),
+            // An echo goes missing.
+            1 => {
+                runtime.read(&sim);
+                runtime.echoes.clear();
+            }
+            2 => sim.pass(Duration::from_millis(script.pick(&[50, 5000]))),
+            _ => sim.send(Side::Client, &sim.payload(Side::Client, &vec![0; script.pick(&SIZES[4..])])),
+        }
+        assert!(sim.upstream.far().received.len() as u64 <= pacer::WINDOW + 8192);
+    }
+    sim.hang_up(Side::Client, End::Closed);
+    sim.pass(Duration::from_secs(31));
+    runtime.keep_up(&mut sim);
+    assert!(sim.client.far().to_proxy.is_empty() && sim.upstream.far().fin.is_some(), "input is stuck");
+}
+
+/// Whatever the peers send and in whatever order they go, the session closes both sockets once, in time.
+pub fn always_closes(script: &[u8]) {
+    let script = &mut Script(script);
+    let unknown = Setup { subprotocol: "v9.example", ..Setup::WEBSOCKET };
+    let base64 = Setup { subprotocol: "v4.base64.channel.k8s.io", ..Setup::TTY };
+    let setup = script.pick(&[
+        Setup::SPDY,
+        Setup::WEBSOCKET,
+        Setup::TTY,
+        Setup::PORT_FORWARD,
+        Setup::TUNNEL,
+        unknown,
+        base64,
+    ]);
+    let idle = Duration::from_secs(600);
+    let stall = script.pick(&[None, Some(Duration::from_secs(20))]);
+    let policy = Policy {
+        idle: Idle::all(Some(idle)),
+        stall,
+        pacing: script.pick(&[true, false]),
+        ..Policy::default()
+    };
+    let mut sim = script.pick(&[Sim::opened, Sim::opened, Sim::new])(setup, script.pick(&VIAS), policy);
+    for _ in 0..script.steps() {
+        let side = script.pick(&SIDES);
+        let sending = sim.link(side).far().end.is_none();
+        match script.byte() % 32 {
+            0..=9 if sending => {
+                sim.send(side, &sim.payload(side, &vec![0; script.pick(&SIZES) * script.pick(&[1, 1, 8])]))
+            }
+            10 | 11 if sending => sim.send(side, &sim.client_ping()),
+            12 if sending => sim.send(side, &script.bytes()),
+            13 if sending => sim.link(side).send(&script.bytes()),
+            14 if sending => sim.send(side, &sim.ending(SUCCESS)),
+            15 => sim.hang_up(side, script.pick(&[End::Closed, End::Unclean, End::Broken, End::Dead])),
+            16 => sim.engine.end(script.pick(&[Reason::Killed, Reason::Panic]), sim.now),
+            17..=22 => sim.link(side).far().room = script.pick(&[None, Some(0), Some(5), Some(40_000)]),
+            _ => sim.pass(Duration::from_millis(script.pick(&[1, 150, 4000, 70_000]))),
+        }
+        sim.settle();
+    }
+    // The longest road: a late sample, an idle deadline, and as long again for a client that does not read.
+    sim.pass(idle * 2 + Duration::from_secs(60));
+    assert!(sim.outcome.is_some(), "still {:?}", sim.engine.progress());
+    assert!(sim.client.far().closed.is_some() && sim.upstream.far().closed.is_some());
+}

@@ -1,0 +1,165 @@
+use super::*;
+use crate::model::TcpHealth;
+
+fn idle_after(timeout: u64) -> Policy {
+    Policy { idle: Idle::all(Some(seconds(timeout))), ..Policy::default() }
+}
+
+#[test]
+fn pings_do_not_restart_the_idle_timer_but_one_byte_does() {
+    for (setup, side) in [(Setup::SPDY, Client), (Setup::WEBSOCKET, Upstream), (Setup::TUNNEL, Client)] {
+        let mut sim = Sim::opened(setup, Via::Relay, idle_after(100));
+        sim.pass(seconds(99));
+        sim.send(side, &sim.payload(side, b"x"));
+        for _ in 0..99 {
+            sim.pass(seconds(1));
+            sim.send(Client, &sim.client_ping());
+            Reader::new(Upstream).keep_up(&mut sim);
+        }
+        assert!(!kubelet_is_free(&sim));
+        sim.pass(seconds(1));
+        assert!(kubelet_is_free(&sim));
+        sim.hang_up(Client, End::Closed);
+        assert_eq!(reason(&sim), Some(Reason::IdleTimeout));
+    }
+}
+
+#[test]
+fn a_terminal_is_warned_a_minute_ahead() {
+    let mut sim = Sim::opened(Setup::TTY, Via::Relay, idle_after(900));
+    sim.pass(seconds(839));
+    assert_eq!(read(&sim, Client).frames, b"");
+    sim.pass(seconds(1));
+    assert!(String::from_utf8_lossy(&read(&sim, Client).frames).contains("will be closed in 1m"));
+    sim.pass(seconds(60));
+    assert_failed(&sim, Reason::IdleTimeout);
+}
+
+#[test]
+fn observe_reports_each_quiet_spell_once_and_ends_nothing() {
+    let mut sim = Sim::opened(Setup::TTY, Via::Relay, Policy { observe: true, ..idle_after(10) });
+    sim.pass(seconds(100));
+    assert_eq!(read(&sim, Client).frames, b"");
+    sim.send(Client, &sim.payload(Client, b"x"));
+    sim.pass(seconds(100));
+    assert_eq!(sim.notices, [Notice::Observed(Reason::IdleTimeout); 2]);
+    assert!(!kubelet_is_free(&sim));
+}
+
+#[test]
+fn an_exec_must_open_a_stream_but_a_port_forward_need_not() {
+    for (setup, cut) in [(Setup::SPDY, true), (Setup::PORT_FORWARD, false), (Setup::WEBSOCKET, false)] {
+        let mut sim = Sim::new(setup, Via::Direct, Policy::default());
+        sim.pass(seconds(29));
+        assert!(!kubelet_is_free(&sim));
+        sim.pass(seconds(1));
+        assert_eq!(kubelet_is_free(&sim), cut);
+    }
+}
+
+#[test]
+fn a_spdy_client_hears_nothing_before_it_has_spoken() {
+    let mut sim = Sim::new(Setup::PORT_FORWARD, Via::Direct, Policy::default());
+    sim.pass(seconds(100));
+    assert_eq!(sim.client.take(), b"");
+}
+
+#[test]
+fn a_quiet_session_is_kept_alive_both_ways() {
+    for setup in EXECS {
+        let mut sim = Sim::opened(setup, Via::Direct, Policy::default());
+        sim.pass(seconds(61));
+        assert_eq!((read(&sim, Client).probes, read(&sim, Upstream).pings), (4, 4));
+    }
+}
+
+#[test]
+fn probes_start_only_after_the_dead_peer_timeout_and_cut_no_live_client() {
+    for setup in EXECS {
+        let mut sim = blocked_on_stdin(setup, Via::Relay, Policy::default());
+        sim.pass(seconds(59));
+        assert_eq!(sim.client.take(), b"");
+        sim.pass(seconds(3600));
+        let client = read(&sim, Client);
+        assert!(client.probes > 3 && client.pings == 0);
+        assert!(!kubelet_is_free(&sim));
+    }
+}
+
+#[test]
+fn blocked_input_ends_at_the_blind_deadline_when_probes_cannot_help() {
+    for (via, end) in
+        [(Via::Translator, None), (Via::Relay, Some(End::Broken)), (Via::Direct, Some(End::Closed))]
+    {
+        let mut sim = blocked_on_stdin(Setup::SPDY, via, Policy::default());
+        sim.client.far().end = end;
+        sim.pass(seconds(299));
+        assert!(!kubelet_is_free(&sim));
+        sim.pass(seconds(1));
+        assert!(kubelet_is_free(&sim));
+        sim.pass(seconds(30));
+        assert_eq!(reason(&sim), Some(Reason::BlindStallTimeout));
+        assert!(!sim.notices.iter().any(|notice| matches!(notice, Notice::Unguarded { .. })));
+    }
+}
+
+#[test]
+fn a_reader_that_stops_is_cut_only_by_a_stall_timeout_and_told_when_it_returns() {
+    for stall in [None, Some(seconds(100))] {
+        let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Policy { stall, ..Policy::default() });
+        sim.client.far().room = Some(0);
+        stream(&mut sim, Upstream, 100);
+        assert!(sim.engine.progress().buffered < 512 << 10);
+        sim.pass(seconds(190));
+        assert_eq!(kubelet_is_free(&sim), stall.is_some());
+        sim.client.far().room = None;
+        sim.settle();
+        if stall.is_some() {
+            assert_failed(&sim, Reason::StallTimeout);
+        }
+    }
+}
+
+#[test]
+fn a_reader_that_drains_the_kernel_slowly_is_neither_stalled_nor_half_closed() {
+    let mut sim =
+        Sim::opened(Setup::SPDY, Via::Direct, Policy { stall: Some(seconds(20)), ..Policy::default() });
+    sim.client.far().health.unsent = 1 << 20;
+    sim.send(Upstream, &sim.ending(SUCCESS));
+    sim.hang_up(Upstream, End::Closed);
+    for _ in 0..100 {
+        sim.client.far().health.acknowledged += 100;
+        sim.pass(seconds(10));
+    }
+    assert_eq!(sim.engine.progress().state, State::Lingering);
+    sim.client.far().health.unsent = 0;
+    sim.pass(seconds(36));
+    assert_eq!(reason(&sim), Some(Reason::HalfCloseTimeout));
+}
+
+#[test]
+fn a_host_that_answers_nothing_is_dead_but_one_with_a_full_window_is_not() {
+    for (unanswered, dead) in [(1, false), (2, true)] {
+        let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Policy::default());
+        sim.client.far().health =
+            TcpHealth { unsent: 1, unanswered, silence: seconds(100), ..TcpHealth::default() };
+        sim.send(Upstream, &sim.payload(Upstream, b"x"));
+        sim.pass(seconds(6));
+        assert_eq!(sim.upstream.far().fin.is_some(), dead);
+        sim.hang_up(Upstream, End::Closed);
+        assert_eq!(reason(&sim), dead.then_some(Reason::DeadPeer));
+    }
+}
+
+#[test]
+fn after_a_fin_a_trickle_goes_on_and_silence_is_reaped() {
+    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
+    sim.hang_up(Client, End::Closed);
+    for _ in 0..10 {
+        sim.pass(seconds(29));
+        sim.send(Upstream, &sim.payload(Upstream, b"x"));
+    }
+    assert_eq!(sim.client.take(), sim.payload(Upstream, b"x").repeat(10));
+    sim.pass(seconds(30));
+    assert_eq!(reason(&sim), Some(Reason::HalfCloseTimeout));
+}

@@ -1,0 +1,170 @@
+use super::super::sim::{encoded, message};
+use super::*;
+use crate::wire::spdy;
+use crate::wire::websocket::{self, Opcode};
+
+#[test]
+fn a_kill_fails_the_command_with_its_reason() {
+    for setup in EXECS {
+        let mut sim = Sim::opened(setup, Via::Translator, Policy::default());
+        sim.engine.end(Reason::Killed, sim.now);
+        sim.settle();
+        assert!(kubelet_is_free(&sim));
+        assert_failed(&sim, Reason::Killed);
+    }
+}
+
+#[test]
+fn a_real_status_is_never_replaced() {
+    for setup in EXECS {
+        let mut sim = Sim::opened(setup, Via::Direct, Policy::default());
+        let status = status::failure(7, "real");
+        let ending = sim.ending(&status);
+        // The kubelet dies during its goodbye.
+        sim.send(Upstream, &ending[..ending.len() - 2]);
+        sim.hang_up(Upstream, End::Broken);
+        sim.engine.end(Reason::Killed, sim.now);
+        sim.hang_up(Client, End::Closed);
+        assert_eq!(sim.client.take(), ending);
+        assert_eq!(sim.outcome.unwrap().exit_code, Some(7));
+    }
+}
+
+#[test]
+fn the_greeting_on_the_error_channel_is_no_status() {
+    let mut sim = Sim::opened(Setup::WEBSOCKET, Via::Direct, Policy::default());
+    sim.send(Upstream, &message(Upstream, Opcode::Binary, &[&[3]]));
+    sim.hang_up(Upstream, End::Closed);
+    assert_failed(&sim, Reason::UpstreamLost);
+}
+
+#[test]
+fn inside_a_fragmented_message_the_close_code_carries_the_failure() {
+    let mut sim = Sim::opened(Setup::WEBSOCKET, Via::Direct, Policy::default());
+    let fragment = b"\x02\x03\x01ab";
+    sim.send(Upstream, fragment);
+    sim.hang_up(Upstream, End::Closed);
+    let why = format!("hangup: {}", Reason::UpstreamLost.message());
+    assert_eq!(
+        sim.client.take(),
+        [fragment.to_vec(), encoded(|out| websocket::close(out, None, 1011, &why))].concat()
+    );
+}
+
+#[test]
+fn with_no_stream_for_a_status_the_close_is_unclean() {
+    let mut sim =
+        Sim::opened(Setup { subprotocol: "channel.k8s.io", ..Setup::SPDY }, Via::Direct, Policy::default());
+    sim.send(Upstream, &encoded(|out| spdy::reset(out, super::super::sim::ERROR)));
+    sim.hang_up(Upstream, End::Closed);
+    assert_eq!(sim.client.far().fin, Some(false));
+    assert_eq!(read(&sim, Client).status, b"");
+}
+
+#[test]
+fn a_late_ping_never_reaches_the_kubelet_or_ends_the_linger() {
+    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
+    sim.send(Client, &sim.client_ping());
+    sim.send(Upstream, &sim.ending(SUCCESS));
+    sim.hang_up(Upstream, End::Closed);
+    sim.send(Client, &sim.client_ping());
+    assert_eq!((sim.upstream.take(), read(&sim, Client).pongs), (Vec::<u8>::new(), 1));
+    assert_eq!(sim.engine.progress().state, State::Lingering);
+}
+
+#[test]
+fn a_client_that_floods_pings_and_reads_nothing_is_not_read() {
+    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
+    sim.client.far().room = Some(0);
+    sim.send(Client, &sim.client_ping().repeat(100_000));
+    assert!(sim.engine.progress().buffered < 512 << 10);
+    sim.client.far().room = None;
+    sim.settle();
+    assert_eq!(read(&sim, Client).pongs, 100_000);
+}
+
+#[test]
+fn what_cannot_be_parsed_is_relayed_as_it_is() {
+    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
+    let strange = b"\x80\x09 a later version of the protocol";
+    for (from, to) in [(Client, Upstream), (Upstream, Client)] {
+        sim.send(from, strange);
+        assert_eq!(sim.link(to).take(), strange);
+    }
+    sim.pass(seconds(100));
+    sim.hang_up(Upstream, End::Closed);
+    assert_eq!((sim.client.take(), sim.upstream.take()), (Vec::<u8>::new(), Vec::<u8>::new()));
+    assert!(matches!(sim.notices[..], [Notice::Unparsed(_), Notice::Unparsed(_)]));
+}
+
+#[test]
+fn an_oversized_control_frame_ends_the_session_and_is_not_passed_on() {
+    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
+    sim.send(Client, b"\x80\x03\0\x01\0\xff\xff\xff and so on");
+    assert_eq!(sim.upstream.take(), b"");
+    assert_failed(&sim, Reason::ProtocolError);
+}
+
+/// Sends 20 MiB and a status, to a client that takes `pause` over each MiB.
+fn download(via: Via, pause: Duration) -> (Sim, Reader) {
+    let mut sim = Sim::opened(Setup::SPDY, via, Policy::default());
+    for _ in 0..20 {
+        sim.client.far().room = Some(0);
+        stream(&mut sim, Upstream, 32);
+        sim.pass(pause);
+        sim.client.far().room = None;
+        sim.settle();
+        drop(sim.client.take());
+    }
+    sim.send(Upstream, &sim.ending(SUCCESS));
+    sim.hang_up(Upstream, End::Closed);
+    let client = read(&sim, Client);
+    (sim, client)
+}
+
+#[test]
+fn behind_a_translator_the_status_waits_for_a_slow_reader_but_the_kubelet_does_not() {
+    let (mut sim, mut client) = download(Via::Translator, seconds(1));
+    assert!(kubelet_is_free(&sim));
+    sim.pass(seconds(3));
+    client.keep_up(&mut sim);
+    sim.pass(seconds(6));
+    client.read(&sim);
+    assert_eq!(client.status, b"");
+    sim.pass(seconds(11));
+    client.read(&sim);
+    assert_eq!(client.status, SUCCESS);
+}
+
+#[test]
+fn a_fast_reader_waits_for_nothing_but_its_echo() {
+    let (mut sim, mut client) = download(Via::Translator, Duration::from_millis(2));
+    client.keep_up(&mut sim);
+    assert_eq!(client.status, SUCCESS);
+}
+
+#[test]
+fn a_client_that_never_echoes_still_gets_its_status() {
+    let (mut sim, mut client) = download(Via::Translator, seconds(1));
+    sim.pass(seconds(120));
+    client.read(&sim);
+    assert_eq!(client.status, SUCCESS);
+}
+
+#[test]
+fn behind_a_relay_only_the_fin_waits() {
+    let (mut sim, mut client) = download(Via::Relay, seconds(1));
+    sim.pass(seconds(40));
+    assert_eq!((&client.status[..], sim.client.far().fin), (SUCCESS, None));
+    client.keep_up(&mut sim);
+    assert_eq!(sim.client.far().fin, Some(true));
+}
+
+#[test]
+fn short_commands_and_direct_callers_see_no_ping() {
+    let (sim, client) = download(Via::Direct, seconds(1));
+    assert_eq!((client.pings, sim.client.far().fin), (0, Some(true)));
+    let mut sim = Sim::opened(Setup::SPDY, Via::Translator, Policy::default());
+    sim.send(Upstream, &sim.ending(SUCCESS));
+    assert_eq!(sim.client.take(), sim.ending(SUCCESS));
+}
