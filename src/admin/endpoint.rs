@@ -13,7 +13,7 @@ use hyper::server::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpListener;
 use tokio::runtime::Handle;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -36,13 +36,35 @@ pub struct Status {
     /// Set once the certificates are there.
     pub proxy: OnceLock<Arc<Proxy>>,
     pub draining: CancellationToken,
+    /// Absent without `--redirect`.
+    redirect_active: watch::Sender<Option<bool>>,
+    /// How many newer processes answer on our metrics port.
+    successors: watch::Sender<usize>,
     last_check: Mutex<Option<(Instant, Result<(), String>)>>,
+}
+
+/// While this lives, the metrics port is left to another process.
+pub(super) struct Yielding<'a>(&'a Status);
+
+impl Drop for Yielding<'_> {
+    fn drop(&mut self) {
+        self.0.successors.send_modify(|count| *count -= 1);
+    }
 }
 
 impl Status {
     pub fn new(exporter: Exporter, data_plane: Handle) -> Arc<Self> {
-        let (proxy, draining, last_check) = Default::default();
-        Arc::new(Self { exporter, data_plane, proxy, draining, last_check })
+        let (proxy, draining, redirect_active, successors, last_check) = Default::default();
+        Arc::new(Self { exporter, data_plane, proxy, draining, redirect_active, successors, last_check })
+    }
+
+    pub fn redirect_active(&self) -> Option<bool> {
+        *self.redirect_active.borrow()
+    }
+
+    pub(super) fn yield_endpoint(&self) -> Yielding<'_> {
+        self.successors.send_modify(|count| *count += 1);
+        Yielding(self)
     }
 
     /// Whether the threads that move bytes are running.
@@ -100,8 +122,15 @@ impl Status {
 
 pub async fn serve(listener: TcpListener, status: Arc<Status>) {
     let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let mut successors = status.successors.subscribe();
     while let Ok(permit) = connections.clone().acquire_owned().await {
-        let Ok((stream, _)) = listener.accept().await else {
+        let ours = *successors.borrow_and_update() == 0;
+        let accepted = tokio::select! {
+            biased;
+            _ = successors.changed() => continue,
+            accepted = listener.accept(), if ours => accepted,
+        };
+        let Ok((stream, _)) = accepted else {
             // Out of descriptors, most likely.
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 
+use crate::cli::AdminSocket;
 use crate::model::duration;
 use crate::proxy;
 use crate::session::{self, Idle, Policy};
@@ -23,6 +24,8 @@ pub struct Args {
     /// Where to serve /metrics, /healthz and /readyz [default: 127.0.0.1:10261]
     #[arg(long, env = "HANGUP_METRICS_LISTEN", value_name = "ADDR", value_parser = address)]
     pub metrics_listen: Option<SocketAddr>,
+    #[command(flatten)]
+    pub admin_socket: AdminSocket,
     /// Threads that move bytes
     #[arg(long, env = "HANGUP_THREADS", value_name = "N", default_value_t = 1, value_parser = count(1, 256))]
     pub threads: usize,

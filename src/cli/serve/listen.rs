@@ -1,48 +1,128 @@
-//! Opens the listening sockets, and names the flag when it cannot.
+//! Opens or inherits the listening sockets, and names the flag when it cannot.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use socket2::{Domain, Socket, Type};
+use tokio::net::UnixListener;
+use tokio::time::Instant;
 
+use super::Args;
+use crate::admin::endpoint::{self, Status};
+use crate::admin::handover::{Inheritance, Offer, Predecessors};
+use crate::admin::protocol::Addresses;
+use crate::admin::server::Server;
+use crate::admin::socket::Slot;
 use crate::cli::Usage;
+use crate::session::Registry;
 
 const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 10261);
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
+/// How long a predecessor that has just begun to drain may take to let go of its port.
+const RELEASE_TIME: Duration = Duration::from_secs(2);
 
-pub fn proxy(listen: SocketAddr, upstream: SocketAddr) -> anyhow::Result<TcpListener> {
-    if reaches(upstream, listen) {
-        return Err(
-            Usage(format!("--upstream: {upstream} is hangup itself, which listens on {listen}")).into()
-        );
-    }
-    bind(listen).with_context(|| format!("--listen: cannot listen on {listen}"))
+pub struct Sockets {
+    pub addresses: Addresses,
+    /// Bound, and refusing connections until [`listen`] is called on it.
+    pub proxy: Socket,
+    pub predecessors: Predecessors,
+    metrics: anyhow::Result<Socket>,
+    admin: anyhow::Result<(Slot, UnixListener)>,
 }
 
-/// An address that was asked for must work. The default may be taken, and then we go without.
-pub fn metrics(asked: Option<SocketAddr>) -> anyhow::Result<Option<tokio::net::TcpListener>> {
-    let address = asked.unwrap_or(DEFAULT_METRICS);
-    match bind(address).and_then(tokio::net::TcpListener::from_std) {
-        Ok(listener) => Ok(Some(listener)),
-        Err(error) if asked.is_none() => {
-            tracing::warn!(%address, %error, "serving no metrics; choose another --metrics-listen");
-            Ok(None)
+impl Sockets {
+    /// An address that was asked for must work. A default may be taken or forbidden, and then we go without.
+    pub async fn open(args: &Args) -> anyhow::Result<Self> {
+        let (address, upstream) = (args.listen, args.upstream);
+        if reaches(upstream, address) {
+            let mistake = format!("--upstream: {upstream} is hangup itself, which listens on {address}");
+            return Err(Usage(mistake).into());
         }
-        Err(error) => Err(error).with_context(|| format!("--metrics-listen: cannot listen on {address}")),
+        let metrics = args.metrics_listen.unwrap_or(DEFAULT_METRICS);
+        let addresses = Addresses { listen: address, upstream, metrics };
+        let path = args.admin_socket.path();
+        let inherited = match &path {
+            // Port 0 asks for a port of one's own.
+            Ok(path) if address.port() != 0 => Inheritance::collect(path, addresses),
+            Ok(_) | Err(_) => Inheritance::default(),
+        };
+        let proxy = match inherited.listen {
+            Some(socket) => Ok(socket),
+            None if inherited.predecessors.exist() => bind_when_free(address).await,
+            None => bind(address),
+        };
+        let proxy = proxy.with_context(|| cannot_listen(address))?;
+        let metrics = (inherited.metrics.map_or_else(|| bind(metrics), Ok))
+            .and_then(|socket| socket.listen(BACKLOG).map(|()| socket))
+            .with_context(|| format!("--metrics-listen: cannot listen on {metrics}"));
+        let metrics = required_if(args.metrics_listen.is_some(), metrics)?;
+        let admin = path.and_then(|path| {
+            Slot::claim(&path).with_context(|| format!("--admin-socket: cannot listen at {}", path.display()))
+        });
+        let admin = required_if(args.admin_socket.admin_socket.is_some(), admin)?;
+        Ok(Self { addresses, proxy, predecessors: inherited.predecessors, metrics, admin })
+    }
+
+    /// Starts to answer on the metrics port and the admin socket.
+    pub fn start(
+        self,
+        registry: &Arc<Registry>,
+        status: &Arc<Status>,
+    ) -> io::Result<(Arc<Offer>, Predecessors)> {
+        let metrics = self.metrics.inspect_err(|error| going_without("metrics", error)).ok();
+        if let Some(socket) = &metrics {
+            let listener = tokio::net::TcpListener::from_std(socket.try_clone()?.into())?;
+            tracing::info!(address = %listener.local_addr()?, "serving metrics");
+            tokio::spawn(endpoint::serve(listener, status.clone()));
+        }
+        let offer = Offer::new(self.addresses, self.proxy, metrics);
+        if let Ok((slot, listener)) = self.admin.inspect_err(|error| going_without("admin socket", error)) {
+            let server = Server { registry: registry.clone(), status: status.clone(), offer: offer.clone() };
+            tokio::spawn(server.serve(slot, listener));
+        }
+        Ok((offer, self.predecessors))
     }
 }
 
-fn bind(address: SocketAddr) -> io::Result<TcpListener> {
+pub fn listen(socket: Socket, address: SocketAddr) -> anyhow::Result<TcpListener> {
+    socket.listen(BACKLOG).with_context(|| cannot_listen(address))?;
+    Ok(socket.into())
+}
+
+fn cannot_listen(address: SocketAddr) -> String {
+    format!("--listen: cannot listen on {address}")
+}
+
+fn required_if<T>(asked: bool, result: anyhow::Result<T>) -> anyhow::Result<anyhow::Result<T>> {
+    if asked { result.map(Ok) } else { Ok(result) }
+}
+
+fn going_without(what: &str, error: &anyhow::Error) {
+    tracing::warn!(error = format!("{error:#}"), "serving no {what}");
+}
+
+async fn bind_when_free(address: SocketAddr) -> io::Result<Socket> {
+    let deadline = Instant::now() + RELEASE_TIME;
+    loop {
+        match bind(address) {
+            Err(_) if Instant::now() < deadline => tokio::time::sleep(Duration::from_millis(10)).await,
+            result => return result,
+        }
+    }
+}
+
+fn bind(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() && address.ip().is_unspecified() {
         socket.set_only_v6(false)?;
     }
     socket.bind(&address.into())?;
-    socket.listen(BACKLOG)?;
-    Ok(socket.into())
+    Ok(socket)
 }
 
 /// Whether a connection to `target` would arrive at a socket that listens on `listen`.

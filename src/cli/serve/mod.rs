@@ -17,8 +17,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, oneshot};
 
 pub use flags::Args;
+use listen::Sockets;
 
-use crate::admin::endpoint::{self, Status};
+use crate::admin::endpoint::Status;
 use crate::identity::{Files, Store};
 use crate::proxy::Proxy;
 use crate::session::Registry;
@@ -26,6 +27,7 @@ use crate::telemetry::{Audit, Exporter, Spool, log};
 
 /// How often certificate files are compared with the ones in use.
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
+const READINESS_POLL: Duration = Duration::from_millis(50);
 const UNGUARDED_QUEUE: usize = 1024;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -39,6 +41,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let control = Builder::new_current_thread().enable_all().build().context("cannot start the runtime")?;
     let result = control.block_on(serve(&args, exporter, audit.clone(), &data_plane.handle));
     data_plane.stop();
+    // Drops the tasks, and so removes the admin socket.
     control.shutdown_background();
     audit.spool.iter().chain([&log]).for_each(|spool| spool.flush(FLUSH_PATIENCE));
     result.map(|()| ExitCode::SUCCESS)
@@ -53,22 +56,28 @@ async fn serve(args: &Args, exporter: Exporter, audit: Audit, data_plane: &Handl
         }
     };
     let identity = Arc::new(Store::from_files(files(&args.certificates))?);
-    let listener = listen::proxy(args.listen, args.upstream)?;
-    let address = listener.local_addr()?;
-    let status = Status::new(exporter.clone(), data_plane.clone());
-    if let Some(listener) = listen::metrics(args.metrics_listen)? {
-        tracing::info!(address = %listener.local_addr()?, "serving metrics");
-        tokio::spawn(endpoint::serve(listener, status.clone()));
-    }
     let (unguarded, backstop) = mpsc::channel(UNGUARDED_QUEUE);
+    let registry = Registry::new(args.session_limits(), audit, Some(unguarded));
+    let status = Status::new(exporter.clone(), data_plane.clone());
     let config = args.proxy_config();
+    let sockets = Sockets::open(args).await?;
+    let listener = listen::listen(sockets.proxy.try_clone()?, sockets.addresses.listen)?;
+    let address = listener.local_addr()?;
     node::start(&args.node, &config.policy, backstop)?;
 
-    let registry = Registry::new(args.session_limits(), audit, Some(unguarded));
+    // Start-up has succeeded, so the log may begin.
+    let (offer, mut predecessors) = sockets.start(&registry, &status)?;
     let proxy = Proxy::new(config, identity.clone(), registry);
-    let accepting = data_plane.spawn(proxy.clone().serve(listener));
     status.proxy.get_or_init(|| proxy.clone());
     tokio::spawn(keep_house(identity, exporter));
+    // While a predecessor serves, a process that does not work must take none of its traffic.
+    tokio::select! {
+        biased;
+        () = predecessors.retired() => {}
+        () = until_ready(&status) => {}
+        () = stop_signal() => return Ok(()),
+    }
+    let accepting = data_plane.spawn(proxy.clone().serve(listener));
     tracing::info!(%address, upstream = %args.upstream, version = env!("CARGO_PKG_VERSION"), "listening");
 
     tokio::select! {
@@ -76,11 +85,18 @@ async fn serve(args: &Args, exporter: Exporter, audit: Audit, data_plane: &Handl
         result = accepting => return result?.context("--listen: cannot accept connections"),
     }
     tracing::info!("draining");
+    offer.withdraw();
     status.draining.cancel();
     let timeout = flags::unless_zero(args.drain_timeout).unwrap_or(Duration::MAX);
     // A second signal cuts the drain short.
     proxy.drain(async { drop(tokio::time::timeout(timeout, stop_signal()).await) }).await;
     Ok(())
+}
+
+async fn until_ready(status: &Status) {
+    while status.ready().await.is_err() {
+        tokio::time::sleep(READINESS_POLL).await;
+    }
 }
 
 async fn keep_house(identity: Arc<Store>, exporter: Exporter) {

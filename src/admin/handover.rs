@@ -1,0 +1,153 @@
+//! Passes the listening sockets to a new process, so that an upgrade refuses no connection.
+//!
+//! A successor is a process of the same user with the same `--admin-socket`, `--listen` and
+//! `--upstream`. Anything else finds the port taken. The two then hold one socket and one queue, and
+//! keep their connection open: the predecessor half-closes it when it starts to drain, and its end
+//! tells the predecessor that the successor has gone.
+
+use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use rustix::net::sockopt::socket_peercred;
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags, recvmsg, sendmsg,
+};
+use rustix::process::geteuid;
+use socket2::Socket;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::UnixStream;
+
+use super::client;
+use super::endpoint::Status;
+use super::protocol::{self, Addresses, Request, Response};
+use crate::model::lock;
+
+const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
+
+/// The sockets that this process would pass on.
+pub struct Offer {
+    pub addresses: Addresses,
+    listen: Mutex<Option<Socket>>,
+    metrics: Option<Socket>,
+}
+
+impl Offer {
+    pub fn new(addresses: Addresses, listen: Socket, metrics: Option<Socket>) -> Arc<Self> {
+        Arc::new(Self { addresses, listen: Mutex::new(Some(listen)), metrics })
+    }
+
+    /// Lets go of the port, where connections would otherwise queue with nobody to accept them.
+    pub fn withdraw(&self) {
+        lock(&self.listen).take();
+    }
+
+    pub(super) async fn hand_over(
+        &self,
+        mut stream: UnixStream,
+        wanted: Addresses,
+        status: &Status,
+    ) -> io::Result<()> {
+        if (wanted.listen, wanted.upstream) != (self.addresses.listen, self.addresses.upstream) {
+            let refusal = Response::Error("this process has another --listen or --upstream".into());
+            return stream.write_all(&protocol::encode(refusal)?).await;
+        }
+        let metrics = self.metrics.as_ref().filter(|_| wanted.metrics == self.addresses.metrics);
+        // Probes and scrapes must all reach one process, and the newest is the one in question.
+        let _yielding = metrics.map(|_| status.yield_endpoint());
+        stream
+            .async_io(Interest::WRITABLE, || send(stream.as_fd(), lock(&self.listen).as_ref(), metrics))
+            .await?;
+        tracing::info!("a new process shares the port");
+        if status.draining.run_until_cancelled(stream.read_u8()).await.is_none() {
+            stream.shutdown().await?;
+            let _ = stream.read_u8().await;
+        }
+        tracing::info!("the new process has gone");
+        Ok(())
+    }
+}
+
+/// What running predecessors have passed to this process.
+#[derive(Default)]
+pub struct Inheritance {
+    pub listen: Option<Socket>,
+    pub metrics: Option<Socket>,
+    pub predecessors: Predecessors,
+}
+
+/// Keep it until the process ends.
+#[derive(Default)]
+pub struct Predecessors(Vec<UnixStream>);
+
+impl Inheritance {
+    /// A process that does not answer passes on nothing, and its port is then found taken.
+    pub fn collect(admin_socket: &Path, wanted: Addresses) -> Self {
+        let mut inheritance = Self::default();
+        for (_, stream) in client::connections(admin_socket) {
+            let _ = stream.and_then(|stream| inheritance.ask(stream, wanted));
+        }
+        inheritance
+    }
+
+    fn ask(&mut self, mut stream: std::os::unix::net::UnixStream, wanted: Addresses) -> io::Result<()> {
+        if socket_peercred(&stream)?.uid != geteuid() {
+            return Ok(());
+        }
+        stream.write_all(&protocol::encode(Request::Takeover(wanted))?)?;
+        let (line, sockets) = receive(stream.as_fd())?;
+        if let Ok(Response::Sockets { listen, metrics }) = protocol::decode(&line) {
+            let mut sockets = sockets.into_iter().map(Socket::from);
+            for (sent, place) in [(listen, &mut self.listen), (metrics, &mut self.metrics)] {
+                if sent {
+                    *place = sockets.next();
+                }
+            }
+            stream.set_nonblocking(true)?;
+            self.predecessors.0.push(UnixStream::from_std(stream)?);
+        }
+        Ok(())
+    }
+}
+
+impl Predecessors {
+    pub fn exist(&self) -> bool {
+        !self.0.is_empty()
+    }
+
+    /// Waits until none of them accepts connections any more.
+    pub async fn retired(&mut self) {
+        for stream in &mut self.0 {
+            while stream.read_u8().await.is_ok() {}
+        }
+    }
+}
+
+fn send(stream: BorrowedFd<'_>, listen: Option<&Socket>, metrics: Option<&Socket>) -> io::Result<()> {
+    let line = protocol::encode(Response::Sockets { listen: listen.is_some(), metrics: metrics.is_some() })?;
+    let sockets: Vec<_> = [listen, metrics].into_iter().flatten().map(AsFd::as_fd).collect();
+    let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&sockets));
+    sendmsg(stream, &[IoSlice::new(&line)], &mut control, SendFlags::NOSIGNAL)?;
+    Ok(())
+}
+
+/// One short write on a unix socket arrives in one piece.
+fn receive(stream: BorrowedFd<'_>) -> io::Result<(Vec<u8>, Vec<OwnedFd>)> {
+    let (mut line, mut space) = (vec![0; 1024], [MaybeUninit::uninit(); CONTROL_BYTES]);
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let len =
+        recvmsg(stream, &mut [IoSliceMut::new(&mut line)], &mut control, RecvFlags::CMSG_CLOEXEC)?.bytes;
+    line.truncate(len);
+    let mut sockets = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            sockets.extend(received);
+        }
+    }
+    Ok((line, sockets))
+}

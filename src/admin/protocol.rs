@@ -1,0 +1,150 @@
+//! What is said on the admin socket: one line of JSON each way.
+//!
+//! Two releases meet here during every upgrade, so fields may be added but never changed.
+
+use std::net::SocketAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::session::Listing;
+
+pub const VERSION: u32 = 1;
+pub const MAX_REQUEST: u64 = 256 << 10;
+/// As many as fit in a request with room to spare.
+pub const MAX_IDS: usize = 8192;
+
+#[derive(Serialize, Deserialize)]
+pub struct Versioned<T> {
+    pub version: u32,
+    #[serde(flatten)]
+    pub body: T,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    Sessions,
+    Kill { ids: Vec<u64> },
+    Status,
+    Takeover(Addresses),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Response {
+    Sessions(Vec<Session>),
+    Killed(Vec<u64>),
+    Status(Process),
+    /// Which sockets come with this message, in this order.
+    Sockets {
+        listen: bool,
+        metrics: bool,
+    },
+    Error(String),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Addresses {
+    pub listen: SocketAddr,
+    pub upstream: SocketAddr,
+    pub metrics: SocketAddr,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Process {
+    pub addresses: Addresses,
+    pub draining: bool,
+    /// Why traffic sent to it would not work.
+    pub not_ready: Option<String>,
+    /// Absent without `--redirect`.
+    pub redirect_active: Option<bool>,
+}
+
+/// Also the JSON of `hangup sessions`, which `docs/audit.md` describes.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Session {
+    pub id: u64,
+    pub namespace: String,
+    pub pod: String,
+    pub container: String,
+    pub kind: String,
+    pub protocol: String,
+    pub tty: bool,
+    pub caller: Option<String>,
+    pub auth: String,
+    pub peer: SocketAddr,
+    pub via: String,
+    pub state: String,
+    pub waiting: String,
+    pub age_seconds: f64,
+    pub idle_seconds: f64,
+    pub bytes_in: u64,
+    pub bytes_out: u64,
+    /// Its process has been told to stop, and will end it at `--drain-timeout`.
+    pub process_draining: bool,
+}
+
+impl Session {
+    pub fn new(listing: &Listing, process_draining: bool) -> Self {
+        let (about, target) = (&listing.about, &listing.about.target);
+        Self {
+            id: listing.id,
+            namespace: target.namespace.clone(),
+            pod: target.pod.clone(),
+            container: target.container.clone(),
+            kind: target.kind.label().into(),
+            protocol: listing.protocol.label().into(),
+            tty: target.tty,
+            caller: about.caller.name().map(Into::into),
+            auth: about.caller.auth().into(),
+            peer: about.peer,
+            via: about.via.label().into(),
+            state: listing.state.label().into(),
+            waiting: listing.waiting.label().into(),
+            age_seconds: listing.age.as_millis() as f64 / 1000.0,
+            idle_seconds: listing.idle.as_millis() as f64 / 1000.0,
+            bytes_in: listing.bytes_in,
+            bytes_out: listing.bytes_out,
+            process_draining,
+        }
+    }
+}
+
+pub fn encode(body: impl Serialize) -> serde_json::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(&Versioned { version: VERSION, body })?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+pub fn decode<T: serde::de::DeserializeOwned>(line: &[u8]) -> Result<T, String> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u32,
+    }
+    let malformed = |error| format!("not a message of hangup's: {error}");
+    match serde_json::from_slice::<Header>(line).map_err(malformed)?.version {
+        VERSION => {
+            serde_json::from_slice::<Versioned<T>>(line).map(|message| message.body).map_err(malformed)
+        }
+        other => Err(format!("the other side speaks version {other}, and this hangup version {VERSION}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_version_1_with_fields_it_does_not_know() {
+        let line = br#"{"version":1,"request":"takeover","listen":"[::]:1","upstream":"127.0.0.1:2","metrics":"127.0.0.1:3","later":1}"#;
+        assert!(matches!(decode(line), Ok(Request::Takeover(addresses)) if addresses.upstream.port() == 2));
+        let line = br#"{"version":1,"sockets":{"listen":true,"metrics":false,"later":1}}"#;
+        assert!(matches!(decode(line), Ok(Response::Sockets { listen: true, metrics: false })));
+    }
+
+    #[test]
+    fn names_a_version_that_it_does_not_speak() {
+        let error = decode::<Request>(br#"{"version":2,"request":"new"}"#).err().unwrap();
+        assert!(error.contains("version 2"), "{error}");
+    }
+}
