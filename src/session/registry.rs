@@ -189,6 +189,8 @@ impl Registry {
                 sessions.iter().filter(|session| session.waiting == waiting && session.idle >= STALLED_AFTER);
             catalog::STALLED_SESSIONS.gauge([waiting.label()]).set(stalled.count() as f64);
         }
+        catalog::ACTIVE_SESSIONS.gauge([]).set(sessions.len() as f64);
+        catalog::MAX_SESSIONS.gauge([]).set(self.limits.sessions as f64);
         catalog::OLDEST_SESSION.gauge([]).set(sessions.first().map_or(Duration::ZERO, |session| session.age));
         catalog::BUFFERED_BYTES.gauge([]).set(self.buffered.load(Ordering::Relaxed) as f64);
     }

@@ -25,6 +25,8 @@ macro_rules! catalog {
 catalog! {
     SESSIONS: 3 = new_gauge("hangup_sessions", [KIND, PROTOCOL, ("state", State::LABELS)],
         "Sessions now. Every state after open is half-closed.");
+    ACTIVE_SESSIONS: 0 = new_gauge("hangup_active_sessions", [], "Sessions now, of every kind and in every state.");
+    MAX_SESSIONS: 0 = new_gauge("hangup_max_sessions", [], "The value of --max-sessions.");
     STALLED_SESSIONS: 1 = new_gauge("hangup_stalled_sessions", [("waiting", &["client_read", "runtime_read"])],
         "Sessions in which bytes wait and none has moved for 10 seconds.");
     OLDEST_SESSION: 0 = new_gauge("hangup_oldest_session_age_seconds", [], "Age of the oldest session.");
@@ -78,5 +80,4 @@ catalog! {
     MAX_FDS: 0 = new_gauge("hangup_process_max_fds", [], "The limit on open file descriptors.");
     RESIDENT_MEMORY: 0 = new_gauge("hangup_process_resident_memory_bytes", [], "Resident memory.");
     START_TIME: 0 = new_gauge("hangup_process_start_time_seconds", [], "When the process started.");
-    CPU_TIME: 0 = new_counter("hangup_process_cpu_seconds_total", [], "CPU time used, in whole seconds.");
 }

@@ -135,9 +135,12 @@ impl Exporter {
                 metric.gauge([]).set(value as f64);
             }
         }
+        let mut text = self.0.render();
+        // Written out here because the library's counters hold whole numbers only.
         if let Some(seconds) = process.cpu_seconds_total {
-            catalog::CPU_TIME.counter([]).absolute(seconds as u64);
+            let name = "hangup_process_cpu_seconds_total";
+            text += &format!("# HELP {name} CPU time used.\n# TYPE {name} counter\n{name} {seconds}\n");
         }
-        self.0.render()
+        text
     }
 }

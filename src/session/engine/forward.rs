@@ -139,6 +139,7 @@ impl<L: Leg> Engine<L> {
             run.insert(&codec.ping(Side::Upstream, token));
         }
         self.input_held = held;
+        self.upstream.owed_payload |= moved.progress;
         if delivering {
             self.bytes_in += moved.payload;
             if moved.progress {
@@ -191,6 +192,7 @@ impl<L: Leg> Engine<L> {
             moved.count(unit.meaning);
         }
         run.send();
+        self.client.owed_payload |= moved.progress;
         if delivering {
             self.bytes_out += moved.payload;
         }

@@ -71,7 +71,7 @@ pub struct Outcome {
     pub finished: bool,
     /// We wrote a failure where the client would have seen none.
     pub failure_reported: bool,
-    /// A peer went without a TLS close_notify.
+    /// The kubelet, or a client with no status yet, went without a TLS close_notify.
     pub unclean: bool,
 }
 
@@ -417,7 +417,8 @@ impl<L: Leg> Engine<L> {
             exit_code: self.codec.exit_code().or(ours),
             finished: self.finished,
             failure_reported: self.failure_reported,
-            unclean: [self.client.hangup, self.upstream.hangup]
+            // Many clients just drop their socket once they have the status.
+            unclean: [self.client.hangup.filter(|_| !self.finished), self.upstream.hangup]
                 .iter()
                 .flatten()
                 .any(|end| *end != End::Closed),

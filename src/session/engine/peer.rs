@@ -49,6 +49,8 @@ pub struct Peer<L> {
     /// Bytes have been written that no sample has shown as acknowledged.
     pub unconfirmed: bool,
     acknowledged: u64,
+    /// Some of what waits for it may be payload, and not just pings of ours.
+    pub owed_payload: bool,
     unread_replies: usize,
     pub last_write: Instant,
     /// Stream bytes, our own frames included.
@@ -77,6 +79,7 @@ impl<L: Leg> Peer<L> {
             unflushed: true,
             unconfirmed: false,
             acknowledged: 0,
+            owed_payload: false,
             unread_replies: 0,
             last_write: now,
             sent: 0,
@@ -257,7 +260,9 @@ impl<L: Leg> Peer<L> {
         self.window_full = health.unsent > 0;
         self.unconfirmed = self.is_behind() || health.in_flight;
         let before = std::mem::replace(&mut self.acknowledged, health.acknowledged);
-        (was_behind || self.window_full) && health.acknowledged > before
+        let moved = self.owed_payload && (was_behind || self.window_full) && health.acknowledged > before;
+        self.owed_payload &= self.is_behind();
+        moved
     }
 
     /// Sends what it can at once, then closes.

@@ -25,6 +25,14 @@ fn pings_do_not_restart_the_idle_timer_but_one_byte_does() {
 }
 
 #[test]
+fn our_own_keepalives_filling_a_frozen_client_do_not_restart_the_idle_timer() {
+    let mut sim = Sim::opened(Setup::WEBSOCKET, Via::Relay, idle_after(100));
+    sim.client.far().room = Some(5);
+    sim.pass(seconds(100));
+    assert!(kubelet_is_free(&sim));
+}
+
+#[test]
 fn a_terminal_is_warned_a_minute_ahead() {
     let mut sim = Sim::opened(Setup::TTY, Via::Relay, idle_after(900));
     sim.pass(seconds(839));
@@ -125,6 +133,7 @@ fn a_reader_that_drains_the_kernel_slowly_is_neither_stalled_nor_half_closed() {
     let mut sim =
         Sim::opened(Setup::SPDY, Via::Direct, Policy { stall: Some(seconds(20)), ..Policy::default() });
     sim.client.far().health.unsent = 1 << 20;
+    stream(&mut sim, Upstream, 1);
     sim.send(Upstream, &sim.ending(SUCCESS));
     sim.hang_up(Upstream, End::Closed);
     for _ in 0..100 {
