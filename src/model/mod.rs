@@ -150,9 +150,8 @@ pub struct Unguarded {
     /// The two ends of our connection to the kubelet, now closed.
     pub local: SocketAddr,
     pub kubelet: SocketAddr,
-    /// The kubelet dialled the runtime between these two moments.
+    /// The kubelet dialled the runtime after this moment.
     pub requested_at: Instant,
-    pub upgraded_at: Instant,
     /// Stream bytes, without TLS, that followed the 101 in each direction.
     pub sent: u64,
     pub received: u64,

@@ -1,1 +1,151 @@
-//! Leaks outside the proxy: leases, pod directories and stranded sockets.
+//! Leaks outside the proxy: stranded sockets, address leases, dead sandboxes and pod directories.
+//!
+//! Each check reads the node, hands plain facts to a pure judge, and gets back findings that carry
+//! their own remedy. A check that cannot read all that it needs is unknown, and finds nothing.
+
+pub mod backstop;
+mod finding;
+mod host;
+mod network;
+pub mod periodic;
+mod pods;
+mod runtime;
+mod sockets;
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+
+pub use finding::{Check, Finding, Kind, Outcome, Remedy};
+pub use network::Pool;
+use runtime::Runtime;
+
+/// A finding counts only if a second look shows it unchanged. The longer pause outlasts one round of
+/// the kubelet's own housekeeping.
+const SECOND_LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3));
+
+/// How long one `reclaim` waits for another.
+const TURN_TIMEOUT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub checks: Vec<Check>,
+    pub min_age: Duration,
+    /// After this long without moving a byte, a socket is destroyed even if its client is connected.
+    pub stall_timeout: Option<Duration>,
+    pub runtime_endpoint: Option<PathBuf>,
+    pub runtime_timeout: Duration,
+    pub cni_dir: PathBuf,
+    pub cni_bin_dirs: Vec<PathBuf>,
+    pub kubelet_dir: PathBuf,
+    pub kubelet_port: u16,
+    pub kubeconfig: Option<PathBuf>,
+    pub node_name: Option<String>,
+}
+
+#[derive(Debug, Default)]
+pub struct Report {
+    pub findings: Vec<Finding>,
+    pub pools: Vec<Pool>,
+    /// The checks that could not decide, and why.
+    pub unknown: Vec<(Check, String)>,
+}
+
+/// Whether the apiserver may answer from its cache, which is cheap but may lag.
+#[derive(Clone, Copy, PartialEq)]
+enum Freshness {
+    Cached,
+    Latest,
+}
+
+/// Reads the node and changes nothing.
+pub fn audit(config: &Config) -> Report {
+    let look = || {
+        let mut report = survey(config, &config.checks, Freshness::Cached);
+        report.findings.retain(|finding| finding.age >= config.min_age);
+        report
+    };
+    let first = look();
+    if first.findings.is_empty() {
+        return first;
+    }
+    std::thread::sleep(config.min_age.clamp(SECOND_LOOK.0, SECOND_LOOK.1));
+    let mut second = look();
+    second.findings.retain(|finding| first.findings.iter().any(|earlier| earlier.is_same(finding)));
+    for (check, why) in first.unknown {
+        if second.unknown.iter().all(|(other, _)| *other != check) {
+            second.unknown.push((check, why));
+        }
+    }
+    second
+}
+
+/// The right to change this node, which one process holds at a time.
+pub struct Reclaimer<'a> {
+    config: &'a Config,
+    _turn: Vec<File>,
+}
+
+impl<'a> Reclaimer<'a> {
+    pub fn new(config: &'a Config) -> anyhow::Result<Self> {
+        // Locking the directories themselves leaves no file behind, and ends with the process.
+        let mut dirs: Vec<_> =
+            [&config.cni_dir, &config.kubelet_dir].iter().filter_map(|dir| dir.canonicalize().ok()).collect();
+        dirs.dedup();
+        let turn = dirs.iter().map(|dir| host::files::lock(dir, TURN_TIMEOUT)).collect::<Result<_, _>>();
+        Ok(Self { config, _turn: turn.context("cannot make sure that no other reclaim is running")? })
+    }
+
+    /// Looks once more, and applies the remedy if nothing has changed.
+    pub fn reclaim(&self, finding: &Finding) -> Outcome {
+        if let Remedy::Leave(why) = &finding.remedy {
+            return Outcome::Left(why.clone());
+        }
+        let fresh = survey(self.config, &[finding.kind.check()], Freshness::Latest);
+        if let Some((_, why)) = fresh.unknown.first() {
+            return Outcome::Left(format!("it could not be checked again: {why}"));
+        }
+        match fresh.findings.iter().find(|other| other.subject == finding.subject) {
+            None => Outcome::Gone,
+            Some(Finding { remedy: Remedy::Leave(why), .. }) => Outcome::Left(why.clone()),
+            Some(now)
+                if now.is_same(finding) && now.remedy == finding.remedy && now.age >= self.config.min_age =>
+            {
+                self.apply(&now.remedy).unwrap_or_else(|error| Outcome::Failed(format!("{error:#}")))
+            }
+            Some(_) => Outcome::Left("it changed since the audit; run again".into()),
+        }
+    }
+
+    fn apply(&self, remedy: &Remedy) -> anyhow::Result<Outcome> {
+        match remedy {
+            Remedy::Leave(why) => Ok(Outcome::Left(why.clone())),
+            Remedy::DestroySocket(socket) => sockets::reclaim(socket),
+            Remedy::TearDownNetwork(teardown) => network::reclaim(self.config, teardown),
+            Remedy::RemoveVolumes(removal) => removal.apply(),
+        }
+    }
+}
+
+fn survey(config: &Config, checks: &[Check], freshness: Freshness) -> Report {
+    let mut report = Report::default();
+    let runtime = Runtime::connect(config);
+    for &check in Check::ALL.iter().filter(|check| checks.contains(check)) {
+        let findings = match (&runtime, check) {
+            (Err(error), _) => Err(anyhow::anyhow!("{error:#}")),
+            (Ok(runtime), Check::Sockets) => sockets::survey(config, runtime),
+            (Ok(runtime), Check::Network) => network::survey(config, runtime).map(|(findings, pools)| {
+                report.pools = pools;
+                findings
+            }),
+            (Ok(runtime), Check::Pods) => pods::survey(config, runtime, freshness),
+        };
+        match findings {
+            Ok(found) => report.findings.extend(found),
+            Err(error) => report.unknown.push((check, format!("{error:#}"))),
+        }
+    }
+    report
+}

@@ -97,7 +97,6 @@ impl Record {
             Notice::Unguarded { sent, received } => {
                 catalog::UNGUARDED_CLOSES.counter([]).increment(1);
                 let Handshake { local, kubelet, requested_at, .. } = self.handshake;
-                let upgraded_at = self.entry.opened;
                 if let Some(backstop) = &self.admission.registry.unguarded {
                     // When its queue is full, the socket is left for `hangup node reclaim`.
                     let _ = backstop.try_send(Unguarded {
@@ -105,7 +104,6 @@ impl Record {
                         local,
                         kubelet,
                         requested_at,
-                        upgraded_at,
                         sent,
                         received,
                     });

@@ -1,0 +1,121 @@
+//! `hangup node`.
+
+mod places;
+mod print;
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use crate::model::duration;
+use crate::node::{self, Check, Config, Outcome, Reclaimer};
+pub use places::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List leaks and their evidence, and change nothing. Exits 1 if there are any, or a check is unknown
+    Audit(Audit),
+    /// Print what can safely be reclaimed, and do it with --apply. Exits 1 if anything remains
+    Reclaim(Reclaim),
+}
+
+#[derive(clap::Args)]
+struct Audit {
+    /// Ignore what has shown a sign of life more recently than this
+    #[arg(long, value_name = "DURATION", default_value = DEFAULT_MIN_AGE, value_parser = duration::parse)]
+    min_age: Duration,
+    /// The checks to run
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = ALL_CHECKS, value_parser = checks())]
+    checks: Vec<Check>,
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Output,
+    #[command(flatten)]
+    places: Places,
+}
+
+#[derive(clap::Args)]
+struct Reclaim {
+    /// Carry out the plan
+    #[arg(long)]
+    apply: bool,
+    /// Also destroy sockets whose client is still connected, once they have stalled for this long. That
+    /// cuts a live command that has read nothing for as long (0 = off)
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
+    stall_timeout: Duration,
+    /// Where the CNI plugins are [default: what containerd reports, or /opt/cni/bin]
+    #[arg(long, value_name = "DIR")]
+    cni_bin_dir: Vec<PathBuf>,
+    #[command(flatten)]
+    audit: Audit,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Output {
+    Table,
+    Json,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let clean = match args.command {
+        Command::Audit(audit) => show(&audit.config(), audit.output, "")?,
+        Command::Reclaim(reclaim) => {
+            let config = Config {
+                stall_timeout: Some(reclaim.stall_timeout).filter(|timeout| !timeout.is_zero()),
+                cni_bin_dirs: reclaim.cni_bin_dir,
+                ..reclaim.audit.config()
+            };
+            if reclaim.apply {
+                apply(&config, reclaim.audit.output)?
+            } else {
+                show(
+                    &config,
+                    reclaim.audit.output,
+                    "Nothing was changed. Add --apply to carry out the plan.\n",
+                )?
+            }
+        }
+    };
+    Ok(if clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+impl Audit {
+    fn config(&self) -> Config {
+        self.places.config(self.checks.clone(), self.min_age)
+    }
+}
+
+/// `hint` follows a table in which something can be reclaimed.
+fn show(config: &Config, output: Output, hint: &str) -> anyhow::Result<bool> {
+    let report = node::audit(config);
+    let has_plan = report.findings.iter().any(|finding| finding.remedy.plan().is_ok());
+    let text = match output {
+        Output::Table => print::table(&report, config.min_age) + if has_plan { hint } else { "" },
+        Output::Json => print::json(&report, &[]),
+    };
+    std::io::stdout().write_all(text.as_bytes())?;
+    Ok(report.findings.is_empty() && report.unknown.is_empty())
+}
+
+fn apply(config: &Config, output: Output) -> anyhow::Result<bool> {
+    let reclaimer = Reclaimer::new(config)?;
+    let report = node::audit(config);
+    let say = |format, text: String| {
+        if format == output { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) }
+    };
+    say(Output::Table, print::table(&report, config.min_age))?;
+    let mut outcomes: Vec<Outcome> = Vec::new();
+    for finding in &report.findings {
+        let outcome = reclaimer.reclaim(finding);
+        say(Output::Table, print::outcome(finding, &outcome))?;
+        outcomes.push(outcome);
+    }
+    say(Output::Json, print::json(&report, &outcomes))?;
+    Ok(report.unknown.is_empty() && outcomes.iter().all(|outcome| outcome.reason().is_none()))
+}

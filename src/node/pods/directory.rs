@@ -1,0 +1,95 @@
+//! One pod's directory: what is in it, and the removal of volumes that Kubernetes can make again.
+//!
+//! ```text
+//! pods/UID/volumes/PLUGIN/VOLUME
+//! pods/UID/volume-subpaths/VOLUME/CONTAINER/INDEX    a bind mount of part of that volume
+//! ```
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::Context;
+
+use crate::node::Outcome;
+use crate::node::host::files::{self, Confined};
+use crate::node::host::some_of;
+
+pub struct Directory {
+    pub uid: String,
+    /// The kubelet's `pods` directory, with no link in its path.
+    pub parent: PathBuf,
+    /// Relative to the pod's directory.
+    pub volumes: Vec<PathBuf>,
+    /// Our own removals are deeper down, so they do not make a half-cleared directory young again.
+    pub changed: SystemTime,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Removal {
+    pub(super) parent: PathBuf,
+    pub(super) uid: String,
+    /// In order, and relative to the pod's directory. A point appears once for each mount on it.
+    pub(super) unmount: Vec<PathBuf>,
+    pub(super) volumes: Vec<PathBuf>,
+    /// What stays, and why.
+    pub(super) kept: Vec<String>,
+}
+
+impl Directory {
+    /// Never looks inside a volume, or even at one: a dead network mount would hang us.
+    pub fn read(parent: &Path, uid: &str) -> anyhow::Result<Option<Self>> {
+        let path = parent.join(uid);
+        let Some(changed) = files::unless_missing(files::modified(&path))? else { return Ok(None) };
+        let mut volumes = Vec::new();
+        if files::subdirs(&path)?.iter().any(|entry| entry.file_name() == "volumes") {
+            for plugin in files::subdirs(&path.join("volumes"))? {
+                let relative = Path::new("volumes").join(plugin.file_name());
+                volumes.extend(
+                    files::subdirs(&plugin.path())?.iter().map(|volume| relative.join(volume.file_name())),
+                );
+            }
+        }
+        Ok(Some(Self { uid: uid.into(), parent: parent.into(), volumes, changed }))
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.parent.join(&self.uid)
+    }
+}
+
+impl Removal {
+    /// The rest of the directory is the kubelet's to remove, which it does once these are gone.
+    pub fn apply(&self) -> anyhow::Result<Outcome> {
+        let root = Confined::open(&self.parent)?;
+        let act =
+            |verb: &str, path: &Path, action: fn(&Confined, &std::ffi::OsStr) -> std::io::Result<()>| {
+                let (dir, name) = path.parent().zip(path.file_name()).context("the path has no parent")?;
+                files::unless_missing(
+                    root.enter(&Path::new(&self.uid).join(dir)).and_then(|dir| action(&dir, name)),
+                )
+                .with_context(|| format!("cannot {verb} {}", path.display()))
+            };
+        for point in &self.unmount {
+            act("unmount", point, Confined::unmount)?;
+        }
+        for volume in &self.volumes {
+            act("remove", volume, Confined::remove_tree)?;
+        }
+        Ok(if self.kept.is_empty() { Outcome::Reclaimed } else { Outcome::Partial(some_of(&self.kept)) })
+    }
+}
+
+impl fmt::Display for Removal {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            formatter,
+            "unmount and remove {}",
+            some_of(self.volumes.iter().map(|volume| volume.display()))
+        )?;
+        match self.kept.len() {
+            0 => Ok(()),
+            _ => write!(formatter, "; leave the rest: {}", some_of(&self.kept)),
+        }
+    }
+}

@@ -1,0 +1,225 @@
+//! The kernel's TCP sockets, listed and destroyed through sock_diag.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    Nla as _,
+};
+use netlink_packet_sock_diag::inet::nlas::Nla;
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
+use netlink_packet_sock_diag::{
+    AF_INET, AF_INET6, IPPROTO_TCP, SockDiagDestroy, SockDiagMessage, TCP_ESTABLISHED, TCP_LISTEN,
+};
+use netlink_sys::protocols::NETLINK_SOCK_DIAG;
+
+const INET_DIAG_CGROUP_ID: u16 = 21;
+
+/// Offsets in `struct tcp_info`, which only ever grows at its end.
+const LAST_DATA_SENT: usize = 44;
+const LAST_DATA_RECV: usize = 52;
+const TOTAL_RETRANS: usize = 100;
+const BYTES_ACKED: usize = 120;
+const BYTES_RECEIVED: usize = 128;
+const RWND_LIMITED: usize = 176;
+
+#[derive(Clone, Debug)]
+pub struct Socket {
+    pub handle: Handle,
+    /// IPv4 addresses read as such, even on an IPv6 socket.
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    pub state: State,
+    /// Zero once no process holds it.
+    pub inode: u32,
+    pub uid: u32,
+    pub cgroup: Option<u64>,
+    /// Bytes that its process has written, and of those the ones that the peer has not acknowledged.
+    pub written: u64,
+    pub unsent: u64,
+    /// Bytes that have arrived, and of those the ones that its process has not read.
+    pub received: u64,
+    pub unread: u64,
+    pub last_sent: Instant,
+    pub last_received: Instant,
+    /// Whether its output has ever had to wait for the peer or the network.
+    pub was_held_up: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum State {
+    Listening,
+    Established,
+    /// One side or the other has closed.
+    Closing,
+}
+
+/// Names one socket for good: the kernel never reuses a cookie, and checks it before destroying.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Handle {
+    family: u8,
+    id: SocketId,
+}
+
+impl Socket {
+    /// Bytes that its process has read.
+    pub fn consumed(&self) -> u64 {
+        self.received.saturating_sub(self.unread)
+    }
+}
+
+impl Handle {
+    pub fn cookie(&self) -> u64 {
+        u64::from_ne_bytes(self.id.cookie)
+    }
+
+    #[cfg(test)]
+    pub fn with_cookie(cookie: u64) -> Self {
+        Self { family: AF_INET, id: SocketId { cookie: cookie.to_ne_bytes(), ..SocketId::new_v4() } }
+    }
+}
+
+/// Every TCP socket of our network namespace, except half-open and timed-out ones.
+pub fn dump() -> io::Result<Vec<Socket>> {
+    let mut sockets = Vec::new();
+    for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
+        let request = SockDiagMessage::InetRequest(InetRequest {
+            family,
+            protocol: IPPROTO_TCP,
+            extensions: ExtensionFlags::INFO,
+            states: StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::SYN_SENT - StateFlags::SYN_RECV,
+            socket_id,
+        });
+        exchange(request, NLM_F_DUMP, |response, now| {
+            sockets.push(
+                socket(response, now)
+                    .ok_or_else(|| io::Error::other("the kernel's TCP statistics are too old"))?,
+            );
+            Ok(())
+        })?;
+    }
+    Ok(sockets)
+}
+
+/// Aborts the connection, which wakes a process that is blocked on it. False if it was already gone.
+pub fn destroy(handle: &Handle) -> io::Result<bool> {
+    let request = SockDiagMessage::InetRequest(InetRequest {
+        family: handle.family,
+        protocol: IPPROTO_TCP,
+        extensions: ExtensionFlags::empty(),
+        states: StateFlags::all(),
+        socket_id: handle.id.clone(),
+    });
+    match exchange(SockDiagDestroy::new(request), NLM_F_ACK, |_, _| Ok(())) {
+        Ok(()) => Ok(true),
+        Err(error) => match error.raw_os_error() {
+            Some(libc::ENOENT | libc::ESTALE) => Ok(false),
+            Some(libc::EPERM) => Err(io::Error::other("destroying a socket needs NET_ADMIN")),
+            Some(libc::EOPNOTSUPP) => Err(io::Error::other("this kernel lacks CONFIG_INET_DIAG_DESTROY")),
+            _ => Err(error),
+        },
+    }
+}
+
+fn exchange(
+    request: impl NetlinkSerializable,
+    flags: u16,
+    mut each: impl FnMut(&InetResponse, Instant) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut header = NetlinkHeader::default();
+    header.flags = NLM_F_REQUEST | flags;
+    let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(request));
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+
+    let kernel = netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?;
+    kernel.connect(&netlink_sys::SocketAddr::new(0, 0))?;
+    kernel.send(&bytes, 0)?;
+    loop {
+        let (batch, _) = kernel.recv_from_full()?;
+        let now = Instant::now();
+        let mut rest = &batch[..];
+        while !rest.is_empty() {
+            let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest).map_err(io::Error::other)?;
+            match message.payload {
+                NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => {
+                    each(&response, now)?
+                }
+                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                NetlinkPayload::Done(done) if done.code < 0 => {
+                    return Err(io::Error::from_raw_os_error(-done.code));
+                }
+                NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(()),
+                _ => return Err(io::Error::other("unexpected netlink message")),
+            }
+            rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+        }
+    }
+}
+
+fn socket(response: &InetResponse, now: Instant) -> Option<Socket> {
+    let (header, id) = (&response.header, &response.header.socket_id);
+    let state = match header.state {
+        TCP_LISTEN => State::Listening,
+        TCP_ESTABLISHED => State::Established,
+        _ => State::Closing,
+    };
+    let info = response.nlas.iter().find_map(|nla| match nla {
+        Nla::TcpInfo(info) => Some(&info[..]),
+        _ => None,
+    });
+    // What remains of a closed socket has no statistics.
+    let info = info.or((state == State::Closing).then_some(&[0; RWND_LIMITED + 8]))?;
+    let word = |offset| Some(u32::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
+    let long = |offset| Some(u64::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
+    let ago = |offset| now.checked_sub(Duration::from_millis(word(offset)?.into()));
+    let cgroup = response.nlas.iter().find(|nla| nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == 8);
+    Some(Socket {
+        handle: Handle { family: header.family, id: id.clone() },
+        local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
+        remote: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
+        state,
+        inode: header.inode,
+        uid: header.uid,
+        cgroup: cgroup.map(|nla| {
+            let mut value = [0; 8];
+            nla.emit_value(&mut value);
+            u64::from_ne_bytes(value)
+        }),
+        written: long(BYTES_ACKED)? + u64::from(header.send_queue),
+        unsent: header.send_queue.into(),
+        received: long(BYTES_RECEIVED)?,
+        unread: header.recv_queue.into(),
+        last_sent: ago(LAST_DATA_SENT)?,
+        last_received: ago(LAST_DATA_RECV)?,
+        was_held_up: long(RWND_LIMITED)? > 0 || word(TOTAL_RETRANS)? > 0,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn counts_the_bytes_of_a_real_connection() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut client = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let (mut server, address) = listener.accept().unwrap();
+        client.write_all(&[0; 1000]).unwrap();
+        server.read_exact(&mut [0; 300]).unwrap();
+
+        let sockets = dump().unwrap();
+        let ends = (address, listener.local_addr().unwrap());
+        let sender = sockets.iter().find(|socket| (socket.local, socket.remote) == ends).unwrap();
+        let receiver = sockets.iter().find(|socket| (socket.remote, socket.local) == ends).unwrap();
+        // The kernel counts the SYN as a byte.
+        assert_eq!((sender.state, sender.written, sender.was_held_up), (State::Established, 1001, false));
+        assert_eq!((receiver.received, receiver.consumed()), (1000, 300));
+    }
+}

@@ -1,0 +1,107 @@
+//! The kubelet's sockets that are stuck towards the runtime, and the processes left behind them.
+
+pub mod diag;
+mod execs;
+#[cfg(test)]
+pub mod scene;
+pub mod table;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+
+use super::host::process::Process;
+use super::host::some_of;
+use super::runtime::Runtime;
+use super::{Config, Finding, Kind, Outcome, Remedy};
+use crate::model::duration;
+use table::{Clients, Leg, Table};
+
+const NEEDS: &str = "this needs root in the node's network and PID namespaces";
+
+pub fn survey(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<Finding>> {
+    let table = Table::new(diag::dump().context("cannot list sockets")?);
+    let port = config.kubelet_port;
+    let kubelet = kubelet(&table, port)
+        .with_context(|| format!("no kubelet in view listens on port {port} (--kubelet-port); {NEEDS}"))?;
+    let server =
+        Process(runtime.pid().with_context(|| format!("the runtime's process is not in view; {NEEDS}"))?);
+    let held =
+        |process: Process| process.sockets().with_context(|| format!("cannot read the sockets of {process}"));
+    let (kubelet_holds, runtime_holds) = (held(kubelet)?, held(server)?);
+
+    let mut legs = table.legs();
+    legs.retain(|leg| runtime_holds.contains(&leg.listener.inode));
+    let streams = legs.len();
+    legs.retain(|leg| kubelet_holds.contains(&leg.near.inode));
+    let clients = table.clients(port, &legs);
+    let now = Instant::now();
+    let stuck = legs.iter().filter(|leg| leg.is_stuck());
+    let mut findings: Vec<_> = stuck.map(|leg| judge(leg, &clients, config.stall_timeout, now)).collect();
+    findings.sort_by(|a, b| a.subject.cmp(&b.subject));
+    findings.extend(execs::survey(runtime, streams, config.min_age)?);
+    Ok(findings)
+}
+
+pub fn reclaim(socket: &diag::Handle) -> anyhow::Result<Outcome> {
+    Ok(if diag::destroy(socket)? { Outcome::Reclaimed } else { Outcome::Gone })
+}
+
+pub fn kubelet(table: &Table, port: u16) -> Option<Process> {
+    Process::kubelet(&table.listeners(port).map(|listener| listener.inode).collect::<Vec<_>>())
+}
+
+fn judge(leg: &Leg<'_>, clients: &Clients<'_>, stall_timeout: Option<Duration>, now: Instant) -> Finding {
+    let age = now.saturating_duration_since(leg.last_moved());
+    let mut owners = clients.possible_owners(leg).map(|client| client.remote).peekable();
+    let destroy = Remedy::DestroySocket(leg.near.handle.clone());
+    let (kind, client, remedy) = if owners.peek().is_none() {
+        (Kind::StrandedSocket, "no open connection to the kubelet can be its client".into(), destroy)
+    } else {
+        let remedy = match stall_timeout {
+            Some(timeout) if age >= timeout => destroy,
+            Some(timeout) => {
+                Remedy::Leave(format!("it has stalled for less than {}", duration::format(timeout)))
+            }
+            None => Remedy::Leave(
+                "a dead client and a command that is slow to read look the same from the node; \
+                 `reclaim --stall-timeout D` destroys those that have stalled for D"
+                    .into(),
+            ),
+        };
+        (Kind::StalledSocket, format!("its client may be {}, still connected", some_of(owners)), remedy)
+    };
+    Finding {
+        evidence: vec![
+            format!("the kubelet has {} bytes that the runtime does not take", leg.near.unsent),
+            client,
+        ],
+        progress: leg.progress(),
+        ..Finding::new(kind, format!("{} -> {}", leg.near.local, leg.near.remote), age, remedy)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::scene::{KUBELET_PORT, Scene};
+    use super::*;
+
+    fn verdict(scene: &Scene, stall_timeout: Option<u64>) -> (Kind, bool) {
+        let table = scene.table();
+        let legs = table.legs();
+        let (timeout, now) = (stall_timeout.map(Duration::from_secs), scene.start + Duration::from_secs(600));
+        let finding = judge(&legs[0], &table.clients(KUBELET_PORT, &legs), timeout, now);
+        (finding.kind, finding.remedy.plan().is_ok())
+    }
+
+    #[test]
+    fn a_connected_client_is_cut_only_by_a_stall_timeout_that_has_passed() {
+        let mut scene = Scene::default();
+        scene.blocked(0);
+        assert_eq!(verdict(&scene, None), (Kind::StalledSocket, false));
+        assert_eq!(verdict(&scene, Some(601)), (Kind::StalledSocket, false));
+        assert_eq!(verdict(&scene, Some(600)), (Kind::StalledSocket, true));
+        scene.sessions[0].client = None;
+        assert_eq!(verdict(&scene, None), (Kind::StrandedSocket, true));
+    }
+}
