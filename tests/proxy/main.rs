@@ -3,6 +3,20 @@
 //! The kubelet here is scripted, so these tests show what hangup does and nothing about Kubernetes.
 //! They assert outcomes and lower bounds on time, never speed.
 
+mod audit;
+mod control;
 mod deadlines;
+mod drain;
+mod limits;
+mod malformed;
+mod reload;
+mod startup;
+mod identity;
+mod idle;
+mod output;
+mod pacing;
+mod port_forward;
+mod requests;
 mod status;
 mod support;
+mod upgrades;

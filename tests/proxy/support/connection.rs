@@ -71,6 +71,10 @@ impl Connection {
             .await
     }
 
+    pub fn write_beneath_tls(&self, bytes: &[u8]) {
+        assert_eq!(self.socket.send(bytes).unwrap(), bytes.len());
+    }
+
     /// Reads until `parse` takes something from the front of what has come.
     pub async fn take<T>(&self, mut parse: impl FnMut(&mut BytesMut) -> Option<T>) -> Result<T, End> {
         let (stream, unread) = &mut *self.reader.lock().await;

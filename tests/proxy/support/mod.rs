@@ -11,7 +11,7 @@ mod rig;
 
 use std::time::{Duration, Instant};
 
-pub use connection::{Connection, End, Head};
+pub use connection::{Connection, End, Head, dial};
 pub use frames::{Frame, Wire, spdy_control, spdy_data, websocket_frame};
 pub use futures_util::future::join_all;
 pub use hangup::Hangup;

@@ -111,6 +111,15 @@ impl Peer {
         during(pings, work).await
     }
 
+    pub async fn echo_pings_so_far(&self) {
+        self.echoes.set(true);
+        for frame in self.frames() {
+            if let Frame::Ping(id) = frame {
+                self.write(Frame::Pong(id)).await;
+            }
+        }
+    }
+
     /// Ends a command as a runtime does, but leaves the connection open.
     pub async fn report(&self, code: u8) {
         self.send(Stream::Error, status(self.wire, code)).await;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rcgen::{BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair};
-use rustls::crypto::CryptoProvider;
+use rustls::client::WantsClientCert;
+use rustls::crypto::{CryptoProvider, aws_lc_rs};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::{ClientConfig, RootCertStore};
+use rustls::{ClientConfig, ConfigBuilder, RootCertStore, SupportedProtocolVersion};
 use tempfile::TempDir;
 
 #[derive(Clone)]
@@ -117,11 +118,17 @@ impl Pki {
         std::fs::rename(self.path("next"), self.path(name)).unwrap();
     }
 
+    pub fn client_builder(
+        &self,
+        versions: &[&'static SupportedProtocolVersion],
+    ) -> ConfigBuilder<ClientConfig, WantsClientCert> {
+        let builder =
+            ClientConfig::builder_with_provider(provider()).with_protocol_versions(versions).unwrap();
+        builder.with_root_certificates(roots(&[&self.cluster]))
+    }
+
     pub fn client_config(&self, caller: Option<&Credential>) -> ClientConfig {
-        let builder = ClientConfig::builder_with_provider(provider())
-            .with_safe_default_protocol_versions()
-            .unwrap()
-            .with_root_certificates(roots(&[&self.cluster]));
+        let builder = self.client_builder(rustls::DEFAULT_VERSIONS);
         match caller {
             Some(caller) => builder.with_client_auth_cert(vec![caller.der.clone()], caller.key()).unwrap(),
             None => builder.with_no_client_auth(),
@@ -129,8 +136,9 @@ impl Pki {
     }
 }
 
+/// With the key exchange that costs least in a debug build.
 pub fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
+    Arc::new(CryptoProvider { kx_groups: vec![aws_lc_rs::kx_group::X25519], ..aws_lc_rs::default_provider() })
 }
 
 pub fn roots(authorities: &[&Authority]) -> Arc<RootCertStore> {

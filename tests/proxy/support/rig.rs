@@ -68,6 +68,10 @@ impl Rig {
         let kubelet = Kubelet::start(&pki, version);
         let hangup = Hangup::spawn(adjust(&mut Hangup::command(&pki, kubelet.address)));
         let address = hangup.address().await;
+        Self::new(hangup, address, kubelet, pki)
+    }
+
+    pub fn new(hangup: Hangup, address: SocketAddr, kubelet: Kubelet, pki: Pki) -> Self {
         Self { hangup, address, kubelet, pki, opening: Mutex::default(), opened: Cell::default() }
     }
 
@@ -141,6 +145,15 @@ impl Rig {
 
     pub async fn exec(&self, wire: Wire) -> Session {
         self.open(Ask::exec(wire)).await
+    }
+
+    /// Runs another subcommand against this process, and returns what it prints.
+    pub async fn operate(&self, arguments: &[&str]) -> String {
+        let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_hangup"));
+        command.env_clear().args(arguments).arg("--admin-socket").arg(self.pki.path("admin.sock"));
+        let output = super::patiently("a subcommand", command.output()).await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+        text(&output.stdout)
     }
 
     /// Waits for the audit line of a session's end.
