@@ -34,7 +34,10 @@ async fn killing_by_pod_frees_clients_whose_runtime_only_answers_pings() {
     let rig = Rig::start(&["--keepalive-interval=100ms"]).await;
     let frozen = join_all(Wire::EXEC.map(|wire| rig.open(Ask::exec(wire).pod("deleted")))).await;
     let other = rig.exec(Wire::SPDY).await;
-    join_all(frozen.iter().map(|Session { kubelet, .. }| kubelet.read_until("a ping", || kubelet.pings() > 0))).await;
+    join_all(
+        frozen.iter().map(|Session { kubelet, .. }| kubelet.read_until("a ping", || kubelet.pings() > 0)),
+    )
+    .await;
     rig.operate(&["kill", "--pod", "default/deleted"]).await;
     join_all(frozen.iter().map(|session| session.client.assert_cut("killed"))).await;
     other.assert_alive().await;
@@ -44,8 +47,12 @@ async fn killing_by_pod_frees_clients_whose_runtime_only_answers_pings() {
 #[tokio::test]
 async fn the_list_shows_what_a_stuck_session_waits_for_and_for_how_long() {
     let rig = Rig::start(&[]).await;
-    let [ended, ended_v5, unread_output, unread_input] =
-        [rig.exec(Wire::SPDY).await, rig.exec(Wire::V5).await, rig.exec(Wire::SPDY).await, rig.exec(Wire::SPDY).await];
+    let [ended, ended_v5, unread_output, unread_input] = [
+        rig.exec(Wire::SPDY).await,
+        rig.exec(Wire::V5).await,
+        rig.exec(Wire::SPDY).await,
+        rig.exec(Wire::SPDY).await,
+    ];
     ended.client.write(Frame::Data(ended.client.id(Stdin), Vec::new())).await;
     ended_v5.client.write(Frame::Data(255, vec![0])).await;
     let shown = eventually("a second of each wait", async || {

@@ -61,9 +61,13 @@ async fn a_change_of_client_ca_reaches_connections_that_are_open() {
     let successor = Authority::new("successor");
     let old = rig.client(Version::Http2, Some(&rig.pki.cluster.client("alice"))).await;
     let new = rig.client(Version::Http2, Some(&successor.client("bob"))).await;
-    assert_eq!([rig.caller_seen(&old).await, rig.caller_seen(&new).await], ["CN=alice, O=testers", "untrusted"]);
+    assert_eq!(
+        [rig.caller_seen(&old).await, rig.caller_seen(&new).await],
+        ["CN=alice, O=testers", "untrusted"]
+    );
     rig.pki.write("client-ca", &successor.own.pem);
-    eventually("the new CA", async || (rig.caller_seen(&new).await == "CN=bob, O=testers").then_some(())).await;
+    eventually("the new CA", async || (rig.caller_seen(&new).await == "CN=bob, O=testers").then_some(()))
+        .await;
     assert_eq!(rig.caller_seen(&old).await, "untrusted");
 }
 

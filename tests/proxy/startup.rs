@@ -39,15 +39,17 @@ fn sec1(key: &Credential) -> String {
 #[tokio::test]
 async fn keys_work_in_every_form_apart_or_with_their_certificates() {
     let rsa = KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256).unwrap().serialize_pem();
-    let [p256, p384, ed25519] = [&rcgen::PKCS_ECDSA_P256_SHA256, &rcgen::PKCS_ECDSA_P384_SHA384, &rcgen::PKCS_ED25519]
-        .map(|algorithm| KeyPair::generate_for(algorithm).unwrap().serialize_pem());
+    let [p256, p384, ed25519] =
+        [&rcgen::PKCS_ECDSA_P256_SHA256, &rcgen::PKCS_ECDSA_P384_SHA384, &rcgen::PKCS_ED25519]
+            .map(|algorithm| KeyPair::generate_for(algorithm).unwrap().serialize_pem());
     type Form = fn(&Credential) -> String;
     let forms: [(&str, Form); 6] =
         [(&rsa, pkcs1), (&rsa, pkcs8), (&p256, sec1), (&p256, pkcs8), (&p384, pkcs8), (&ed25519, pkcs8)];
     for ((key, form), combined) in forms.into_iter().flat_map(|form| [(form, false), (form, true)]) {
         let pki = Pki::with_keys(&KeyPair::from_pem(key).unwrap(), KeyPair::from_pem(key).unwrap());
         let serving = (pki.serving.pem.clone() + &pki.cluster.own.pem, &pki.serving);
-        for (name, (chain, own)) in [("tls", serving), ("node-ca", (pki.node.own.pem.clone(), &pki.node.own))] {
+        for (name, (chain, own)) in [("tls", serving), ("node-ca", (pki.node.own.pem.clone(), &pki.node.own))]
+        {
             pki.write(&format!("{name}-key"), &form(own));
             pki.write(&format!("{name}-cert"), &(chain + &if combined { form(own) } else { String::new() }));
             if combined {
@@ -116,7 +118,9 @@ async fn it_is_ready_only_while_the_kubelet_trusts_the_nodes_ca() {
     let rig = Rig::start(&[]).await;
     assert_eq!(rig.hangup.get("/readyz").await.0, 200);
     rig.kubelet.reconfigure(&rig.pki.serving, &[&rig.pki.cluster]);
-    let why = eventually("/readyz to fail", async || Some(rig.hangup.get("/readyz").await).filter(|(code, _)| *code == 503));
+    let why = eventually("/readyz to fail", async || {
+        Some(rig.hangup.get("/readyz").await).filter(|(code, _)| *code == 503)
+    });
     assert!(why.await.1.contains("--node-ca-cert"));
     assert_eq!((rig.hangup.get("/healthz").await.0, rig.hangup.get("/other").await.0), (200, 404));
 }
