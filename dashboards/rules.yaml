@@ -1,0 +1,294 @@
+# Recording rules and alerts. docs/alerts.md explains the method and has a runbook entry for each alert.
+# The dashboard does not need these rules; a test keeps its queries and theirs in agreement.
+groups:
+  - name: hangup-leaks
+    rules:
+      # Names the node of each kubelet target, however it is labelled. Both sides of a join are cut to one
+      # row, for a kubelet that is scraped twice or whose address another node took.
+      - record: hangup:kubelet_target:info
+        expr: group by (cluster, job, instance, node) (topk by (cluster, job, instance) (1, kubelet_node_name))
+      - record: hangup:kubelet:info
+        expr: group by (cluster, node) (hangup:kubelet_target:info)
+
+      # The kubelet creates these series at the first request for a path, hence the zeros.
+      - record: hangup:kubelet_streams:sum
+        expr: |
+          max by (cluster, node) (
+            max by (cluster, job, instance) (sum without (method, path, long_running, server_type) (
+              kubelet_http_inflight_requests{path=~"exec|attach|portForward"}))
+            * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info)
+          or 0 * hangup:kubelet:info
+      - record: hangup:kubelet_lasting_streams:sum
+        expr: |
+          max by (cluster, node) (
+            max by (cluster, job, instance) (sum without (method, path, long_running, server_type) (
+              min_over_time(kubelet_http_inflight_requests{path=~"exec|attach|portForward"}[10m])))
+            * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info)
+          or 0 * hangup:kubelet:info
+      - record: hangup:kubelet_log_requests:sum
+        expr: |
+          max by (cluster, node) (
+            max by (cluster, job, instance) (sum without (method, path, long_running, server_type) (
+              kubelet_http_inflight_requests{path="containerLogs"}))
+            * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info)
+          or 0 * hangup:kubelet:info
+      - record: hangup:unowned_streams:sum
+        expr: |
+          clamp_min(hangup:kubelet_streams:sum - max by (cluster, node) (hangup_active_sessions), 0)
+          or hangup:kubelet_streams:sum
+
+      - record: hangup:open_fds:max
+        labels: {component: kubelet}
+        expr: |
+          max by (cluster, node) (
+            max by (cluster, job, instance) (process_open_fds)
+            * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info)
+      - record: hangup:open_fds:max
+        labels: {component: containerd}
+        expr: max by (cluster, node) (process_open_fds{job="containerd"})
+      - record: hangup:open_fds:max
+        labels: {component: hangup}
+        expr: max by (cluster, node) (hangup_process_open_fds)
+      - record: hangup:fd_limit:max
+        labels: {component: kubelet}
+        expr: |
+          max by (cluster, node) (
+            max by (cluster, job, instance) (process_max_fds)
+            * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info)
+      - record: hangup:fd_limit:max
+        labels: {component: containerd}
+        expr: max by (cluster, node) (process_max_fds{job="containerd"})
+      - record: hangup:fd_limit:max
+        labels: {component: hangup}
+        expr: max by (cluster, node) (hangup_process_max_fds)
+
+      - record: hangup:unexplained_fds:sum
+        labels: {component: kubelet}
+        expr: |
+          hangup:open_fds:max{component="kubelet"} - on (cluster, node)
+          2 * (hangup:kubelet_streams:sum - hangup:unowned_streams:sum + hangup:kubelet_log_requests:sum)
+      - record: hangup:unexplained_fds:sum
+        labels: {component: containerd}
+        expr: |
+          hangup:open_fds:max{component="containerd"} - on (cluster, node) (
+            5 * hangup:kubelet_lasting_streams:sum
+            + max by (cluster, node) (
+              max by (cluster, job, instance) (
+                4 * kubelet_running_pods
+                + ignoring (container_state) 8 * kubelet_running_containers{container_state="running"})
+              * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info))
+      - record: hangup:unexplained_fds:sum
+        labels: {component: hangup}
+        expr: max by (cluster, node) (hangup_process_open_fds - 2 * hangup_active_sessions - hangup_connections)
+      - record: hangup:unexplained_fds:sum
+        labels: {component: apiserver}
+        expr: |
+          2 * (
+            max by (cluster) (sum by (cluster, job, service) (
+              apiserver_longrunning_requests{resource="pods", subresource=~"exec|attach|portforward"}))
+            - sum by (cluster) (hangup:kubelet_streams:sum))
+
+      # A low quantile ignores bursts, and also the dips that come of scraping two targets at different times.
+      - record: hangup:unexplained_fds:floor10m
+        expr: quantile_over_time(0.2, hangup:unexplained_fds:sum[10m])
+
+      # Exists only for what leaks: its floor rose by 10 in each of the last two hours, or by 50 where what
+      # is in use can only be estimated. A slow leak in the kubelet shows over two half days.
+      - record: hangup:leaked_fds:per_hour
+        expr: |
+          (
+            hangup:unexplained_fds:floor10m{component=~"kubelet|hangup"} - hangup:unexplained_fds:floor10m offset 1h >= 10
+            and hangup:unexplained_fds:floor10m offset 1h - hangup:unexplained_fds:floor10m offset 2h >= 10
+          ) or (
+            hangup:unexplained_fds:floor10m - hangup:unexplained_fds:floor10m offset 1h >= 50
+            and hangup:unexplained_fds:floor10m offset 1h - hangup:unexplained_fds:floor10m offset 2h >= 50
+          ) or (
+            hangup:unexplained_fds:floor10m{component="kubelet"} - hangup:unexplained_fds:floor10m offset 12h >= 10
+            and hangup:unexplained_fds:floor10m offset 12h - hangup:unexplained_fds:floor10m offset 24h >= 10
+          ) / 12
+
+      - alert: HangupLeakGrowing
+        expr: hangup:leaked_fds:per_hour
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A process is leaking file descriptors.
+          description: >-
+            {{ $labels.component }}{{ with $labels.node }} on {{ . }}{{ end }} gains {{ $value | humanize }}
+            descriptors an hour that no live session explains.
+          runbook: docs/alerts.md#hangupleakgrowing
+      - alert: HangupDescriptorsRunningOut
+        expr: 3600 * (hangup:fd_limit:max - hangup:open_fds:max) / hangup:leaked_fds:per_hour < 12 * 3600
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: A leak will use up a process's file descriptors within 12 hours.
+          description: >-
+            {{ $labels.component }} on {{ $labels.node }} reaches its limit in {{ $value | humanizeDuration }}.
+          runbook: docs/alerts.md#hangupdescriptorsrunningout
+      - alert: HangupDescriptorsNearLimit
+        expr: hangup:open_fds:max / hangup:fd_limit:max > 0.8
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: A process is close to its limit on file descriptors.
+          description: >-
+            {{ $labels.component }} on {{ $labels.node }} uses {{ $value | humanizePercentage }} of its limit.
+          runbook: docs/alerts.md#hangupdescriptorsnearlimit
+      - alert: HangupStreamsStranded
+        expr: |
+          quantile_over_time(0.2, hangup:unowned_streams:sum[10m]) >= 1
+          and on (cluster, node) hangup_active_sessions
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: A kubelet holds streams for which hangup has no session.
+          description: The kubelet on {{ $labels.node }} holds {{ $value | humanize }} such streams.
+          runbook: docs/alerts.md#hangupstreamsstranded
+
+      # The kubelet's count includes requests from before hangup started, so wait out the range.
+      - alert: HangupBypassed
+        expr: |
+          (
+            sum by (cluster, node) (increase(hangup_sessions_opened_total[30m]))
+            + sum by (cluster, node) (increase(hangup_upgrades_refused_total[30m]))
+          ) / (
+            max by (cluster, node) (
+              max by (cluster, job, instance) (sum without (method, path, long_running, server_type) (
+                increase(kubelet_http_requests_total{path=~"exec|attach|portForward"}[30m])))
+              * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info) >= 3
+          ) < 0.5
+          and on (cluster, node) hangup_process_start_time_seconds < time() - 1800
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Sessions reach a kubelet without passing through hangup.
+          description: >-
+            hangup on {{ $labels.node }} saw {{ $value | humanizePercentage }} of the sessions that the kubelet saw.
+          runbook: docs/alerts.md#hangupbypassed
+
+  - name: hangup-proxy
+    rules:
+      # A deleted pod takes its target with it. That counts for an hour, while the node is still there.
+      - alert: HangupDown
+        expr: |
+          (
+            group by (cluster, node) (up{job="hangup"})
+            or group by (cluster, node) (max_over_time(up{job="hangup"}[1h])) and hangup:kubelet:info
+          ) unless on (cluster, node) up{job="hangup"} == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: hangup does not answer.
+          description: hangup on {{ $labels.node }} cannot be scraped.
+          runbook: docs/alerts.md#hangupdown
+      - alert: HangupRedirectMissing
+        expr: max by (cluster, node) (hangup_redirect_enabled - hangup_redirect_active - hangup_draining) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: hangup runs, but no rule steers the kubelet's traffic to it.
+          description: hangup on {{ $labels.node }} has --redirect and no rule in place.
+          runbook: docs/alerts.md#hangupredirectmissing
+      - alert: HangupSessionsStuck
+        expr: |
+          sum by (cluster, node) (hangup_stalled_sessions) >= 5
+          or sum by (cluster, node) (min_over_time(hangup_sessions{state!~"opening|open"}[5m])) >= 5
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Sessions stay stalled or half-closed.
+          description: "{{ $value }} sessions on {{ $labels.node }} are stalled or half-closed."
+          runbook: docs/alerts.md#hangupsessionsstuck
+      - alert: HangupSessionsNearLimit
+        expr: max by (cluster, node) (hangup_active_sessions / hangup_max_sessions) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: hangup is close to --max-sessions.
+          description: hangup on {{ $labels.node }} uses {{ $value | humanizePercentage }} of its sessions.
+          runbook: docs/alerts.md#hangupsessionsnearlimit
+      # Malformed requests are the caller's fault, and any port scanner sends them.
+      - alert: HangupRefusingRequests
+        expr: |
+          sum by (cluster, node, cause) (
+            increase(hangup_refusals_total{cause!~"bad_request|target_too_long|headers_too_large"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: hangup keeps turning requests away.
+          description: "hangup on {{ $labels.node }} refuses requests: {{ $labels.cause }}."
+          runbook: docs/alerts.md#hanguprefusingrequests
+      - alert: HangupCertificateExpiring
+        expr: min by (cluster, node, certificate) (hangup_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations: &expiring
+          summary: A certificate that hangup uses is about to expire.
+          description: >-
+            The {{ $labels.certificate }} certificate on {{ $labels.node }} has {{ $value | humanizeDuration }} left.
+          runbook: docs/alerts.md#hangupcertificateexpiring
+      - alert: HangupCertificateExpiring
+        expr: min by (cluster, node, certificate) (hangup_certificate_expiry_timestamp_seconds) - time() < 86400
+        for: 15m
+        labels: {severity: critical}
+        annotations: *expiring
+      - alert: HangupCertificateReloadFailing
+        expr: max by (cluster, node, certificate) (hangup_certificate_reload_failing) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: hangup cannot use the certificate files on disk.
+          description: hangup on {{ $labels.node }} still uses its last good {{ $labels.certificate }} certificate.
+          runbook: docs/alerts.md#hangupcertificatereloadfailing
+      - alert: HangupKubeletBundleStale
+        expr: max by (cluster, node) (hangup_client_ca_bundle_stale) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A kubelet's bundle of client CAs no longer matches the cluster's CA.
+          description: hangup cannot bring the bundle on {{ $labels.node }} up to date.
+          runbook: docs/alerts.md#hangupkubeletbundlestale
+      - alert: HangupAuditLinesLost
+        expr: sum by (cluster, node) (increase(hangup_log_lines_dropped_total{log="audit"}[30m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Sessions are missing from the audit log.
+          description: hangup on {{ $labels.node }} dropped about {{ $value | humanize }} audit lines in 30 minutes.
+          runbook: docs/alerts.md#hangupauditlineslost
+
+  # These have data only with --node-audit-interval.
+  - name: hangup-node
+    rules:
+      # "Unless it is known not to be Ready" also works without kube-state-metrics.
+      - alert: HangupAddressPoolNearlyFull
+        expr: |
+          max by (cluster, node, network, subnet) (hangup_node_pool_leases / (hangup_node_pool_addresses > 0)) > 0.9
+          unless on (cluster, node) kube_node_status_condition{condition="Ready", status="true"} == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: A node that takes pods is running out of addresses for them.
+          description: "{{ $labels.subnet }} on {{ $labels.node }} is {{ $value | humanizePercentage }} leased."
+          runbook: docs/alerts.md#hangupaddresspoolnearlyfull
+      # Stranded and stalled sockets have alerts of their own, and any killed client may orphan a process.
+      - alert: HangupNodeLeftovers
+        expr: |
+          max by (cluster, node, kind) (
+            hangup_node_findings{kind=~"stale_lease|dead_sandbox|stuck_pod|orphaned_directory"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: Something on a node has outlived its pod.
+          description: "The audit of {{ $labels.node }} has {{ $value }} findings of the kind {{ $labels.kind }}."
+          runbook: docs/alerts.md#hangupnodeleftovers
+      - alert: HangupNodeAuditBlind
+        expr: |
+          max by (cluster, node, check) (hangup_node_check_up) == 0
+          or time() - max by (cluster, node) (hangup_node_audit_timestamp_seconds) > 2 * 3600
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: A node's audit gives no answer, so its findings are out of date.
+          description: The audit of {{ $labels.node }} has no recent result{{ with $labels.check }} for {{ . }}{{ end }}.
+          runbook: docs/alerts.md#hangupnodeauditblind

@@ -1,0 +1,166 @@
+"""Made-up but seeded metrics for a cluster, labelled as different Prometheus set-ups label them."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+Labels = dict[str, str]
+# A value for each minute; None where the series is absent.
+Curve = Callable[[int], float | None]
+Count = Callable[[int], int]
+# The labels of every target that scrapes a component, given the node's name and address.
+Layout = Callable[[str, str, str], list[Labels]]
+Series = tuple[str, Labels, list[float | None]]
+
+DAY = 86400
+
+
+def none(_: int) -> int:
+    return 0
+
+
+def per_hour(count: float, start: int = 0) -> Count:
+    return lambda minute: int(max(minute - start, 0) * count / 60)
+
+
+def step(size: int, at: int) -> Count:
+    return lambda minute: size if minute >= at else 0
+
+
+@dataclass
+class Node:
+    """A busy, healthy node, unless a field says otherwise."""
+
+    name: str
+    hangup: Callable[[int], bool] = lambda _: True
+    # Sessions that come and go between two scrapes, at most.
+    churn: int = 20
+    lasting_sessions: Count = lambda _: 3
+    stranded_streams: Count = none
+    followed_logs: Count = none
+    pods: Count = lambda _: 30
+    lost_fds: Mapping[str, Count] = field(default_factory=dict)
+    kubelet_fd_limit: int = 1_000_000
+    # By component and series: a curve that replaces the healthy one.
+    faults: Mapping[tuple[str, str], Curve] = field(default_factory=dict)
+
+
+def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str], float]:
+    """Each target is scraped at its own moment, and so sees other short sessions."""
+
+    def live() -> int:
+        burst = 200 if node.churn and minute % 47 < 3 else 0
+        return node.lasting_sessions(minute) + dice.randint(0, node.churn) + burst
+
+    def lost(component: str) -> int:
+        return node.lost_fds.get(component, none)(minute)
+
+    stranded, logs, pods = node.stranded_streams(minute), node.followed_logs(minute), node.pods(minute)
+    streams, sessions, probes = live() + stranded, live(), dice.randint(0, min(node.churn, 4))
+    opened = node.churn * minute
+    request = 'long_running="true",method="POST",path="exec",server_type="readwrite"'
+    log_request = 'long_running="false",method="GET",path="containerLogs",server_type="readwrite"'
+    kubelet = {
+        f'kubelet_node_name{{node="{node.name}"}}': 1,
+        "process_open_fds": 22 + probes + 2 * (streams + logs) + lost("kubelet"),
+        "process_max_fds": node.kubelet_fd_limit,
+        "go_goroutines": 150 + 3 * streams,
+        "kubelet_running_pods": pods,
+        'kubelet_running_containers{container_state="running"}': 2 * pods,
+        'kubelet_running_containers{container_state="exited"}': 5,
+    }
+    if streams or opened:
+        kubelet[f"kubelet_http_inflight_requests{{{request}}}"] = streams
+        kubelet[f"kubelet_http_requests_total{{{request}}}"] = opened
+    if logs:
+        kubelet[f"kubelet_http_inflight_requests{{{log_request}}}"] = logs
+    containerd = {
+        "process_open_fds": 19 + 20 * pods + 5 * live() + 7 * stranded + lost("containerd"),
+        "process_max_fds": 1_048_576,
+    }
+    hangup = {
+        "up": 1,
+        "hangup_active_sessions": sessions,
+        "hangup_max_sessions": 10_000,
+        "hangup_connections": 2,
+        "hangup_redirect_enabled": 1,
+        "hangup_redirect_active": int(minute > 0),
+        "hangup_draining": 0,
+        "hangup_client_ca_bundle_stale": 0,
+        "hangup_process_open_fds": 22 + 2 * sessions + lost("hangup"),
+        "hangup_process_max_fds": 1_048_576,
+        "hangup_process_start_time_seconds": 0,
+        'hangup_sessions{state="open"}': sessions,
+        'hangup_sessions{state="lingering"}': dice.randint(0, 6),
+        'hangup_stalled_sessions{waiting="client_read"}': dice.randint(0, 6),
+        "hangup_sessions_opened_total": opened - opened // 10,
+        "hangup_upgrades_refused_total": opened // 10,
+        'hangup_refusals_total{cause="bad_request"}': minute,
+        # One restart of the kubelet.
+        'hangup_refusals_total{cause="kubelet_unreachable"}': step(40, at=100)(minute),
+        'hangup_certificate_expiry_timestamp_seconds{certificate="serving"}': 30 * DAY,
+        'hangup_certificate_reload_failing{certificate="serving"}': int(minute == 90),
+        'hangup_log_lines_dropped_total{log="audit"}': 0,
+        'hangup_node_pool_leases{network="pods",subnet="10.1.0.0/24"}': pods,
+        'hangup_node_pool_addresses{network="pods",subnet="10.1.0.0/24"}': 253,
+        'hangup_node_findings{kind="stale_lease"}': 0,
+        'hangup_node_findings{kind="orphaned_exec"}': 2,
+        'hangup_node_check_up{check="network"}': int(not 60 <= minute < 70),
+        "hangup_node_audit_timestamp_seconds": minute // 5 * 300,
+    }
+    targets = {"kubelet": kubelet, "containerd": containerd, "hangup": hangup if node.hangup(minute) else {}}
+    return {(component, name): value for component, its in targets.items() for name, value in its.items()}
+
+
+def cluster(
+    nodes: Sequence[Node], layout: Layout, minutes: range, apiserver_leak: Count = none
+) -> Iterator[Series]:
+    requests = [float(apiserver_leak(minute)) for minute in minutes]
+    for number, node in enumerate(nodes):
+        dice = random.Random(node.name)
+        scrapes = [scrape(node, minute, dice) for minute in minutes]
+        curves: dict[tuple[str, str], list[float | None]] = {
+            key: [each.get(key) for each in scrapes] for key in sorted(set().union(*scrapes))
+        }
+        curves |= {key: [fault(minute) for minute in minutes] for key, fault in node.faults.items()}
+        for (component, series), values in curves.items():
+            name, _, own = series.removesuffix("}").partition("{")
+            labels = dict(pair.replace('"', "").split("=") for pair in own.split(",") if pair)
+            if labels.get("path") == "exec" and "inflight" in name:
+                requests = [total + (value or 0) for total, value in zip(requests, values, strict=True)]
+            for target in layout(component, node.name, f"10.0.{number // 250}.{number % 250}"):
+                yield name, target | labels, values
+    for target in layout("apiserver", "", "10.9.0.1"):
+        labels = target | {"resource": "pods", "subresource": "exec"}
+        yield "apiserver_longrunning_requests", labels, list(requests)
+
+
+def selector(name: str, labels: Mapping[str, str]) -> str:
+    return name + "{" + ",".join(f'{label}="{value}"' for label, value in labels.items() if value) + "}"
+
+
+def shipped_config(component: str, node: str, address: str) -> list[Labels]:
+    return [{"job": component, "instance": node or f"{address}:6443", "node": node}]
+
+
+def kube_prometheus_stack(component: str, node: str, address: str) -> list[Labels]:
+    """With the second kubelet Service that a reinstall leaves behind, so that each kubelet is there twice."""
+    if component == "kubelet":
+        labels = {"job": "kubelet", "instance": f"{address}:10250", "node": node, "metrics_path": "/metrics"}
+        return [labels | {"namespace": "kube-system", "service": name} for name in ("kubelet", "old-kubelet")]
+    if component == "hangup":
+        return [{"job": "hangup", "instance": f"{address}:10261", "node": node, "pod": f"hangup-{node}"}]
+    return shipped_config(component, node, address)
+
+
+def prometheus_chart(component: str, node: str, address: str) -> list[Labels]:
+    """prometheus-community's plain chart: other job names, and no node label on a kubelet's series."""
+    if component == "kubelet":
+        return [{"job": "kubernetes-nodes", "instance": node, "kubernetes_io_hostname": node}]
+    if component == "apiserver":
+        return [{"job": "kubernetes-api-servers", "instance": f"{address}:443"}]
+    return shipped_config(component, node, address)
+
+
+def in_cluster(name: str, layout: Layout) -> Layout:
+    return lambda *target: [labels | {"cluster": name} for labels in layout(*target)]

@@ -1,0 +1,254 @@
+"""`promtool test rules` on made-up clusters: the alerts, and the dashboard's verdict on the same data."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+
+import synthetic
+from shipped import RULES, query_of, verdict_for
+from synthetic import DAY, Node, cluster, in_cluster, per_hour, selector, step
+
+END = 160
+MINUTES = range(END + 1)
+KUBELET_JOBS = "kubelet|kubernetes-nodes"
+POOL = 'hangup_node_pool_leases{network="pods",subnet="10.1.0.0/24"}'
+EXPIRY = 'hangup_certificate_expiry_timestamp_seconds{certificate="serving"}'
+NOT_READY = 'kube_node_status_condition{condition="Ready",status="true"}'
+
+
+def never(_):
+    return False
+
+
+def broken(name, series, curve):
+    return Node(name, churn=0, faults={("hangup", series): curve})
+
+
+HEALTHY = [
+    Node("busy"),
+    Node("busy-without-hangup", hangup=never, churn=4),
+    Node("never-had-a-stream", hangup=never, churn=0, lasting_sessions=synthetic.none),
+    Node("filling", lasting_sessions=per_hour(30), followed_logs=per_hour(20), pods=per_hour(40)),
+    Node("emptying", pods=lambda minute: 110 - per_hour(40)(minute)),
+    Node("one-step-up", hangup=never, churn=0, lasting_sessions=step(100, at=70)),
+    Node("hangup-restarts", hangup=lambda minute: not 80 <= minute < 84),
+    Node(
+        "hangup-arrives",
+        hangup=lambda minute: minute >= 80,
+        faults={
+            ("hangup", "hangup_process_start_time_seconds"): lambda minute: 4800 if minute >= 80 else None
+        },
+    ),
+    Node(
+        "draining",
+        faults={
+            ("hangup", "hangup_redirect_active"): lambda _: 0,
+            ("hangup", "hangup_draining"): lambda _: 1,
+        },
+    ),
+    Node("full-but-not-ready", faults={("hangup", POOL): lambda _: 253, ("hangup", NOT_READY): lambda _: 0}),
+]
+STRANDING = Node("stranding", hangup=never, churn=0, stranded_streams=per_hour(12))
+# Each node, and every alert that may ever fire for it.
+FAULTY = [
+    (STRANDING, ["LeakGrowing kubelet"]),
+    (
+        Node("stranding-busy", stranded_streams=per_hour(60)),
+        ["LeakGrowing kubelet", "LeakGrowing containerd", "StreamsStranded"],
+    ),
+    (Node("kubelet-loses-fds", lost_fds={"kubelet": per_hour(60)}), ["LeakGrowing kubelet"]),
+    (Node("runtime-loses-fds", lost_fds={"containerd": per_hour(200)}), ["LeakGrowing containerd"]),
+    (Node("hangup-loses-fds", lost_fds={"hangup": per_hour(12)}), ["LeakGrowing hangup"]),
+    (
+        Node("running-out", churn=0, lost_fds={"kubelet": per_hour(120)}, kubelet_fd_limit=1068),
+        ["LeakGrowing kubelet", "DescriptorsRunningOut kubelet"],
+    ),
+    (Node("near-limit", churn=0, kubelet_fd_limit=32), ["DescriptorsNearLimit kubelet"]),
+    (Node("stranded-once", churn=0, stranded_streams=step(2, at=30)), ["StreamsStranded"]),
+    (Node("bypassed", faults={("hangup", "hangup_sessions_opened_total"): lambda _: 0}), ["Bypassed"]),
+    (broken("no-rule", "hangup_redirect_active", lambda _: 0), ["RedirectMissing"]),
+    (broken("old-bundle", "hangup_client_ca_bundle_stale", step(1, at=50)), ["KubeletBundleStale"]),
+    (broken("down", "up", lambda minute: int(minute < 100)), ["Down"]),
+    (Node("pod-deleted", churn=0, hangup=lambda minute: minute < 100), ["Down"]),
+    (broken("stalled", 'hangup_stalled_sessions{waiting="client_read"}', step(6, at=50)), ["SessionsStuck"]),
+    (broken("half-closed", 'hangup_sessions{state="lingering"}', step(6, at=50)), ["SessionsStuck"]),
+    (broken("crowded", "hangup_max_sessions", lambda _: 3), ["SessionsNearLimit"]),
+    (broken("refusing", 'hangup_refusals_total{cause="max_sessions"}', per_hour(30)), ["RefusingRequests"]),
+    (broken("expiring", EXPIRY, lambda _: 6 * DAY), ["CertificateExpiring"]),
+    (broken("expiring-today", EXPIRY, lambda _: DAY / 2), ["CertificateExpiring"]),
+    (
+        broken("bad-files", 'hangup_certificate_reload_failing{certificate="serving"}', step(1, at=50)),
+        ["CertificateReloadFailing"],
+    ),
+    (broken("lossy", 'hangup_log_lines_dropped_total{log="audit"}', step(1, at=50)), ["AuditLinesLost"]),
+    (broken("full", POOL, lambda _: 240), ["AddressPoolNearlyFull"]),
+    (
+        Node("full-and-ready", faults={("hangup", POOL): lambda _: 240, ("hangup", NOT_READY): lambda _: 1}),
+        ["AddressPoolNearlyFull"],
+    ),
+    (broken("stale", 'hangup_node_findings{kind="stale_lease"}', step(3, at=50)), ["NodeLeftovers"]),
+    (broken("blind", 'hangup_node_check_up{check="network"}', lambda _: 0), ["NodeAuditBlind"]),
+    (broken("audit-hung", "hangup_node_audit_timestamp_seconds", lambda _: -DAY), ["NodeAuditBlind"]),
+]
+BY_NAME = {node.name: (node, alerts) for node, alerts in FAULTY}
+
+
+def expect(query, rows, minute=END):
+    """`rows` holds labels and a value for each row of the result."""
+    samples = [{"labels": selector("", labels), "value": value} for labels, value in rows]
+    return {"expr": query, "eval_time": f"{minute}m", "exp_samples": samples}
+
+
+def ever_fired(faulty, minute=END, **labels):
+    rows = [
+        ({"alertname": f"Hangup{name}", "node": node.name, "component": component, **labels}, 1)
+        for node, alerts in faulty
+        for name, _, component in (alert.partition(" ") for alert in alerts)
+    ]
+    fired = f'max_over_time(ALERTS{{alertstate="firing"}}[{minute}m])'
+    return expect(f"group by (alertname, cluster, node, component) ({fired})", rows, minute)
+
+
+def panel(title, index=0, **variables):
+    return query_of(title, index, kubelet_job=KUBELET_JOBS, **variables)
+
+
+def verdict(word, minute=END, **variables):
+    return expect(panel("Verdict", **variables), [({}, verdict_for(word))], minute)
+
+
+@pytest.fixture
+def promtool_test(tmp_path):
+    def run(series, queries, alerts=(), interval=1):
+        def text(values):
+            return " ".join("stale" if value is None else f"{value:f}" for value in values)
+
+        inputs = [
+            {"series": selector(name, labels), "values": text(values)} for name, labels, values in series
+        ]
+        test = {"input_series": inputs, "promql_expr_test": queries, "alert_rule_test": list(alerts)}
+        every = f"{interval}m"
+        suite = {
+            "rule_files": [str(RULES)],
+            "evaluation_interval": every,
+            "tests": [test | {"interval": every}],
+        }
+        (tmp_path / "test.yaml").write_text(json.dumps(suite))
+        done = subprocess.run(
+            ["promtool", "test", "rules", tmp_path / "test.yaml"], capture_output=True, text=True
+        )
+        report = done.stdout + done.stderr
+        if done.returncode != 0:
+            wanted, got = (
+                set(re.findall(r"{.*?} [^,\s]+", "".join(re.findall(f"{side}: .*", report))))
+                for side in ("exp", "got")
+            )
+            pytest.fail(f"{report}\nmissing: {wanted - got}\nunexpected: {got - wanted}")
+
+    return run
+
+
+def test_every_alert_has_a_fault_here():
+    groups = yaml.safe_load(RULES.read_text())["groups"]
+    alerts = {rule["alert"] for group in groups for rule in group["rules"] if "alert" in rule}
+    assert alerts == {f"Hangup{alert.split()[0]}" for _, alerts in FAULTY for alert in alerts}
+
+
+def test_each_alert_fires_on_its_fault_and_on_nothing_else(promtool_test):
+    nodes = HEALTHY + [node for node, _ in FAULTY]
+    critical = 'group by (node) (ALERTS{alertname="HangupCertificateExpiring", severity="critical"})'
+    # The dashboard must find the rules' leaks at the rules' rates.
+    shown, recorded = panel("Leaks"), "hangup:leaked_fds:per_hour"
+    disagreement = f"({shown} or {recorded}) unless abs({shown} - {recorded}) < 0.001"
+    promtool_test(
+        cluster(nodes, synthetic.shipped_config, MINUTES, apiserver_leak=per_hour(60)),
+        [
+            ever_fired([*FAULTY, (Node(""), ["LeakGrowing apiserver"])]),
+            expect(critical, [({"node": "expiring-today"}, 1)]),
+            expect(disagreement, []),
+            expect(panel("Nodes leaking"), [({}, 6)]),
+        ],
+    )
+
+
+@pytest.mark.parametrize(
+    "layout", [synthetic.shipped_config, synthetic.kube_prometheus_stack, synthetic.prometheus_chart]
+)
+def test_the_verdict_in_each_set_up(promtool_test, layout):
+    faulty = [
+        BY_NAME[name] for name in ("stranding", "running-out", "near-limit", "stranded-once", "bypassed")
+    ]
+    running_out = {"component": "kubelet", "node": "running-out"}
+    alert = {
+        "exp_labels": running_out | {"severity": "critical"},
+        "exp_annotations": {
+            "summary": "A leak will use up a process's file descriptors within 12 hours.",
+            "description": "kubelet on running-out reaches its limit in 6h 0m 0s.",
+            "runbook": "docs/alerts.md#hangupdescriptorsrunningout",
+        },
+    }
+    promtool_test(
+        cluster(HEALTHY[:4] + [node for node, _ in faulty], layout, MINUTES),
+        [
+            ever_fired(faulty),
+            verdict("No leak", node="|".join(node.name for node in HEALTHY)),
+            verdict("Too early to tell", minute=30, node="busy"),
+            verdict("Leftovers", node="stranded-once"),
+            verdict("Leaking", node="stranding"),
+            verdict("Running out"),
+            expect(panel("Verdict", node="not-scraped"), []),
+            expect(panel("Fastest leak"), [(running_out, 120)]),
+            expect(
+                panel("Fastest leak", node="stranding"), [({"component": "kubelet", "node": "stranding"}, 24)]
+            ),
+            expect(panel("Runs out in"), [(running_out, 6 * 3600)]),
+            expect(panel("Stranded streams"), [({}, 2)]),
+            expect(panel("Nodes with hangup", node="busy|stranding"), [({}, 0.5)]),
+        ],
+        [{"alertname": "HangupDescriptorsRunningOut", "eval_time": f"{END}m", "exp_alerts": [alert]}],
+    )
+
+
+def test_clusters_that_share_names_and_addresses_stay_apart(promtool_test):
+    layout = synthetic.kube_prometheus_stack
+    promtool_test(
+        [
+            *cluster([STRANDING], in_cluster("east", layout), MINUTES),
+            *cluster([Node(STRANDING.name)], in_cluster("west", layout), MINUTES),
+        ],
+        [
+            ever_fired([BY_NAME["stranding"]], cluster="east"),
+            verdict("Leaking"),
+            verdict("No leak", cluster="west"),
+        ],
+    )
+
+
+def test_a_node_that_leaves_raises_no_alert_even_if_its_address_is_taken_at_once(promtool_test):
+    def during(minutes, node):
+        for name, labels, values in cluster([node], synthetic.kube_prometheus_stack, MINUTES):
+            if labels["job"] != "apiserver":
+                yield name, labels, [value if at in minutes else None for at, value in enumerate(values)]
+
+    series = [*during(range(100), Node("old")), *during(range(97, END + 1), Node("new"))]
+    promtool_test(series, [ever_fired([]), verdict("Too early to tell", minute=98)])
+
+
+def test_a_leak_of_one_stream_an_hour_shows_within_a_day(promtool_test):
+    slow = Node("slow", hangup=never, churn=0, stranded_streams=per_hour(1))
+    office = Node(
+        "office", hangup=never, churn=0, lasting_sessions=lambda minute: 20 * (480 < minute % 1440 < 1080)
+    )
+    end = 26 * 60
+    promtool_test(
+        cluster([slow, office], synthetic.shipped_config, range(0, end + 1, 5)),
+        [
+            ever_fired([(slow, ["LeakGrowing kubelet"])], end),
+            verdict("No leak", end),
+            verdict("Leaking", end, window="43200"),
+        ],
+        interval=5,
+    )
