@@ -1,5 +1,6 @@
 //! One client connection, from its accept until it closes or becomes a session.
 
+use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
@@ -8,6 +9,8 @@ use std::time::Duration;
 use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
+use rustls::pki_types::UnixTime;
+use tokio::sync::SemaphorePermit;
 use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
@@ -16,7 +19,7 @@ use super::body::Refused;
 use super::splice::Spliced;
 use super::upgrade::Accepted;
 use super::upstream::HTTP2;
-use super::{Proxy, forward, within};
+use super::{Proxy, SMALL_HEAD, forward, within};
 use crate::identity::Presented;
 use crate::model::{Refusal, lock};
 use crate::net::Socket;
@@ -43,6 +46,8 @@ pub struct Client {
     pub presented: Presented,
     /// Accepted past `--max-connections`, only to be told so.
     pub overflowing: bool,
+    multiplexed: bool,
+    header_bytes: usize,
     socket: Socket,
     activity: Mutex<Activity>,
     long_query: Mutex<Option<String>>,
@@ -71,46 +76,13 @@ enum Verdict {
 }
 
 pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflowing: bool) {
-    let started = Instant::now();
-    let handshake = async {
-        let stream = TlsAcceptor::from(proxy.identity.server_config())
-            .accept(socket.clone())
-            .await
-            .map_err(|error| ("tls", error))?;
-        let tls = stream.get_ref().1;
-        let (presented, multiplexed) =
-            (Presented::new(tls.peer_certificates()), tls.alpn_protocol() == Some(HTTP2));
-        let (stream, long_query) = match multiplexed {
-            true => (Spliced::new(stream), None),
-            false => Spliced::without_long_query(stream, proxy.limits.header_bytes)
-                .await
-                .map_err(|error| ("http", error))?,
-        };
-        Ok((TokioIo::new(stream), presented, multiplexed, long_query))
-    };
-    let (transport, presented, multiplexed, long_query) =
-        match within(proxy.handshake_timeout, Box::pin(handshake)).await {
-            Some(Ok(parts)) => parts,
+    let (client, transport, _large_head) =
+        match within(proxy.handshake_timeout, Box::pin(greet(proxy, socket, peer, overflowing))).await {
+            Some(Ok(greeted)) => greeted,
             Some(Err((cause, error))) => return failed(peer, cause, &error),
             None => return failed(peer, "handshake_timeout", &"no request"),
         };
-    let activity = Activity {
-        in_flight: 0,
-        served: false,
-        idle_since: started,
-        received_when_idle: 0,
-        head_since: Some(started),
-    };
-    let client = Arc::new(Client {
-        peer,
-        presented,
-        overflowing,
-        socket,
-        activity: Mutex::new(activity),
-        long_query: Mutex::new(long_query),
-        accepted: Mutex::default(),
-    });
-    let orderly = match multiplexed {
+    let orderly = match client.multiplexed {
         true => Box::pin(serve_http2(proxy, &client, transport)).await,
         false => Box::pin(serve_http1(proxy, &client, transport)).await,
     };
@@ -122,8 +94,54 @@ pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflo
     }
 }
 
+/// Completes TLS and, on HTTP/1.1, reads the first line. An error comes with its label.
+async fn greet(
+    proxy: &Proxy,
+    socket: Socket,
+    peer: SocketAddr,
+    overflowing: bool,
+) -> Result<(Arc<Client>, Transport, Option<SemaphorePermit<'_>>), (&'static str, io::Error)> {
+    let started = Instant::now();
+    let acceptor = TlsAcceptor::from(proxy.identity.server_config());
+    let stream = acceptor.accept(socket.clone()).await.map_err(|error| ("tls", error))?;
+    let tls = stream.get_ref().1;
+    let (presented, multiplexed) =
+        (Presented::new(tls.peer_certificates()), tls.alpn_protocol() == Some(HTTP2));
+
+    let verified = proxy
+        .identity
+        .identify(&presented, UnixTime::now())
+        .is_ok_and(|identity| identity.caller.name().is_some());
+    let large_head = if verified { None } else { proxy.large_heads.try_acquire().ok() };
+    let header_bytes =
+        proxy.limits.header_bytes.min(if verified || large_head.is_some() { usize::MAX } else { SMALL_HEAD });
+    let (stream, long_query) = match multiplexed {
+        true => (Spliced::new(stream), None),
+        false => Spliced::without_long_query(stream, header_bytes).await.map_err(|error| ("http", error))?,
+    };
+    let activity = Activity {
+        in_flight: 0,
+        served: false,
+        idle_since: started,
+        received_when_idle: 0,
+        head_since: Some(started),
+    };
+    let client = Client {
+        peer,
+        presented,
+        overflowing,
+        multiplexed,
+        header_bytes,
+        socket,
+        activity: Mutex::new(activity),
+        long_query: Mutex::new(long_query),
+        accepted: Mutex::default(),
+    };
+    Ok((Arc::new(client), TokioIo::new(stream), large_head))
+}
+
 async fn serve_http1(proxy: &Arc<Proxy>, client: &Arc<Client>, transport: Transport) -> bool {
-    let header_bytes = proxy.limits.header_bytes;
+    let header_bytes = client.header_bytes;
     let connection = http1::Builder::new()
         .title_case_headers(true)
         .auto_date_header(false)
@@ -135,7 +153,7 @@ async fn serve_http1(proxy: &Arc<Proxy>, client: &Arc<Client>, transport: Transp
             TowerToHyperService::new(forward::service(proxy.clone(), client.clone())),
         )
         .with_upgrades();
-    supervise(proxy, client, false, connection, http1::UpgradeableConnection::graceful_shutdown).await
+    supervise(proxy, client, connection, http1::UpgradeableConnection::graceful_shutdown).await
 }
 
 async fn serve_http2(proxy: &Arc<Proxy>, client: &Arc<Client>, transport: Transport) -> bool {
@@ -143,21 +161,20 @@ async fn serve_http2(proxy: &Arc<Proxy>, client: &Arc<Client>, transport: Transp
         .auto_date_header(false)
         .max_concurrent_streams(proxy.limits.http2_streams)
         .max_pending_accept_reset_streams(proxy.limits.http2_resets)
-        .max_header_list_size(proxy.limits.header_bytes.try_into().unwrap_or(u32::MAX))
+        .max_header_list_size(client.header_bytes.try_into().unwrap_or(u32::MAX))
         .initial_stream_window_size(STREAM_BUFFER)
         .max_send_buf_size(STREAM_BUFFER as usize)
         .serve_connection(
             transport,
             TowerToHyperService::new(forward::service(proxy.clone(), client.clone())),
         );
-    supervise(proxy, client, true, connection, http2::Connection::graceful_shutdown).await
+    supervise(proxy, client, connection, http2::Connection::graceful_shutdown).await
 }
 
 /// Drives an HTTP connection under its deadlines. Returns whether what it wrote is worth delivering.
 async fn supervise<C: Future<Output = hyper::Result<()>>>(
     proxy: &Proxy,
     client: &Client,
-    multiplexed: bool,
     connection: C,
     retire: impl Fn(Pin<&mut C>),
 ) -> bool {
@@ -182,7 +199,7 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
             () = tokio::time::sleep(if draining { DRAINING_TICK } else { tick }) => {}
             () = proxy.draining.cancelled(), if !draining => {}
         }
-        match client.judge(proxy, multiplexed) {
+        match client.judge(proxy) {
             Some(Verdict::Drop(cause)) => {
                 failed(client.peer, cause, &"a deadline passed");
                 return false;
@@ -235,7 +252,7 @@ impl Client {
         *lock(&self.accepted) = Some(Box::new(accepted));
     }
 
-    fn judge(&self, proxy: &Proxy, multiplexed: bool) -> Option<Verdict> {
+    fn judge(&self, proxy: &Proxy) -> Option<Verdict> {
         let health = self.socket.health().unwrap_or_default();
         if proxy.policy.dead_peer.is_some_and(|timeout| health.is_dead(timeout)) {
             return Some(Verdict::Drop("dead_peer"));
@@ -244,7 +261,7 @@ impl Client {
         // HTTP/2 has traffic between requests, and a response that is still being read is not idleness.
         if activity.in_flight > 0 || health.unsent > 0 {
             activity.idle_since = Instant::now();
-        } else if !multiplexed && self.socket.received() > activity.received_when_idle {
+        } else if !self.multiplexed && self.socket.received() > activity.received_when_idle {
             activity.head_since.get_or_insert_with(Instant::now);
         }
         if activity
@@ -263,7 +280,7 @@ impl Client {
         let between_requests =
             activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
         let unwanted = proxy.draining.is_cancelled() || self.overflowing;
-        (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (multiplexed || between_requests)))
+        (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (self.multiplexed || between_requests)))
             .then_some(Verdict::Retire)
     }
 }

@@ -28,6 +28,10 @@ use upstream::Upstream;
 
 /// Past `--max-connections`, this many more are accepted only to be told so. The rest are closed.
 const OVERFLOW_CONNECTIONS: usize = 256;
+/// Connections without a verified certificate that may send a head of the full `--max-header-bytes`.
+/// The rest get [`SMALL_HEAD`], or strangers could make us hold that much for every connection.
+const LARGE_HEADS: usize = 64;
+const SMALL_HEAD: usize = 32 << 10;
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// How long clients get to collect their reason once the drain is over.
@@ -91,6 +95,7 @@ pub struct Proxy {
     connections: Arc<Semaphore>,
     overflow: Arc<Semaphore>,
     requests: Arc<Semaphore>,
+    large_heads: Semaphore,
     tasks: TaskTracker,
     draining: CancellationToken,
     aborting: CancellationToken,
@@ -110,6 +115,7 @@ impl Proxy {
             connections: permits(config.limits.connections),
             overflow: permits(OVERFLOW_CONNECTIONS),
             requests: permits(config.limits.requests),
+            large_heads: Semaphore::new(LARGE_HEADS),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
             aborting: CancellationToken::new(),

@@ -93,6 +93,12 @@ async fn ask(
     long_query: Option<String>,
 ) -> Result<Response<Body>, Refused> {
     client.check_room()?;
+    let on_upgrade = hyper::upgrade::on(&mut request);
+    let (mut head, mut body) = request.into_parts();
+    // An empty chunked body is common, and must be read or its end would be taken for the first frame.
+    if body.frame().await.is_some() {
+        return Err(Refused::new(Refusal::BadRequest, "an upgrade request must have no body"));
+    }
     let admission = proxy.registry.admit(attempt.about.clone()).map_err(|full| {
         Refused::at_limit(match full {
             Full::Sessions => Refusal::TooManySessions,
@@ -100,12 +106,6 @@ async fn ask(
             Full::Buffers => Refusal::TooManyBufferedBytes,
         })
     })?;
-    let on_upgrade = hyper::upgrade::on(&mut request);
-    let (mut head, mut body) = request.into_parts();
-    // An empty chunked body is common, and must be read or its end would be taken for the first frame.
-    if body.frame().await.is_some() {
-        return Err(Refused::new(Refusal::BadRequest, "an upgrade request must have no body"));
-    }
     head::strip_framing(&mut head.headers);
     head::address(&mut head, Version::HTTP_11);
 

@@ -143,6 +143,7 @@ impl<L: Leg> Engine<L> {
         if delivering {
             self.bytes_in += moved.payload;
             if moved.progress {
+                self.discarded = 0;
                 self.lifecycle.payload_moved(now);
             }
         }
@@ -195,6 +196,8 @@ impl<L: Leg> Engine<L> {
         self.client.owed_payload |= moved.progress;
         if delivering {
             self.bytes_out += moved.payload;
+        } else {
+            self.discarded = if input_moved { 0 } else { self.discarded + moved.payload };
         }
         if input_moved || (delivering && moved.progress) {
             self.lifecycle.payload_moved(now);

@@ -39,6 +39,10 @@ const FRUGAL_READ_SIZE: usize = 16 << 10;
 /// Output read ahead to free a wedged runtime, and the most that is read behind a held status.
 const MAX_READ_AHEAD: usize = 16 << 20;
 
+/// Output dropped for a client that has gone, since the runtime last took input. A process that only
+/// writes must not keep us busy until the deadline.
+const MAX_DISCARDED: u64 = 64 << 20;
+
 /// Something worth a log line or a count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
@@ -124,6 +128,7 @@ pub struct Engine<L> {
     again: bool,
     bytes_in: u64,
     bytes_out: u64,
+    discarded: u64,
     notices: Vec<Notice>,
 }
 
@@ -168,6 +173,7 @@ impl<L: Leg> Engine<L> {
             again: false,
             bytes_in: 0,
             bytes_out: 0,
+            discarded: 0,
             notices,
             policy,
         }
@@ -257,6 +263,7 @@ impl<L: Leg> Engine<L> {
         let unwedging = !frugal && self.upstream.is_behind() && self.pacer.may_have_wedged(now);
         let has_room = match self.hold.holds_status() {
             true => self.upstream.inbox.bytes().len() < MAX_READ_AHEAD,
+            false if self.discarded > MAX_DISCARDED => self.upstream.hangup.is_some(),
             false => !self.client.blocked || (unwedging && self.client.backlog() < MAX_READ_AHEAD),
         };
         let read = self.upstream.read(cx, has_room, limit);

@@ -83,3 +83,14 @@ fn output_is_read_ahead_to_free_a_runtime_that_our_marker_has_wedged() {
     let unread = sim.upstream.far().to_proxy.len();
     assert!((190 * FRAME..201 * FRAME).contains(&unread), "reads up to the echo and no further: {unread}");
 }
+
+#[test]
+fn a_flood_of_output_for_a_client_that_has_gone_is_not_read_for_ever() {
+    let mut sim = blocked_on_stdin(Setup::SPDY, Via::Relay, Policy::default());
+    sim.hang_up(Client, End::Broken);
+    for _ in 0..65 {
+        assert!(sim.upstream.far().to_proxy.is_empty());
+        stream(&mut sim, Upstream, 32);
+    }
+    assert!(!sim.upstream.far().to_proxy.is_empty());
+}
