@@ -235,7 +235,6 @@ async fn a_stalled_session_holds_little_and_is_cut_with_its_reason() {
 
 /// On SPDY, an end with no status reads as success, however little of the output came.
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_deadline_that_passes_after_the_command_has_ended_still_leaves_a_status() {
     join_all(["--stall-timeout=1s", "--idle-timeout=1s"].map(async |flag| {
         let rig = Rig::start(&[flag]).await;
@@ -251,7 +250,6 @@ async fn a_deadline_that_passes_after_the_command_has_ended_still_leaves_a_statu
 
 /// A translating apiserver invents a success when the status is missing.
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_deadline_that_passes_while_the_status_is_held_does_not_lose_it() {
     let rig = Rig::start(&["--idle-timeout=2s"]).await;
     let session = rig.open(Ask::exec(Wire::SPDY).via(Via::Translator)).await;

@@ -5,8 +5,8 @@
 //!              `----------------------^
 //! ```
 //!
-//! A deadline or a kill in the first three states leads to `UpstreamClosed`, so that the client is
-//! told why. In the last three, a deadline or an unreachable client leads straight to `Closed`.
+//! A deadline or a kill never closes the client's socket at once, since a session that ends with no
+//! status reads as success. It frees the kubelet and gives the client a bounded time to collect the rest.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -49,6 +49,8 @@ pub enum Action {
     /// Send the kubelet a FIN, and keep reading.
     FinishUpstream,
     CloseUpstream,
+    /// Time is up: let the status and the FIN go.
+    StopHolding,
     /// Tell the client why, unless the kubelet has.
     SayFarewell(Reason),
     /// Send the client a FIN, and keep reading.
@@ -93,6 +95,8 @@ struct Cut {
     reason: Reason,
     /// How long a client that is not reading has to collect the reason.
     patience: Option<Duration>,
+    /// The kubelet had already ended, so this only hurries a delivery that may yet succeed.
+    late: bool,
 }
 
 pub struct Lifecycle {
@@ -161,7 +165,7 @@ impl Lifecycle {
 
     /// Ends the session from outside. The first ending stands.
     pub fn end(&mut self, reason: Reason, now: Instant) {
-        self.cut_short(Cut { reason, patience: self.policy.half_close }, now);
+        self.cut_short(reason, self.policy.half_close, now);
     }
 
     /// The next thing to do. Call it again, with fresh facts, until it returns `None`.
@@ -176,9 +180,7 @@ impl Lifecycle {
             }
             self.track(state, facts, now);
             let (_, timer) = self.next_timer(state, facts).filter(|(at, _)| *at <= now)?;
-            if let Some(action) = self.fire(state, timer, now) {
-                return Some(action);
-            }
+            return self.fire(timer, now);
         }
     }
 
@@ -233,16 +235,25 @@ impl Lifecycle {
 
     /// Our own cut outranks an ordinary close, but not the loss of the kubelet, which came first.
     fn reason(&self) -> Reason {
-        match (self.cause, self.cut) {
+        match (self.cause, self.cut.filter(|cut| !cut.late)) {
             (Some(Reason::UpstreamLost), _) | (None, None) => Reason::UpstreamLost,
             (_, Some(cut)) => cut.reason,
             (Some(cause), None) => cause,
         }
     }
 
-    fn cut_short(&mut self, cut: Cut, now: Instant) {
+    fn upstream_is_closed(&self) -> bool {
+        match self.phase {
+            Phase::Live(State::Opening | State::Open | State::ClientClosed) => false,
+            Phase::Live(State::UpstreamClosed | State::Draining | State::Lingering) | Phase::Closed(_) => {
+                true
+            }
+        }
+    }
+
+    fn cut_short(&mut self, reason: Reason, patience: Option<Duration>, now: Instant) {
         if self.cut.is_none() {
-            self.cut = Some(cut);
+            self.cut = Some(Cut { reason, patience, late: self.upstream_is_closed() });
             self.output_waiting_since = self.output_waiting_since.map(|_| now);
         }
     }
@@ -293,7 +304,9 @@ impl Lifecycle {
         );
         expire(Reason::StallTimeout, self.input_waiting_since, policy.stall);
         expire(Reason::StallTimeout, self.output_waiting_since, policy.stall);
-        expire(Reason::IdleTimeout, Some(self.progress), self.profile.idle);
+        // A hold has its own bound, and the reader behind it is not idle.
+        let resting = facts.holding_close && !facts.output_waits;
+        expire(Reason::IdleTimeout, (!resting).then_some(self.progress), self.profile.idle);
 
         if !matches!(state, State::Opening | State::Open) {
             return next;
@@ -314,7 +327,7 @@ impl Lifecycle {
         next
     }
 
-    fn fire(&mut self, state: State, timer: Timer, now: Instant) -> Option<Action> {
+    fn fire(&mut self, timer: Timer, now: Instant) -> Option<Action> {
         match timer {
             Timer::Probe(interval) => {
                 self.next_probe = Some(now + interval);
@@ -336,12 +349,12 @@ impl Lifecycle {
                     return Some(Action::Observe(reason));
                 }
                 // A reader that paused for one whole timeout may well need as long again to return.
-                let patience = self.policy.half_close.max(Some(timeout));
-                self.cut_short(Cut { reason, patience }, now);
-                match state {
-                    State::Opening | State::Open | State::ClientClosed => None,
-                    State::UpstreamClosed | State::Draining | State::Lingering => self.close(),
+                self.cut_short(reason, self.policy.half_close.max(Some(timeout)), now);
+                if reason != Reason::HalfCloseTimeout || !self.upstream_is_closed() {
+                    return Some(Action::StopHolding);
                 }
+                self.cut = self.cut.map(|cut| Cut { late: false, ..cut });
+                self.close()
             }
         }
     }

@@ -343,6 +343,7 @@ impl<L: Leg> Engine<L> {
                 self.upstream.finish(true);
             }
             Action::CloseUpstream => self.close_upstream(cx, now),
+            Action::StopHolding => self.hold.release(),
             Action::SayFarewell(reason) => self.say_farewell(reason, now),
             Action::FinishClient => {
                 // With no frame to carry a failure, a missing close_notify is the last way to show one.

@@ -269,7 +269,7 @@ pub fn always_closes(script: &[u8]) {
         }
         sim.settle();
     }
-    // The longest road: a late sample, an idle deadline, and as long again for a client that does not read.
+    // The longest road: an idle deadline, as long again for a client that does not read, and a linger.
     sim.pass(idle * 2 + Duration::from_secs(60));
     assert!(sim.outcome.is_some(), "still {:?}", sim.engine.progress());
     assert!(sim.client.far().closed.is_some() && sim.upstream.far().closed.is_some());

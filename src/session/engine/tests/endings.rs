@@ -137,6 +137,24 @@ fn behind_a_translator_the_status_waits_for_a_slow_reader_but_the_kubelet_does_n
 }
 
 #[test]
+fn a_deadline_after_the_command_has_ended_does_not_cost_its_status() {
+    let policy = Policy { stall: Some(seconds(2)), idle: Idle::all(Some(seconds(2))), ..Policy::default() };
+    for (via, room) in
+        [(Via::Translator, None), (Via::Translator, Some(2 << 20)), (Via::Direct, Some(2 << 20))]
+    {
+        let mut sim = Sim::opened(Setup::SPDY, via, policy);
+        sim.client.far().room = room;
+        let frames = sim.payload(Upstream, &[0; 32 << 10]).repeat(64);
+        sim.upstream.far().end = Some(End::Closed);
+        sim.send(Upstream, &[frames, sim.ending(SUCCESS)].concat());
+        sim.pass(seconds(31));
+        sim.client.far().room = None;
+        sim.hang_up(Client, End::Closed);
+        assert_eq!(read(&sim, Client).status, SUCCESS);
+    }
+}
+
+#[test]
 fn a_fast_reader_waits_for_nothing_but_its_echo() {
     let (mut sim, mut client) = download(Via::Translator, Duration::from_millis(2));
     client.keep_up(&mut sim);
