@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Response, StatusCode};
 use hyper::body::{Frame, Incoming, SizeHint};
+use serde_json::json;
 
 use crate::model::{Refusal, text};
 use crate::telemetry::catalog;
@@ -112,15 +113,24 @@ impl Refused {
         Self::new(Refusal::KubeletSilent, "the kubelet did not answer in time (--upgrade-timeout)")
     }
 
-    pub fn into_response(self) -> Response<Body> {
+    /// An upgrade is refused with a Status: client-go would read our line as YAML, and show the user nothing.
+    pub fn into_response(self, upgrade: bool) -> Response<Body> {
         catalog::REFUSALS.counter([self.cause.label()]).increment(1);
         tracing::debug!(cause = self.cause.label(), detail = self.detail, "refused a request");
-        let text = Bytes::from(format!("hangup: {}\n", self.detail));
-        let mut response = Response::new(Body { source: Source::Text(text), guards: Vec::new() });
+        let message = format!("hangup: {}", self.detail);
+        let (content_type, text) = if upgrade {
+            let code = self.cause.status();
+            let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "message": message, "code": code});
+            ("application/json", status.to_string())
+        } else {
+            ("text/plain; charset=utf-8", message)
+        };
+        let mut response =
+            Response::new(Body { source: Source::Text((text + "\n").into()), guards: Vec::new() });
         let status = StatusCode::from_u16(self.cause.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         *response.status_mut() = status;
         let headers = response.headers_mut();
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("text/plain; charset=utf-8"));
+        headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
         headers.insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
         if matches!(status, StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE) {
             headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));

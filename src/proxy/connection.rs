@@ -50,7 +50,7 @@ pub struct Client {
     header_bytes: usize,
     socket: Socket,
     activity: Mutex<Activity>,
-    long_query: Mutex<Option<String>>,
+    spliced_query: Mutex<Option<String>>,
     accepted: Mutex<Option<Box<Accepted>>>,
 }
 
@@ -115,9 +115,11 @@ async fn greet(
     let large_head = if verified { None } else { proxy.large_heads.try_acquire().ok() };
     let header_bytes =
         proxy.limits.header_bytes.min(if verified || large_head.is_some() { usize::MAX } else { SMALL_HEAD });
-    let (stream, long_query) = match multiplexed {
+    let (stream, spliced_query) = match multiplexed {
         true => (Spliced::new(stream), None),
-        false => Spliced::without_long_query(stream, header_bytes).await.map_err(|error| ("http", error))?,
+        false => {
+            Spliced::without_awkward_query(stream, header_bytes).await.map_err(|error| ("http", error))?
+        }
     };
     let activity = Activity {
         in_flight: 0,
@@ -134,7 +136,7 @@ async fn greet(
         header_bytes,
         socket,
         activity: Mutex::new(activity),
-        long_query: Mutex::new(long_query),
+        spliced_query: Mutex::new(spliced_query),
         accepted: Mutex::default(),
     };
     Ok((Arc::new(client), TokioIo::new(stream), large_head))
@@ -244,8 +246,8 @@ impl Client {
     }
 
     /// The query that was cut out of this connection's first request, if it was.
-    pub fn take_long_query(&self) -> Option<String> {
-        lock(&self.long_query).take()
+    pub fn take_spliced_query(&self) -> Option<String> {
+        lock(&self.spliced_query).take()
     }
 
     pub fn accept(&self, accepted: Accepted) {

@@ -11,7 +11,7 @@ use tower::{Service, ServiceBuilder};
 
 use super::body::{Body, Refused};
 use super::connection::Client;
-use super::{Proxy, head, upgrade, within};
+use super::{Proxy, head, splice, upgrade, within};
 use crate::identity::Identity;
 use crate::model::Refusal;
 use crate::telemetry::catalog;
@@ -44,7 +44,7 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
         }
         (Ok(identity), None) => plain(proxy, client, &identity, head, body).await,
     };
-    let mut response = result.unwrap_or_else(Refused::into_response);
+    let mut response = result.unwrap_or_else(|refused| refused.into_response(upgrade.is_some()));
     // What follows a refused upgrade was meant for a tunnel, and must not be read as a request.
     if http1
         && (last || proxy.draining.is_cancelled())
@@ -63,8 +63,17 @@ async fn plain(
     body: Incoming,
 ) -> Result<Response<Body>, Refused> {
     client.check_room()?;
-    if client.take_long_query().is_some() {
-        return Err(Refused::new(Refusal::TargetTooLong, "only an upgrade may have a URL of over 64 KiB"));
+    match client.take_spliced_query() {
+        Some(query) if splice::has_raw_punctuation(query.as_bytes()) => {
+            return Err(Refused::new(
+                Refusal::BadRequest,
+                "percent-encode the query's quotes, hashes and angle brackets",
+            ));
+        }
+        Some(_) => {
+            return Err(Refused::new(Refusal::TargetTooLong, "only an upgrade may have a URL of over 64 KiB"));
+        }
+        None => {}
     }
     if head.method == Method::CONNECT {
         return Err(Refused::new(Refusal::BadRequest, "CONNECT is not supported"));

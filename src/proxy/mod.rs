@@ -1,6 +1,7 @@
 //! Carries all of the kubelet's traffic, and hands each upgraded connection to a session.
 
 mod body;
+mod capacity;
 mod connection;
 mod forward;
 mod head;
@@ -23,11 +24,10 @@ use crate::model::Reason;
 use crate::net::{Listener, Socket};
 use crate::session::{Policy, Registry};
 use crate::telemetry::catalog;
+use capacity::Capacity;
 use pool::Pool;
 use upstream::Upstream;
 
-/// Past `--max-connections`, this many more are accepted only to be told so. The rest are closed.
-const OVERFLOW_CONNECTIONS: usize = 256;
 /// Connections without a verified certificate that may send a head of the full `--max-header-bytes`.
 /// The rest get [`SMALL_HEAD`], or strangers could make us hold that much for every connection.
 const LARGE_HEADS: usize = 64;
@@ -92,8 +92,7 @@ pub struct Proxy {
     registry: Arc<Registry>,
     upstream: Upstream,
     pool: Pool,
-    connections: Arc<Semaphore>,
-    overflow: Arc<Semaphore>,
+    connections: Arc<Capacity>,
     requests: Arc<Semaphore>,
     large_heads: Semaphore,
     tasks: TaskTracker,
@@ -103,7 +102,6 @@ pub struct Proxy {
 
 impl Proxy {
     pub fn new(config: Config, identity: Arc<Store>, registry: Arc<Registry>) -> Arc<Self> {
-        let permits = |count: usize| Arc::new(Semaphore::new(count.min(Semaphore::MAX_PERMITS)));
         Arc::new(Self {
             upstream: Upstream::new(&config, identity.clone()),
             pool: Pool::default(),
@@ -112,9 +110,8 @@ impl Proxy {
             limits: config.limits,
             identity,
             registry,
-            connections: permits(config.limits.connections),
-            overflow: permits(OVERFLOW_CONNECTIONS),
-            requests: permits(config.limits.requests),
+            connections: Capacity::new(config.limits.connections),
+            requests: Arc::new(Semaphore::new(config.limits.requests)),
             large_heads: Semaphore::new(LARGE_HEADS),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
@@ -176,25 +173,21 @@ impl Proxy {
     }
 
     fn take(self: &Arc<Self>, socket: Socket, peer: SocketAddr) {
-        let admitted = self.connections.clone().try_acquire_owned();
-        let overflowing = admitted.is_err();
-        let Ok(permit) = admitted.or_else(|_| self.overflow.clone().try_acquire_owned()) else {
+        let Some(slot) = self.connections.take(peer.ip()) else {
             return catalog::CONNECTION_ERRORS.counter(["overload"]).increment(1);
         };
         let proxy = self.clone();
         self.tasks.spawn(async move {
-            let _permit = permit;
-            proxy.aborting.run_until_cancelled(connection::serve(&proxy, socket, peer, overflowing)).await;
+            proxy
+                .aborting
+                .run_until_cancelled(connection::serve(&proxy, socket, peer, slot.overflowing()))
+                .await;
         });
     }
 
     /// Sets the gauges that are read off rather than counted.
     pub fn publish(&self) {
-        let in_use =
-            self.limits.connections.min(Semaphore::MAX_PERMITS) - self.connections.available_permits();
-        catalog::CONNECTIONS
-            .gauge([])
-            .set((in_use + OVERFLOW_CONNECTIONS - self.overflow.available_permits()) as f64);
+        catalog::CONNECTIONS.gauge([]).set(self.connections.in_use() as f64);
         self.registry.publish();
     }
 }

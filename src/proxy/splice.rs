@@ -1,8 +1,9 @@
-//! Carries a query that is too long for hyper around it.
+//! Carries a query that hyper would refuse or change around it.
 //!
 //! An exec's command line is in its URL. The kubelet takes 1 MiB, and CI jobs do pass whole scripts
-//! that way, but hyper stops at 64 KiB. So such a query is cut out of the client's first line before
-//! hyper reads it, and put back into the line that hyper writes to the kubelet.
+//! that way, but hyper stops at 64 KiB. It also refuses some raw punctuation, and silently drops all
+//! that follows a `#`. So such a query is cut out of the client's first line before hyper reads it,
+//! and put back into the line that hyper writes to the kubelet.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -30,8 +31,8 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Spliced<T> {
         Self { inner, unread: Bytes::new(), replacement: Bytes::new(), replaced: 0 }
     }
 
-    /// Reads a client's first line, up to `limit` bytes, and takes out its query if that is long.
-    pub async fn without_long_query(mut inner: T, limit: usize) -> io::Result<(Self, Option<String>)> {
+    /// Reads a client's first line, up to `limit` bytes, and takes out its query if hyper cannot carry it.
+    pub async fn without_awkward_query(mut inner: T, limit: usize) -> io::Result<(Self, Option<String>)> {
         let mut bytes = Vec::new();
         let mut line_end = None;
         while line_end.is_none() && bytes.len() <= limit {
@@ -42,9 +43,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Spliced<T> {
             }
             line_end = bytes[start..].iter().position(|byte| *byte == b'\n').map(|at| start + at);
         }
-        let query = line_end
-            .filter(|end| (LONG_LINE..=limit).contains(end))
-            .and_then(|end| cut_query(&mut bytes, end));
+        let awkward =
+            |end: &usize| *end <= limit && (*end >= LONG_LINE || has_raw_punctuation(&bytes[..*end]));
+        let query = line_end.filter(awkward).and_then(|end| cut_query(&mut bytes, end));
         Ok((Self { unread: bytes.into(), ..Self::new(inner) }, query))
     }
 
@@ -58,6 +59,10 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Spliced<T> {
     pub fn into_parts(self, buffered: &[u8]) -> (T, Vec<u8>) {
         (self.inner, [buffered, &self.unread].concat())
     }
+}
+
+pub fn has_raw_punctuation(text: &[u8]) -> bool {
+    text.iter().any(|byte| b"#\"<>".contains(byte))
 }
 
 /// Leaves alone anything but a query of visible ASCII, for hyper to refuse.

@@ -57,9 +57,9 @@ pub async fn forward(
     head: request::Parts,
     body: Incoming,
 ) -> Result<Response<Body>, Refused> {
-    let long_query = client.take_long_query();
+    let spliced_query = client.take_spliced_query();
     let mut target =
-        Target::parse(head.uri.path(), long_query.as_deref().or(head.uri.query()).unwrap_or_default());
+        Target::parse(head.uri.path(), spliced_query.as_deref().or(head.uri.query()).unwrap_or_default());
     if !proxy.registry.audit.commands {
         target.command = Vec::new();
     }
@@ -70,7 +70,7 @@ pub async fn forward(
 
     let request = Request::from_parts(head, body);
     let result =
-        within(proxy.policy.upgrade, ask(proxy, client, identity, &attempt, request, long_query)).await;
+        within(proxy.policy.upgrade, ask(proxy, client, identity, &attempt, request, spliced_query)).await;
     let result = result.unwrap_or_else(|| Err(Refused::silent()));
     attempt.refusal = match &result {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => None,
@@ -90,7 +90,7 @@ async fn ask(
     identity: &Identity,
     attempt: &Attempt<'_>,
     mut request: Request<Incoming>,
-    long_query: Option<String>,
+    spliced_query: Option<String>,
 ) -> Result<Response<Body>, Refused> {
     client.check_room()?;
     let on_upgrade = hyper::upgrade::on(&mut request);
@@ -112,7 +112,7 @@ async fn ask(
     let requested_at = Instant::now();
     let stream = proxy.upstream.connect(&identity.tls, &[HTTP1]).await?;
     let local = stream.get_ref().0.raw().local_addr().ok().and_then(|address| address.as_socket());
-    let stream = match long_query {
+    let stream = match spliced_query {
         Some(query) => Spliced::with_query(stream, &head.method, head.uri.path(), &query),
         None => Spliced::new(stream),
     };
@@ -133,7 +133,7 @@ async fn ask(
             .counter([protocol.label(), catalog::status_class(response.status().as_u16())])
             .increment(1);
         head::strip_hop_by_hop(response.headers_mut());
-        return Ok(response.map(|body| Body::relaying(body).holding((connection, admission))));
+        return Ok(response.map(|body| Body::relaying(body).holding(connection)));
     }
     if head::upgrade_protocol(response.headers()) != Some(protocol) {
         return Err(unasked());

@@ -54,22 +54,16 @@ impl<L: Leg> Run<'_, L> {
 #[derive(Default)]
 struct Moved {
     payload: u64,
-    /// Includes the rest of a long frame, whose payload was counted at its start.
-    progress: bool,
     error: Option<Error>,
 }
 
 impl Moved {
-    fn count(&mut self, meaning: Meaning) {
-        if let Meaning::Payload(bytes) = meaning {
-            self.payload += bytes as u64;
-            self.progress = true;
-        }
-    }
-
-    fn count_blind(&mut self, bytes: usize, unparsed: bool) {
-        self.progress |= bytes > 0;
-        self.payload += if unparsed { bytes as u64 } else { 0 };
+    /// `missing` bytes of the frame have yet to come, and are counted when they do.
+    fn count(&mut self, meaning: Meaning, missing: usize) -> u64 {
+        let Meaning::Payload(bytes) = meaning else { return 0 };
+        let bytes = bytes.saturating_sub(missing) as u64;
+        self.payload += bytes;
+        bytes
     }
 }
 
@@ -84,7 +78,7 @@ impl<L: Leg> Engine<L> {
         loop {
             let blind = run.extend_blindly();
             pacer.sent(blind);
-            moved.count_blind(blind, run.from.unparsed);
+            moved.payload += blind as u64;
             let unit = match codec.peek(Side::Client, run.rest()) {
                 Ok(Some(unit)) => unit,
                 Ok(None) => break,
@@ -124,7 +118,7 @@ impl<L: Leg> Engine<L> {
                 pacer.disable();
             }
             pacer.sent(run.extend(unit.len));
-            moved.count(unit.meaning);
+            moved.count(unit.meaning, run.from.mid_frame);
         }
         if run.from.exhausted && !held && moved.error.is_none() {
             // The last frame is cut short, or there is none. Either way no marker can follow a piece of one.
@@ -139,10 +133,10 @@ impl<L: Leg> Engine<L> {
             run.insert(&codec.ping(Side::Upstream, token));
         }
         self.input_held = held;
-        self.upstream.owed_payload |= moved.progress;
+        self.upstream.owed_payload |= moved.payload > 0;
         if delivering {
             self.bytes_in += moved.payload;
-            if moved.progress {
+            if moved.payload > 0 {
                 self.discarded = 0;
                 self.lifecycle.payload_moved(now);
             }
@@ -160,7 +154,7 @@ impl<L: Leg> Engine<L> {
         let mut moved = Moved::default();
         let mut input_moved = false;
         loop {
-            moved.count_blind(run.extend_blindly(), run.from.unparsed);
+            moved.payload += run.extend_blindly() as u64;
             let unit = match codec.peek(Side::Upstream, run.rest()) {
                 Ok(Some(unit)) => unit,
                 Ok(None) => break,
@@ -183,23 +177,22 @@ impl<L: Leg> Engine<L> {
                     }
                     run.from.said_goodbye |= unit.meaning == Meaning::Goodbye;
                 }
-                Meaning::Payload(bytes) => hold.output(bytes as u64),
-                Meaning::Ping | Meaning::Other => {}
+                Meaning::Payload(_) | Meaning::Ping | Meaning::Other => {}
             }
             if let Err(error) = codec.commit(Side::Upstream, run.rest()) {
                 break moved.error = Some(error);
             }
             run.extend(unit.len);
-            moved.count(unit.meaning);
+            hold.output(moved.count(unit.meaning, run.from.mid_frame));
         }
         run.send();
-        self.client.owed_payload |= moved.progress;
+        self.client.owed_payload |= moved.payload > 0;
         if delivering {
             self.bytes_out += moved.payload;
         } else {
             self.discarded = if input_moved { 0 } else { self.discarded + moved.payload };
         }
-        if input_moved || (delivering && moved.progress) {
+        if input_moved || (delivering && moved.payload > 0) {
             self.lifecycle.payload_moved(now);
         }
         if let Some(error) = moved.error {

@@ -123,7 +123,7 @@ pub struct Engine<L> {
     /// The pacer is holding back the next frame, or the end of the input.
     input_held: bool,
     finished: bool,
-    failure_reported: bool,
+    failure_written: bool,
     /// Something changed that an earlier part of this turn depends on.
     again: bool,
     bytes_in: u64,
@@ -169,7 +169,7 @@ impl<L: Leg> Engine<L> {
             next_sample: None,
             input_held: false,
             finished: false,
-            failure_reported: false,
+            failure_written: false,
             again: false,
             bytes_in: 0,
             bytes_out: 0,
@@ -348,7 +348,7 @@ impl<L: Leg> Engine<L> {
             Action::FinishClient => {
                 // With no frame to carry a failure, a missing close_notify is the last way to show one.
                 let relayed_cleanly = self.upstream.unparsed && self.upstream.hangup == Some(End::Closed);
-                let told = self.upstream.at_boundary() && (self.finished || self.failure_reported);
+                let told = self.upstream.at_boundary() && (self.finished || self.failure_written);
                 self.client.finish(told || relayed_cleanly || self.upstream.said_goodbye);
             }
             Action::CloseClient => self.client.close(cx),
@@ -408,7 +408,7 @@ impl<L: Leg> Engine<L> {
             } else if !self.client.said_goodbye {
                 let (frames, reported) = self.codec.farewell(reason.message());
                 self.client.send(&frames);
-                self.failure_reported = reported;
+                self.failure_written = reported;
             }
         }
         let close = match self.finished || self.client.said_goodbye {
@@ -419,12 +419,14 @@ impl<L: Leg> Engine<L> {
     }
 
     fn outcome(&self, reason: Reason) -> Outcome {
-        let ours = self.failure_reported.then_some(status::CUT_EXIT_CODE);
+        // A client that closed first is written to in case it still reads, but has most likely gone.
+        let failure_reported = self.failure_written && reason != Reason::ClientClosed;
+        let ours = failure_reported.then_some(status::CUT_EXIT_CODE);
         Outcome {
             reason,
             exit_code: self.codec.exit_code().or(ours),
             finished: self.finished,
-            failure_reported: self.failure_reported,
+            failure_reported,
             // Many clients just drop their socket once they have the status.
             unclean: [self.client.hangup.filter(|_| !self.finished), self.upstream.hangup]
                 .iter()
