@@ -53,7 +53,6 @@ async fn when_a_shells_client_is_killed_the_line_says_that_the_shell_may_live_on
 
 /// The command never exited, and the client never heard that it had.
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_client_that_has_gone_is_not_recorded_as_told_of_a_failure() {
     let rig = Rig::start(&[]).await;
     for wire in Wire::USUAL {

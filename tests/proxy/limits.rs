@@ -35,7 +35,6 @@ async fn sessions_are_capped_in_all_and_per_pod_while_plain_requests_go_on() {
 }
 
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_request_that_never_reaches_the_kubelet_takes_no_sessions_place() {
     let rig = Rig::start(&["--max-sessions=1", "--upgrade-timeout=0"]).await;
     let _unfinished =

@@ -179,7 +179,6 @@ async fn an_oversized_control_frame_fails_the_command_with_the_reason() {
 }
 
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_frame_that_claims_to_be_endless_is_counted_only_as_far_as_it_came() {
     let rig = Rig::start(&[]).await;
     for (wire, head) in [

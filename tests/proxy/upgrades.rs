@@ -213,7 +213,6 @@ async fn a_command_line_of_200_kb_passes() {
 
 /// Go takes these as they are, and hand-written clients send them so.
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_command_with_unescaped_punctuation_passes() {
     let rig = Rig::start(&[]).await;
     let mut changed = Vec::new();
