@@ -4,21 +4,16 @@ import json
 
 import pytest
 
-from support import Lab, concurrently, eventually
+from support import concurrently, eventually
 from support.hangup import BINARY
-from support.node import Node, of_kind, outcomes, pod
+from support.node import of_kind, outcomes, own_node, pod
 
 NETWORK = "--checks=network"
 
 
 @pytest.fixture(scope="module")
 def node():
-    lab = Lab()
-    try:
-        lab.up()
-        yield Node(lab)
-    finally:
-        lab.down()
+    yield from own_node()
 
 
 def configure(node, name="lab", **ipam):

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support import Lab, concurrently, eventually
-from support.node import Node, outcomes, pod, pod_with_volumes
+from support import concurrently, eventually
+from support.node import outcomes, own_node, pod, pod_with_volumes
 
 PODS = "--checks=pods"
 SECRET = "volumes/kubernetes.io~secret/s"
@@ -19,12 +19,7 @@ SECRET = "volumes/kubernetes.io~secret/s"
 def node(tmp_path_factory):
     manifests = tmp_path_factory.mktemp("static")
     (manifests / "static.json").write_text(json.dumps(pod("static")))
-    lab = Lab(LAB_KUBELET_CONFIG=f"staticPodPath: {manifests}")
-    try:
-        lab.up()
-        yield Node(lab)
-    finally:
-        lab.down()
+    yield from own_node(LAB_KUBELET_CONFIG=f"staticPodPath: {manifests}")
 
 
 def test_a_healthy_node_has_no_findings(node):
@@ -58,8 +53,9 @@ def test_another_nodes_pod_list_is_no_proof(node):
     assert report["findings"] == [] and "not this machine" in report["unknown"][0]["reason"]
 
 
-def test_reclaiming_while_pods_start_and_stop_harms_none(node, scale, report):
-    total, wave = scale(4, 50), scale(2, 10)
+@pytest.mark.full
+def test_reclaiming_while_pods_start_and_stop_harms_none(node, report):
+    total, wave = 50, 10
     done = threading.Event()
 
     def reclaim_in_a_loop():

@@ -7,59 +7,53 @@ from pathlib import Path
 
 import pytest
 
-from support import Lab, LeakMeter, eventually
-from support.node import Node, outcomes, pod
+from support import LeakMeter, eventually
+from support.node import outcomes, own_node, pod
 
 SOCKETS = "--checks=sockets"
 BACKSTOP = "hangup_node_backstop_total"
 
 
 @pytest.fixture(scope="module")
-def own_lab():
-    lab = Lab()
-    try:
-        lab.up()
-        yield lab
-    finally:
-        lab.down()
+def bare_node():
+    yield from own_node()
 
 
 @pytest.fixture
-def node(own_lab):
+def node(bare_node):
     """Deleting the pod `deaf` ends whatever a test has stranded in it."""
-    own_lab.redirect(None)
-    node = Node(own_lab)
-    node.start(pod("deaf"))
-    yield node
-    own_lab.end_children()
-    own_lab.kubectl("delete", "pod", "deaf")
+    bare_node.lab.redirect(None)
+    bare_node.start(pod("deaf"))
+    yield bare_node
+    bare_node.lab.end_children()
+    bare_node.lab.kubectl("delete", "pod", "deaf")
 
 
-def wait_until_blocked(node, count):
+def wait_until_blocked(clients):
+    """Until each has sent more than the runtime's and the kubelet's buffers hold, and has stopped."""
+
+    def bytes_read():
+        return [int(Path(f"/proc/{client.pid}/io").read_text().split()[1]) for client in clients]
+
     def blocked():
-        sockets = node.lab.node("ss", "-Htnpo").stdout.splitlines()
-        return sum('"kubelet"' in line and "persist" in line for line in sockets)
+        before = bytes_read()
+        time.sleep(0.5)
+        return min(before) > 10 << 20 and sum(bytes_read()) - sum(before) < 10_000
 
-    eventually(blocked, lambda now: now == count, what=f"{count} blocked kubelet sockets")
+    eventually(blocked, what="the clients to block")
 
 
-def strand(node, count, blocked_before=0, script="exec sleep 2000"):
-    """Kills clients whose input nobody reads, once it has filled every buffer."""
+def flood(node, count, script="exec sleep 2000"):
+    """Starts clients whose input nobody reads. Killing them strands the kubelet."""
     with open("/dev/zero", "rb") as zeros:
         command = ["exec", "-i", "deaf", "--", "sh", "-c", script]
         protocols = [("spdy", "websocket")[number % 2] for number in range(count)]
         clients = [node.lab.start_kubectl(*command, protocol=one, stdin=zeros) for one in protocols]
-    wait_until_blocked(node, blocked_before + count)
+    wait_until_blocked(clients)
+    return clients
 
-    def bytes_read():
-        return sum(int(Path(f"/proc/{client.pid}/io").read_text().split()[1]) for client in clients)
 
-    def stands_still():
-        before = bytes_read()
-        time.sleep(0.5)
-        return bytes_read() - before < 10_000
-
-    eventually(stands_still, what="the clients to block")
+def kill(clients):
     for client in clients:
         client.kill()
 
@@ -69,6 +63,8 @@ class Upload:
 
     def __init__(self, node, tmp_path):
         self.node = node
+        # Sessions that fell silent within two seconds of each other cannot be told apart.
+        time.sleep(2)
         data = random.Random(1).randbytes(40 << 20)
         self.digest = hashlib.md5(data).hexdigest()
         (tmp_path / "upload").write_bytes(data)
@@ -76,9 +72,7 @@ class Upload:
         with open(tmp_path / "upload", "rb") as source:
             command = ["exec", "-i", "deaf", "--", "sh", "-c", script]
             self.client = node.lab.start_kubectl(*command, protocol="spdy", stdin=source)
-        wait_until_blocked(node, 1)
-        # Sessions that fell silent within two seconds of each other cannot be told apart.
-        time.sleep(2.5)
+        wait_until_blocked([self.client])
 
     def finish(self):
         self.node.lab.kubectl("exec", "deaf", "--", "touch", "/tmp/go")
@@ -89,7 +83,7 @@ class Upload:
 def test_ten_sockets_stranded_without_hangup_are_freed(node):
     meter = LeakMeter(node.lab)
     kubelet = node.lab.pid("kubelet")
-    strand(node, 10)
+    kill(flood(node, 10))
     assert meter.count() == 20
 
     # The apiserver keeps its end open, just as it would for a live client.
@@ -108,10 +102,9 @@ def test_ten_sockets_stranded_without_hangup_are_freed(node):
 def test_reclaim_frees_sockets_whose_client_was_reset_and_spares_a_live_one(node, tmp_path):
     count = 10
     meter = LeakMeter(node.lab)
+    kill(flood(node, count))
+    node.lab.drop_connections()
     upload = Upload(node, tmp_path)
-    live = node.lab.control("ss", "-Htn", "dport", "= 10250").stdout.split()[3].rpartition(":")[2]
-    strand(node, count, blocked_before=1)
-    node.lab.control("ss", "-K", f"dport = 10250 and sport != {live}")
     assert meter.count() == 2 + 2 * count
 
     node.find("stranded_socket", SOCKETS, count=count)
@@ -128,8 +121,10 @@ def test_serve_frees_the_kubelet_without_pacing_and_spares_a_live_session(
     flags = ["--pacing=off", "--dead-peer-timeout=2s", "--blind-stall-timeout=3s", f"--backstop={backstop}"]
     hangup = serve(node.lab, *flags)
     meter = LeakMeter(node.lab)
+    # Begun within their lifetime, the live session has a socket that fits the dead ones too.
+    clients = flood(node, count)
     upload = Upload(node, tmp_path)
-    strand(node, count, blocked_before=1)
+    kill(clients)
 
     outcome, left = ("destroyed", 0) if backstop == "on" else ("observed", count)
     eventually(
@@ -144,11 +139,8 @@ def test_serve_leaves_input_that_the_runtime_is_still_taking(node, serve):
     """The session ends, and the kubelet stays blocked for several times the grace period."""
     hangup = serve(node.lab, "--pacing=off", "--dead-peer-timeout=2s", "--blind-stall-timeout=4s")
     meter = LeakMeter(node.lab)
-    strand(
-        node,
-        1,
-        script="for i in $(seq 25); do dd bs=32k count=2 of=/dev/null; sleep 1; done 2>&-; cat >/dev/null",
-    )
+    script = "for i in $(seq 25); do dd bs=32k count=2 of=/dev/null; sleep 1; done 2>&-; cat >/dev/null"
+    kill(flood(node, 1, script))
 
     eventually(
         hangup.metrics, lambda now: now("hangup_node_backstop_sessions") == 1, what="the session's end"

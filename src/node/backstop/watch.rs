@@ -109,7 +109,7 @@ impl Watch {
         };
         let mut legs = table.legs();
         legs.retain(|leg| may_be_kubelets(leg, listener, holders));
-        let clients = table.clients(kubelet.port(), &legs);
+        let clients = table.clients(kubelet.port(), &legs, |inode| holders.kubelet_may_hold(inode));
         legs.retain(Leg::is_stuck);
         legs.sort_by_key(|leg| leg.near.last_received);
 
@@ -157,6 +157,12 @@ impl Watch {
             verdict.is_none()
         });
         steps
+    }
+}
+
+impl Holders {
+    fn kubelet_may_hold(&self, inode: u32) -> bool {
+        self.kubelet.as_ref().map_or(!self.ours.contains(&inode), |inodes| inodes.contains(&inode))
     }
 }
 

@@ -67,6 +67,7 @@ pub struct Unreadable {
 
 impl Store {
     pub fn read(cni_dir: &Path) -> anyhow::Result<Self> {
+        ensure!(cni_dir.is_dir(), "{} is not a directory (--cni-dir)", cni_dir.display());
         let mut store = Self::default();
         for dir in files::subdirs(&cni_dir.join("networks"))? {
             let network = files::name(&dir);

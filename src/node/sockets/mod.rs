@@ -34,7 +34,7 @@ pub fn survey(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<Finding>
     legs.retain(|leg| runtime_holds.contains(&leg.listener.inode));
     let streams = legs.len();
     legs.retain(|leg| kubelet_holds.contains(&leg.near.inode));
-    let clients = table.clients(port, &legs);
+    let clients = table.clients(port, &legs, |inode| kubelet_holds.contains(&inode));
     let now = Instant::now();
     let stuck = legs.iter().filter(|leg| leg.is_stuck());
     let mut findings: Vec<_> = stuck.map(|leg| judge(leg, &clients, config.stall_timeout, now)).collect();
@@ -90,7 +90,7 @@ mod tests {
         let table = scene.table();
         let legs = table.legs();
         let (timeout, now) = (stall_timeout.map(Duration::from_secs), scene.start + Duration::from_secs(600));
-        let finding = judge(&legs[0], &table.clients(KUBELET_PORT, &legs), timeout, now);
+        let finding = judge(&legs[0], &table.clients(KUBELET_PORT, &legs, |_| true), timeout, now);
         (finding.kind, finding.remedy.plan().is_ok())
     }
 

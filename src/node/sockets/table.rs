@@ -70,18 +70,26 @@ impl Table {
         legs.collect()
     }
 
-    /// `legs` must hold all of the kubelet's legs, stuck or not.
-    pub fn clients(&self, kubelet_port: u16, legs: &[Leg<'_>]) -> Clients<'_> {
+    /// `legs` must hold all of the kubelet's legs, stuck or not. `may_hold` tells the kubelet's inodes
+    /// from those of a redirecting hangup, whose clients' sockets have the kubelet's port too.
+    pub fn clients(
+        &self,
+        kubelet_port: u16,
+        legs: &[Leg<'_>],
+        may_hold: impl Fn(u32) -> bool,
+    ) -> Clients<'_> {
         let mut legs = legs.to_vec();
         legs.sort_by_key(|leg| leg.near.last_received);
         let inbound = (self.sockets.iter())
             .filter(|socket| socket.local.port() == kubelet_port && socket.state != State::Listening);
-        let clients = inbound.filter(|socket| self.is_connected(socket)).map(|socket| {
-            let first = legs.partition_point(|leg| leg.near.last_received + TOGETHER < socket.last_sent);
-            let mut together =
-                legs[first..].iter().take_while(|leg| leg.near.last_received <= socket.last_sent + TOGETHER);
-            Client { socket, paired: together.any(|leg| carried_enough(socket, leg.near)) }
-        });
+        let clients =
+            inbound.filter(|socket| may_hold(socket.inode) && self.is_connected(socket)).map(|socket| {
+                let first = legs.partition_point(|leg| leg.near.last_received + TOGETHER < socket.last_sent);
+                let mut together = legs[first..]
+                    .iter()
+                    .take_while(|leg| leg.near.last_received <= socket.last_sent + TOGETHER);
+                Client { socket, paired: together.any(|leg| carried_enough(socket, leg.near)) }
+            });
         Clients(clients.collect())
     }
 
@@ -154,7 +162,7 @@ mod tests {
         let table = scene.table();
         let legs: Vec<_> =
             table.legs().into_iter().filter(|leg| leg.near.remote.port() != KUBELET_PORT).collect();
-        let clients = table.clients(KUBELET_PORT, &legs);
+        let clients = table.clients(KUBELET_PORT, &legs, |_| true);
         let ownerless =
             legs.iter().filter(|leg| leg.is_stuck() && clients.possible_owners(leg).next().is_none());
         ownerless.map(|leg| leg.near.handle.cookie() as u16).collect()

@@ -1,7 +1,7 @@
 """`hangup node` on a lab's node, and the pods that its tests need."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .hangup import BINARY
@@ -89,6 +89,16 @@ class Node:
     def mounts(self, containing: str) -> list[str]:
         table = self.lab.path("node", "/proc/1/mountinfo").read_text()
         return [point for line in table.splitlines() if containing in (point := line.split()[4])]
+
+
+def own_node(**settings: str) -> Iterator[Node]:
+    """For a fixture. An audit sees the whole node, so these tests cannot share one with others."""
+    lab = Lab(**settings)
+    try:
+        lab.up()
+        yield Node(lab)
+    finally:
+        lab.down()
 
 
 def of_kind(report: Json, kind: str) -> list[Json]:

@@ -118,6 +118,15 @@ fn one_table_that_misses_a_live_client_is_not_enough() {
 }
 
 #[test]
+fn our_own_end_of_a_redirected_client_owns_nothing() {
+    let mut run = Run::new(&[0, 0]);
+    run.end(1);
+    run.scene.sessions[1].near.unsent = 0;
+    run.holders.ours = [run.scene.sessions[1].client.as_ref().unwrap().inode].into();
+    assert_eq!(run.pass(2 * GRACE), [destroy(1)]);
+}
+
+#[test]
 fn frees_every_socket_of_a_batch() {
     let mut run = Run::new(&[0, 5, 9]);
     for number in [3, 1, 2] {
