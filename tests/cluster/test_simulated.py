@@ -40,7 +40,9 @@ class Chain:
             f"--upstream={self.kubelet.address}",
         ]
         with open(folder / "log", "a") as log:
-            self.start(hangup_bin, "serve", *addresses, *files, *flags, stdout=log, stderr=log)
+            self.start(
+                hangup_bin, "serve", "--backstop=off", *addresses, *files, *flags, stdout=log, stderr=log
+            )
         self.apiserver = Apiserver(self.line(message="listening")["address"])
         stack.callback(self.apiserver.stop)
 

@@ -78,7 +78,8 @@ async fn no_token_or_argument_reaches_any_log_or_metric() {
     assert_eq!(client.response().await.status(), 502);
     let session = rig.open(ask.clone()).await;
     assert_eq!(rig.refusal(&ask).await.0, 503);
-    assert_eq!(rig.refusal(&Ask { headers: format!("Authorization : {SECRET}\r\n"), ..ask }).await.0, 400);
+    let malformed = Ask { headers: format!("Authorization : {SECRET}\r\n"), ..ask };
+    assert_eq!(rig.ask(&malformed).await.response().await.status(), 400);
     session.client.connection.write([b"\xf3", SECRET.as_bytes()].concat()).await;
     rig.hangup.logged("relaying a stream unread").await;
     let seen = [rig.hangup.get("/metrics").await.1, rig.operate(&["sessions", "-o", "json"]).await].concat();

@@ -260,3 +260,24 @@ async fn a_deadline_that_passes_while_the_status_is_held_does_not_lose_it() {
     };
     join!(command, session.client.assert_exited(7));
 }
+
+#[tokio::test]
+async fn a_host_that_dies_while_bytes_wait_is_found_too() {
+    let rig = Rig::start(&["--dead-peer-timeout=1s", "--blind-stall-timeout=1s"]).await;
+    join_all([Stdout, Stdin].map(async |stream| {
+        let Session { client, kubelet, pod, .. } = rig.exec(Wire::SPDY).await;
+        let dies = async {
+            if stream == Stdin {
+                kubelet.read_until("a marker", || kubelet.pings() > 0).await;
+            }
+            rig.hangup.rests().await;
+            client.connection.go_dark();
+            kubelet.echoes.set(false);
+            kubelet.follow().await;
+            rig.closed(&pod).await
+        };
+        let line = during(if stream == Stdin { &client } else { &kubelet }.flood(stream), dies).await;
+        assert!(["dead_peer", "blind_stall_timeout"].contains(&line["reason"].as_str().unwrap()), "{line}");
+    }))
+    .await;
+}

@@ -90,3 +90,14 @@ async fn a_status_that_is_held_for_a_slow_reader_is_sent_before_the_exit() {
     rig.hangup.terminate();
     client.assert_exited(7).await;
 }
+
+/// Log rotation and closing terminals send it, and a process that died of it would fail every session in silence.
+#[tokio::test]
+#[ignore = "fails"]
+async fn sighup_is_not_a_crash() {
+    let rig = Rig::start(&[]).await;
+    let session = rig.exec(Wire::SPDY).await;
+    rig.hangup.signal(rustix::process::Signal::HUP);
+    session.assert_alive().await;
+    session.finish(3).await;
+}

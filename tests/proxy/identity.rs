@@ -111,3 +111,21 @@ async fn a_caller_that_may_only_read_metrics_is_refused_an_exec_on_the_record() 
         .finish(0)
         .await;
 }
+
+/// A search for a path through authorities that all have one name tries every order of them.
+#[tokio::test]
+#[ignore = "fails"]
+async fn a_tangled_chain_does_not_keep_the_proxy_busy() {
+    let rig = Rig::start(&[]).await;
+    let authorities = [(); 10].map(|()| Authority::new("tangle"));
+    let leaf = authorities[0].client("stranger");
+    let chain = std::iter::once(&leaf).chain(authorities.iter().map(|authority| &authority.own));
+    let config = rig.pki.client_builder(rustls::DEFAULT_VERSIONS);
+    let config = config.with_client_auth_cert(chain.map(|link| link.der.clone()).collect(), leaf.key());
+    let before = rig.hangup.cpu_ticks();
+    let client = Client::connect(rig.address, config.unwrap(), Version::Http2).await;
+    for _ in 0..10 {
+        assert_eq!(rig.caller_seen(&client).await, "untrusted");
+        assert!(rig.hangup.cpu_ticks() < before + 100, "over a second of CPU time");
+    }
+}

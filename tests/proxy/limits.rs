@@ -101,7 +101,7 @@ async fn a_head_past_the_limit_gets_431_and_one_below_it_passes() {
         assert_eq!(call.answer().await.0, 431, "{version:?}");
     }
     let ask = Ask { query: format!("command={}", "x".repeat(2_000_000)), ..Ask::exec(Wire::SPDY) };
-    assert!([414, 431].contains(&rig.refusal(&ask).await.0));
+    assert!([414, 431].contains(&rig.ask(&ask).await.response().await.status()));
 }
 
 #[tokio::test]
@@ -216,4 +216,17 @@ async fn fds_and_tasks_are_back_at_their_start_after_thousands_of_sessions() {
     }
     assert_eq!(rig.hangup.metric("hangup_sessions_opened_total").await, SESSIONS as f64);
     assert_eq!(rig.hangup.metric("hangup_session_duration_seconds_count").await, SESSIONS as f64);
+}
+
+#[tokio::test]
+async fn only_so_many_strangers_may_send_a_large_head_and_a_known_caller_always_may() {
+    let rig = Rig::start(&["--handshake-timeout=0", "--max-header-bytes=200000"]).await;
+    let strangers = join_all((0..64).map(|_| rig.connect(None))).await;
+    rig.hangup.rests().await;
+    let ask = Ask { query: format!("command={}", "x".repeat(100_000)), ..Ask::exec(Wire::V5) };
+    assert_eq!(rig.ask(&ask).await.response().await.status(), 431);
+    rig.open(Ask { caller: Some(rig.pki.cluster.client("apiserver")), ..ask.clone() }).await.finish(0).await;
+    drop(strangers);
+    rig.hangup.metric_reaches("hangup_connections", 0).await;
+    rig.open(ask).await.finish(0).await;
 }

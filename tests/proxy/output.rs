@@ -33,6 +33,22 @@ async fn a_slow_reader_that_pings_gets_every_byte_then_the_status_then_the_close
 }
 
 #[tokio::test]
+async fn a_forwarded_port_delivers_everything_to_a_slow_reader_in_every_form() {
+    let rig = Rig::start(&[]).await;
+    let output = pattern(2 * MIB);
+    join_all(Wire::PORT_FORWARD.map(async |wire| {
+        let Session { client, kubelet, .. } = rig.open(Ask::port_forward(wire).via(Via::Relay)).await;
+        let server = async {
+            kubelet.send(Stdout, &output).await;
+            kubelet.leave(End::CloseNotify).await;
+        };
+        join!(server, client.pinging(client.read_slowly(5)));
+        assert_same(&client.bytes(Stdout), &output);
+    }))
+    .await;
+}
+
+#[tokio::test]
 async fn without_hangup_the_same_download_is_cut_short() {
     let pki = Pki::new();
     let (kubelet, ask) = (Kubelet::start(&pki, Version::Http1), Ask::exec(Wire::SPDY));

@@ -269,7 +269,7 @@ async fn an_unreachable_kubelet_gives_502_and_a_silent_one_504() {
             let answer =
                 client.call("GET", "/pods", if upgrade { &headers } else { &[] }).await.answer().await;
             assert!(
-                answer.0 == status && answer.1.starts_with("hangup: ") && answer.1.contains(why),
+                answer.0 == status && answer.1.contains("hangup: ") && answer.1.contains(why),
                 "{answer:?}"
             );
             assert_waited(began, if status == 504 { 500 } else { 0 });
@@ -280,4 +280,50 @@ async fn an_unreachable_kubelet_gives_502_and_a_silent_one_504() {
         }
     }))
     .await;
+}
+
+/// The kubelet flushes each line, so a log is many small frames between those of other responses.
+#[tokio::test]
+#[ignore = "fails"]
+async fn an_unread_log_of_short_lines_costs_little_and_harms_no_other() {
+    const LINES: usize = 4000;
+    let rig = Rig::start(&[]).await;
+    let client = rig.client(Version::Http2, None).await;
+    let mut streams = Vec::new();
+    for _ in 0..2 {
+        let call = client.get(LOGS).await;
+        streams.push((rig.kubelet.request().await.stream().await, call.response().await.1));
+    }
+    let [(unread_log, unread), (busy_log, busy)] = &mut streams[..] else { unreachable!() };
+    let (line, bulk) = ([b'x'; 40], pattern(8 * KIB));
+    unread_log.send(&pattern(80 * KIB)).await;
+    rig.hangup.rests().await;
+    let memory = rig.hangup.memory();
+    for at in 0..LINES {
+        unread_log.send(&line).await;
+        busy_log.send(&bulk).await;
+        let mut left = bulk.len();
+        while left > 0 {
+            left -= busy.chunk().await.unwrap_or_else(|_| panic!("aborted after {at} lines")).len();
+        }
+    }
+    assert!(rig.hangup.memory() < memory + 4 * MIB, "from {memory} to {}", rig.hangup.memory());
+    unread_log.send(b"").await;
+    assert_eq!(unread.rest().await.unwrap().len(), 80 * KIB + LINES * line.len());
+}
+
+#[tokio::test]
+async fn a_burst_of_short_lines_to_a_paused_reader_arrives_whole() {
+    let rig = Rig::start(&[]).await;
+    let client = rig.client(Version::Http2, None).await;
+    let call = client.get(LOGS).await;
+    let mut log = rig.kubelet.request().await.stream().await;
+    let (_, mut body) = call.response().await;
+    log.send(&pattern(80 * KIB)).await;
+    for _ in 0..10_000 {
+        log.send(b"a short line\n").await;
+    }
+    log.send(b"").await;
+    rig.hangup.rests().await;
+    assert_eq!(body.rest().await.map(|body| body.len()), Ok(80 * KIB + 130_000));
 }

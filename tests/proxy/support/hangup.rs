@@ -28,7 +28,7 @@ impl Hangup {
         let mut command = Command::new(env!("CARGO_BIN_EXE_hangup"));
         command.env_clear().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env("HANGUP_LISTEN", "127.0.0.1:0").env("HANGUP_METRICS_LISTEN", "127.0.0.1:0");
-        command.env("HANGUP_ADMIN_SOCKET", pki.path("admin.sock"));
+        command.env("HANGUP_ADMIN_SOCKET", pki.path("admin.sock")).env("HANGUP_BACKSTOP", "off");
         for flag in
             FILE_FLAGS.into_iter().filter(|flag| pki.path(flag).is_symlink() || pki.path(flag).exists())
         {
@@ -132,23 +132,29 @@ impl Hangup {
         line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
     }
 
+    /// Hundredths of a second.
+    pub fn cpu_ticks(&self) -> u64 {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).unwrap();
+        let times = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(2);
+        times.map(|ticks| ticks.parse::<u64>().unwrap()).sum()
+    }
+
     /// Waits for half a second in which the process does next to nothing, which a busy loop never allows.
     pub async fn rests(&self) {
-        let cpu_ticks = || {
-            let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.pid)).unwrap();
-            let times = stat.rsplit(") ").next().unwrap().split(' ').skip(11).take(2);
-            times.map(|ticks| ticks.parse::<u64>().unwrap()).sum::<u64>()
-        };
         eventually("hangup to stop spinning", async || {
-            let before = cpu_ticks();
+            let before = self.cpu_ticks();
             tokio::time::sleep(Duration::from_millis(500)).await;
-            (cpu_ticks() - before <= 2).then_some(())
+            (self.cpu_ticks() - before <= 2).then_some(())
         })
         .await;
     }
 
     pub fn terminate(&self) {
-        kill_process(self.pid, Signal::TERM).unwrap();
+        self.signal(Signal::TERM);
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid, signal).unwrap();
     }
 
     pub fn running(&self) -> bool {

@@ -103,10 +103,13 @@ impl Rig {
         connection
     }
 
-    /// The status and body of an upgrade that hangup answers by itself.
+    /// The code and message of an upgrade that hangup answers by itself. kubectl shows only a Status.
     pub async fn refusal(&self, ask: &Ask) -> (u16, String) {
         let connection = self.ask(ask).await;
-        (connection.response().await.status(), text(&connection.read_to_end().await.0))
+        let code = connection.response().await.status();
+        let status: Value = serde_json::from_slice(&connection.read_to_end().await.0).unwrap();
+        super::assert_fields(&status, super::json!({"kind": "Status", "status": "Failure", "code": code}));
+        (code, status["message"].as_str().unwrap().into())
     }
 
     /// Goes as far as the 101.
