@@ -10,7 +10,9 @@ mod model;
 mod net;
 mod node;
 mod proxy;
+mod redirect;
 mod session;
+mod setup;
 mod telemetry;
 mod wire;
 

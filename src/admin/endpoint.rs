@@ -36,8 +36,8 @@ pub struct Status {
     /// Set once the certificates are there.
     pub proxy: OnceLock<Arc<Proxy>>,
     pub draining: CancellationToken,
-    /// Absent without `--redirect`.
-    redirect_active: watch::Sender<Option<bool>>,
+    /// Why the redirect is off, if it is. Absent without `--redirect`.
+    redirect: watch::Sender<Option<Result<(), String>>>,
     /// How many newer processes answer on our metrics port.
     successors: watch::Sender<usize>,
     last_check: Mutex<Option<(Instant, Result<(), String>)>>,
@@ -54,12 +54,16 @@ impl Drop for Yielding<'_> {
 
 impl Status {
     pub fn new(exporter: Exporter, data_plane: Handle) -> Arc<Self> {
-        let (proxy, draining, redirect_active, successors, last_check) = Default::default();
-        Arc::new(Self { exporter, data_plane, proxy, draining, redirect_active, successors, last_check })
+        let (proxy, draining, redirect, successors, last_check) = Default::default();
+        Arc::new(Self { exporter, data_plane, proxy, draining, redirect, successors, last_check })
     }
 
     pub fn redirect_active(&self) -> Option<bool> {
-        *self.redirect_active.borrow()
+        self.redirect.borrow().as_ref().map(Result::is_ok)
+    }
+
+    pub fn set_redirect(&self, state: Result<(), String>) {
+        self.redirect.send_replace(Some(state));
     }
 
     pub(super) fn yield_endpoint(&self) -> Yielding<'_> {
@@ -73,8 +77,14 @@ impl Status {
         heartbeat.ok().and_then(Result::ok).ok_or_else(|| "the proxy's threads do not answer".into())
     }
 
-    /// Whether traffic sent to this process would work.
+    /// Whether the node is protected, so that a predecessor may go.
     pub async fn ready(&self) -> Result<(), String> {
+        self.works().await?;
+        self.redirect.borrow().clone().unwrap_or(Ok(()))
+    }
+
+    /// Whether traffic sent to this process would work.
+    pub async fn works(&self) -> Result<(), String> {
         if self.draining.is_cancelled() {
             return Err("draining".into());
         }
@@ -93,6 +103,9 @@ impl Status {
         if let Some(proxy) = self.proxy.get() {
             proxy.publish();
         }
+        catalog::REDIRECT_ENABLED.gauge([]).set(u8::from(self.redirect_active().is_some()));
+        catalog::REDIRECT_ACTIVE.gauge([]).set(u8::from(self.redirect_active() == Some(true)));
+        catalog::DRAINING.gauge([]).set(u8::from(self.draining.is_cancelled()));
         catalog::TASKS.gauge([]).set(self.data_plane.metrics().num_alive_tasks() as f64);
         self.exporter.render()
     }

@@ -1,13 +1,18 @@
 //! Flags and printing, one file a subcommand.
 
+mod certificates;
+mod completions;
 mod demo;
+mod doctor;
 mod kill;
 mod load;
 mod node;
 mod serve;
 mod sessions;
+mod setup;
 
 use std::io::{self, Write};
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
@@ -29,6 +34,10 @@ struct Cli {
 enum Command {
     /// Show the leak and its cure on loopback: no root, no cluster, no files
     Demo(demo::Args),
+    /// Give this node a CA of its own, and show the change that makes the kubelet trust it
+    Setup(setup::Args),
+    /// Say what is wrong with this node, and how to fix it
+    Doctor(Box<doctor::Args>),
     /// Run the proxy in front of a kubelet
     Serve(Box<serve::Args>),
     /// List the exec, attach and port-forward sessions on this node
@@ -39,6 +48,8 @@ enum Command {
     Load(Box<load::Args>),
     /// Find and reclaim a node's other leaks
     Node(Box<node::Args>),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
 }
 
 #[derive(clap::Args)]
@@ -68,11 +79,14 @@ pub fn run() -> ExitCode {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let outcome = match cli.command {
         Command::Demo(args) => demo::run(args),
+        Command::Setup(args) => setup::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Serve(args) => serve::run(*args),
         Command::Sessions(args) => sessions::run(&args),
         Command::Kill(args) => kill::run(&args),
         Command::Load(args) => load::run(*args),
         Command::Node(args) => node::run(*args),
+        Command::Completions(args) => completions::run(&args),
     };
     outcome.unwrap_or_else(|error| {
         complain(&error);
@@ -102,6 +116,22 @@ fn exit_for(error: &clap::Error) -> ! {
     let line = message.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
     eprintln!("hangup: {}", text::escaped(line.trim_end()));
     std::process::exit(2)
+}
+
+/// Takes a host name, and Go's `:port` for every address. Of a name's addresses, IPv4 comes first.
+fn address(text: &str) -> Result<SocketAddr, String> {
+    let text = if text.starts_with(':') && text.matches(':').count() == 1 {
+        format!("0.0.0.0{text}")
+    } else if text.matches(':').count() == 1 {
+        // As in Go, so that a manifest can write `[$(HOST_IP)]:10250` for either family.
+        text.replace(['[', ']'], "")
+    } else {
+        text.into()
+    };
+    let addresses = text
+        .to_socket_addrs()
+        .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:10250 or [::1]:10250"))?;
+    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
 }
 
 /// A mistake in the command line that clap cannot see.

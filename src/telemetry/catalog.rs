@@ -74,6 +74,13 @@ catalog! {
     LINES_DROPPED: 1 = new_counter("hangup_log_lines_dropped_total", [("log", &["log", "audit"])],
         "Lines lost because their destination was blocked or failing.");
 
+    REDIRECT_ENABLED: 0 = new_gauge("hangup_redirect_enabled", [], "1 with --redirect.");
+    REDIRECT_ACTIVE: 0 = new_gauge("hangup_redirect_active", [],
+        "1 while --redirect steers the kubelet's new connections to this process.");
+    DRAINING: 0 = new_gauge("hangup_draining", [], "1 once the process has been told to stop.");
+    BUNDLE_STALE: 0 = new_gauge("hangup_client_ca_bundle_stale", [],
+        "1 while the kubelet's client CA bundle cannot be brought in step with the cluster's CA.");
+
     BUILD_INFO: 1 = new_gauge("hangup_build_info", [("version", &[])], "Always 1.");
     TASKS: 0 = new_gauge("hangup_tasks", [], "Tasks alive on the threads that move bytes.");
     OPEN_FDS: 0 = new_gauge("hangup_process_open_fds", [], "Open file descriptors.");

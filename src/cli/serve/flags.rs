@@ -1,16 +1,17 @@
 //! The flags of `hangup serve`. Each is also a `HANGUP_*` variable.
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 
-use crate::cli::AdminSocket;
+use crate::cli::certificates::Certificates;
+use crate::cli::{AdminSocket, address};
 use crate::model::duration;
-use crate::proxy;
 use crate::session::{self, Idle, Policy};
 use crate::telemetry::log;
+use crate::{proxy, redirect};
 
 #[derive(clap::Args)]
 #[group(id = "serve")]
@@ -18,9 +19,12 @@ pub struct Args {
     /// Where to accept the kubelet's traffic
     #[arg(long, env = "HANGUP_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:10260", value_parser = address)]
     pub listen: SocketAddr,
-    /// The kubelet
-    #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", default_value = "127.0.0.1:10250", value_parser = address)]
-    pub upstream: SocketAddr,
+    /// The kubelet [default: as `hangup setup` found it, else 127.0.0.1:10250]
+    #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
+    pub upstream: Option<SocketAddr>,
+    /// While ready, steer the kubelet's new connections to --listen, and refuse direct ones (needs CAP_NET_ADMIN)
+    #[arg(long, env = "HANGUP_REDIRECT", value_parser = BoolishValueParser::new())]
+    pub redirect: bool,
     /// Where to serve /metrics, /healthz and /readyz [default: 127.0.0.1:10261]
     #[arg(long, env = "HANGUP_METRICS_LISTEN", value_name = "ADDR", value_parser = address)]
     pub metrics_listen: Option<SocketAddr>,
@@ -39,7 +43,7 @@ pub struct Args {
     #[arg(long, env = "HANGUP_OBSERVE", value_parser = BoolishValueParser::new())]
     pub observe: bool,
 
-    #[command(flatten, next_help_heading = "Certificates")]
+    #[command(flatten)]
     pub certificates: Certificates,
     #[command(flatten, next_help_heading = "Deadlines (0 turns one off)")]
     pub deadlines: Deadlines,
@@ -55,25 +59,6 @@ pub struct Args {
 pub enum Switch {
     On,
     Off,
-}
-
-#[derive(clap::Args)]
-pub struct Certificates {
-    /// The kubelet's own serving certificate, with its chain
-    #[arg(long, env = "HANGUP_TLS_CERT", value_name = "FILE")]
-    pub tls_cert: PathBuf,
-    /// Its key [default: the --tls-cert file]
-    #[arg(long, env = "HANGUP_TLS_KEY", value_name = "FILE")]
-    pub tls_key: Option<PathBuf>,
-    /// The CAs of callers' certificates: the ones that the kubelet trusts
-    #[arg(long, env = "HANGUP_CLIENT_CA", value_name = "FILE")]
-    pub client_ca: PathBuf,
-    /// A CA that only this node's kubelet trusts
-    #[arg(long, env = "HANGUP_NODE_CA_CERT", value_name = "FILE")]
-    pub node_ca_cert: PathBuf,
-    /// Its key [default: the --node-ca-cert file]
-    #[arg(long, env = "HANGUP_NODE_CA_KEY", value_name = "FILE")]
-    pub node_ca_key: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
@@ -171,7 +156,7 @@ pub struct Logs {
 const MAX_COUNT: u64 = 1 << 28;
 
 impl Args {
-    pub fn proxy_config(&self) -> proxy::Config {
+    pub fn proxy_config(&self, upstream: SocketAddr) -> proxy::Config {
         let (deadlines, limits) = (&self.deadlines, &self.limits);
         let idle = |own: Option<Duration>| unless_zero(own.unwrap_or(deadlines.idle_timeout));
         let dead_peer = unless_zero(deadlines.dead_peer_timeout);
@@ -201,7 +186,8 @@ impl Args {
             http2_resets: limits.max_http2_resets,
         };
         let handshake_timeout = unless_zero(deadlines.handshake_timeout);
-        proxy::Config { handshake_timeout, policy, limits, ..proxy::Config::new(self.upstream) }
+        let upstream_mark = self.redirect.then_some(redirect::MARK);
+        proxy::Config { upstream_mark, handshake_timeout, policy, limits, ..proxy::Config::new(upstream) }
     }
 
     pub fn session_limits(&self) -> session::Limits {
@@ -219,17 +205,4 @@ pub fn unless_zero(timeout: Duration) -> Option<Duration> {
 
 fn count(min: u64, max: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(min..=max)
-}
-
-/// Takes a host name, and Go's `:port` for every address. Of a name's addresses, IPv4 comes first.
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let text = if text.starts_with(':') && text.matches(':').count() == 1 {
-        format!("0.0.0.0{text}")
-    } else {
-        text.into()
-    };
-    let addresses = text
-        .to_socket_addrs()
-        .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:10250 or [::1]:10250"))?;
-    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
 }

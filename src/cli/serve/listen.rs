@@ -1,7 +1,7 @@
 //! Opens or inherits the listening sockets, and names the flag when it cannot.
 
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -23,7 +23,7 @@ const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHO
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 65_535;
 /// How long a predecessor that has just begun to drain may take to let go of its port.
-const RELEASE_TIME: Duration = Duration::from_secs(2);
+const RELEASE_TIME: Duration = Duration::from_secs(3);
 
 pub struct Sockets {
     pub addresses: Addresses,
@@ -36,10 +36,17 @@ pub struct Sockets {
 
 impl Sockets {
     /// An address that was asked for must work. A default may be taken or forbidden, and then we go without.
-    pub async fn open(args: &Args) -> anyhow::Result<Self> {
-        let (address, upstream) = (args.listen, args.upstream);
+    pub async fn open(args: &Args, upstream: SocketAddr) -> anyhow::Result<Self> {
+        let address = if args.redirect { for_both_families(args.listen) } else { args.listen };
         if reaches(upstream, address) {
             let mistake = format!("--upstream: {upstream} is hangup itself, which listens on {address}");
+            return Err(Usage(mistake).into());
+        }
+        if args.redirect && address.port() == upstream.port() {
+            let mistake = format!(
+                "--redirect: --listen has the kubelet's port, {}, so there is nothing to redirect",
+                address.port()
+            );
             return Err(Usage(mistake).into());
         }
         let metrics = args.metrics_listen.unwrap_or(DEFAULT_METRICS);
@@ -88,9 +95,14 @@ impl Sockets {
     }
 }
 
-pub fn listen(socket: Socket, address: SocketAddr) -> anyhow::Result<TcpListener> {
-    socket.listen(BACKLOG).with_context(|| cannot_listen(address))?;
-    Ok(socket.into())
+pub fn listen(socket: &Socket, address: SocketAddr) -> anyhow::Result<()> {
+    socket.listen(BACKLOG).with_context(|| cannot_listen(address))
+}
+
+/// A kubelet on 0.0.0.0 serves IPv6 as well, so its stand-in must.
+fn for_both_families(address: SocketAddr) -> SocketAddr {
+    let widens = address.ip() == Ipv4Addr::UNSPECIFIED && UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
+    if widens { (Ipv6Addr::UNSPECIFIED, address.port()).into() } else { address }
 }
 
 fn cannot_listen(address: SocketAddr) -> String {

@@ -3,8 +3,10 @@
 mod flags;
 mod listen;
 mod node;
+mod upkeep;
 
 use std::fs::OpenOptions;
+use std::net::TcpListener;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -20,13 +22,13 @@ pub use flags::Args;
 use listen::Sockets;
 
 use crate::admin::endpoint::Status;
-use crate::identity::{Files, Store};
 use crate::proxy::Proxy;
+use crate::redirect::Redirect;
 use crate::session::Registry;
 use crate::telemetry::{Audit, Exporter, Spool, log};
 
-/// How often certificate files are compared with the ones in use.
-const HOUSEKEEPING: Duration = Duration::from_secs(1);
+/// Closing the listener at once would reset the connections that were steered to it a moment ago.
+const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
 const READINESS_POLL: Duration = Duration::from_millis(50);
 const UNGUARDED_QUEUE: usize = 1024;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
@@ -55,65 +57,75 @@ async fn serve(args: &Args, exporter: Exporter, audit: Audit, data_plane: &Handl
             _ = interrupt.recv() => {}
         }
     };
-    let identity = Arc::new(Store::from_files(files(&args.certificates))?);
-    let (unguarded, backstop) = mpsc::channel(UNGUARDED_QUEUE);
-    let registry = Registry::new(args.session_limits(), audit, Some(unguarded));
+    let located = args.certificates.locate()?;
+    let identity = upkeep::load_identity(&located)?;
+    let upstream = located.upstream(args.upstream);
+    let sockets = Sockets::open(args, upstream).await?;
+    let (socket, asked) = (sockets.proxy.try_clone()?, sockets.addresses.listen);
     let status = Status::new(exporter.clone(), data_plane.clone());
-    let config = args.proxy_config();
-    let sockets = Sockets::open(args).await?;
-    let listener = listen::listen(sockets.proxy.try_clone()?, sockets.addresses.listen)?;
-    let address = listener.local_addr()?;
+    let redirect =
+        args.redirect.then(|| Redirect::install(&socket, upstream)).transpose().context("--redirect")?;
+    if redirect.is_some() {
+        status.set_redirect(Err("the redirect is not on yet".into()));
+    }
+    if identity.is_some() {
+        listen::listen(&socket, asked)?;
+    }
+    let (unguarded, backstop) = mpsc::channel(UNGUARDED_QUEUE);
+    let config = args.proxy_config(upstream);
     node::start(&args.node, &config.policy, backstop)?;
 
     // Start-up has succeeded, so the log may begin.
+    let registry = Registry::new(args.session_limits(), audit, Some(unguarded));
     let (offer, mut predecessors) = sockets.start(&registry, &status)?;
-    let proxy = Proxy::new(config, identity.clone(), registry);
-    status.proxy.get_or_init(|| proxy.clone());
-    tokio::spawn(keep_house(identity, exporter));
-    // While a predecessor serves, a process that does not work must take none of its traffic.
-    tokio::select! {
-        biased;
-        () = predecessors.retired() => {}
-        () = until_ready(&status) => {}
+    let prepare = async {
+        let identity = Arc::new(match identity {
+            Some(identity) => identity,
+            None => upkeep::await_identity(&located.files).await,
+        });
+        listen::listen(&socket, asked)?;
+        let proxy = status.proxy.get_or_init(|| Proxy::new(config, identity.clone(), registry));
+        tokio::spawn(upkeep::keep_house(identity, exporter, located.setup.map(|(folder, _)| folder)));
+        // While a predecessor serves, a process that does not work must take none of its traffic.
+        tokio::select! {
+            biased;
+            () = predecessors.retired() => {}
+            () = until_it_works(&status) => {}
+        }
+        anyhow::Ok(proxy)
+    };
+    let proxy = tokio::select! {
+        proxy = prepare => proxy?,
         () = stop_signal() => return Ok(()),
-    }
-    let accepting = data_plane.spawn(proxy.clone().serve(listener));
-    tracing::info!(%address, upstream = %args.upstream, version = env!("CARGO_PKG_VERSION"), "listening");
+    };
+    let listener = TcpListener::from(socket);
+    let address = listener.local_addr()?;
+    let mut accepting = data_plane.spawn(proxy.clone().serve(listener));
+    let holding = redirect.map(|redirect| tokio::spawn(upkeep::hold_redirect(redirect, status.clone())));
+    tracing::info!(%address, %upstream, version = env!("CARGO_PKG_VERSION"), "listening");
 
     tokio::select! {
         () = stop_signal() => {}
-        result = accepting => return result?.context("--listen: cannot accept connections"),
+        result = &mut accepting => return result?.context("--listen: cannot accept connections"),
     }
     tracing::info!("draining");
     offer.withdraw();
     status.draining.cancel();
+    if let Some(holding) = holding {
+        let redirect = holding.await;
+        tokio::time::sleep(HANDSHAKES_IN_FLIGHT).await;
+        // The table refuses direct connections for as long as we would accept them.
+        tokio::spawn(async move { drop((accepting.await, redirect)) });
+    }
     let timeout = flags::unless_zero(args.drain_timeout).unwrap_or(Duration::MAX);
     // A second signal cuts the drain short.
     proxy.drain(async { drop(tokio::time::timeout(timeout, stop_signal()).await) }).await;
     Ok(())
 }
 
-async fn until_ready(status: &Status) {
-    while status.ready().await.is_err() {
+async fn until_it_works(status: &Status) {
+    while status.works().await.is_err() {
         tokio::time::sleep(READINESS_POLL).await;
-    }
-}
-
-async fn keep_house(identity: Arc<Store>, exporter: Exporter) {
-    loop {
-        tokio::time::sleep(HOUSEKEEPING).await;
-        identity.reload();
-        exporter.upkeep();
-    }
-}
-
-fn files(flags: &flags::Certificates) -> Files {
-    Files {
-        tls_cert: flags.tls_cert.clone(),
-        tls_key: flags.tls_key.as_ref().unwrap_or(&flags.tls_cert).clone(),
-        client_ca: flags.client_ca.clone(),
-        node_ca_cert: flags.node_ca_cert.clone(),
-        node_ca_key: flags.node_ca_key.as_ref().unwrap_or(&flags.node_ca_cert).clone(),
     }
 }
 

@@ -1,0 +1,23 @@
+{{- if and .Values.nodeAudit.enabled (has "pods" .Values.nodeAudit.checks) }}
+{{- $name := printf "%s-%s" (include "hangup.name" .) .Release.Namespace }}
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  {{- include "hangup.metadata" (list . dict) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [nodes], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ $name }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+subjects:
+  - {kind: ServiceAccount, name: {{ include "hangup.name" . }}, namespace: {{ .Release.Namespace }}}
+{{- end }}

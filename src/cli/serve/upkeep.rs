@@ -1,0 +1,108 @@
+//! What `hangup serve` keeps doing besides traffic: following files and holding the redirect.
+
+use std::fs::File;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+
+use crate::admin::endpoint::Status;
+use crate::cli::certificates::Located;
+use crate::identity::{Files, Store};
+use crate::redirect::{RENEWAL_INTERVAL, Redirect};
+use crate::setup::{self, Folder};
+use crate::telemetry::{Exporter, catalog};
+
+/// How often certificate files are compared with the ones in use.
+const HOUSEKEEPING: Duration = Duration::from_secs(1);
+
+/// `None` while the kubelet has yet to write its serving certificate.
+pub fn load_identity(located: &Located) -> anyhow::Result<Option<Store>> {
+    let files = &located.files;
+    match Store::from_files(files.clone()) {
+        Err(error) if located.kubelet_writes_serving && error.serving_certificate_is_missing() => {
+            let others = [
+                ("--client-ca", &files.client_ca),
+                ("--node-ca-cert", &files.node_ca_cert),
+                ("--node-ca-key", &files.node_ca_key),
+            ];
+            for (flag, path) in others {
+                File::open(path).with_context(|| format!("{flag}: cannot read {}", path.display()))?;
+            }
+            Ok(None)
+        }
+        result => Ok(Some(result?)),
+    }
+}
+
+/// Outlasts every error, since the kubelet may be caught between writing a certificate and its key.
+pub async fn await_identity(files: &Files) -> Store {
+    let mut last = None;
+    loop {
+        match Store::from_files(files.clone()) {
+            Ok(store) => return store,
+            Err(error) if last.as_ref() != Some(&error) => {
+                tracing::warn!(%error, "waiting for the kubelet's serving certificate");
+                last = Some(error);
+            }
+            Err(_) => {}
+        }
+        tokio::time::sleep(HOUSEKEEPING / 4).await;
+    }
+}
+
+pub async fn keep_house(identity: Arc<Store>, exporter: Exporter, folder: Option<Folder>) {
+    let mut stale = false;
+    loop {
+        tokio::time::sleep(HOUSEKEEPING).await;
+        if let Some(folder) = &folder {
+            stale = !follow_cluster_ca(folder, stale);
+            catalog::BUNDLE_STALE.gauge([]).set(u8::from(stale));
+        }
+        identity.reload();
+        exporter.upkeep();
+    }
+}
+
+/// Keeps the kubelet's bundle in step with the cluster's CA. Returns false if it cannot.
+fn follow_cluster_ca(folder: &Folder, warned: bool) -> bool {
+    let result = folder.state().and_then(|state| match state {
+        Some(state) if state.client_ca.exists() => setup::refresh_bundle(folder, &state),
+        // A pod is not shown the cluster's CA by default: on a control plane node, its key lies beside it.
+        Some(_) | None => Ok(false),
+    });
+    match &result {
+        Ok(true) => tracing::info!("rewrote the kubelet's client CA bundle after a change of CA"),
+        Err(error) if !warned => {
+            tracing::warn!(error = format!("{error:#}"), "the kubelet's client CA bundle may be stale")
+        }
+        Ok(false) | Err(_) => {}
+    }
+    result.is_ok()
+}
+
+/// Renews the redirect while traffic sent to us would work, until we drain.
+pub async fn hold_redirect(mut redirect: Redirect, status: Arc<Status>) -> Redirect {
+    let mut last = None;
+    loop {
+        let checked = status.draining.run_until_cancelled(status.works()).await;
+        let state = checked.unwrap_or_else(|| Err("draining".into()));
+        let state = state.and_then(|()| redirect.renew().map_err(|error| format!("--redirect: {error}")));
+        if last.as_ref() != Some(&state) {
+            match &state {
+                Ok(()) => tracing::info!("the redirect is on"),
+                Err(why) => {
+                    // If this fails, the lease runs out.
+                    let _ = redirect.suspend();
+                    tracing::warn!(why, "the redirect is off; new connections go straight to the kubelet");
+                }
+            }
+            status.set_redirect(state.clone());
+        }
+        if status.draining.is_cancelled() && state.is_err() {
+            return redirect;
+        }
+        last = Some(state);
+        status.draining.run_until_cancelled(tokio::time::sleep(RENEWAL_INTERVAL)).await;
+    }
+}

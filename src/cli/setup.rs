@@ -1,0 +1,112 @@
+//! `hangup setup`.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::bail;
+
+use super::certificates::StateDir;
+use super::print;
+use crate::model::text::escaped;
+use crate::setup::kubelet::Kubelet;
+use crate::setup::{self, Change, Folder};
+
+pub const RESTART: &str = "systemctl restart kubelet";
+
+#[derive(clap::Args)]
+#[group(id = "setup")]
+pub struct Args {
+    /// Make the change to the kubelet's configuration, instead of showing it
+    #[arg(long)]
+    apply: bool,
+    /// Point the kubelet at its earlier CA file again
+    #[arg(long, conflicts_with_all = ["apply", "renew"])]
+    undo: bool,
+    /// Give the node's CA ten more years; nothing needs a restart
+    #[arg(long)]
+    renew: bool,
+    #[command(flatten)]
+    kubelet_config: KubeletConfig,
+    #[command(flatten)]
+    state_dir: StateDir,
+}
+
+#[derive(clap::Args)]
+pub struct KubeletConfig {
+    /// The kubelet's configuration file [default: that of the running kubelet]
+    #[arg(long, env = "HANGUP_KUBELET_CONFIG", value_name = "FILE")]
+    kubelet_config: Option<PathBuf>,
+}
+
+impl KubeletConfig {
+    pub fn find(&self) -> anyhow::Result<Kubelet> {
+        Kubelet::find(self.kubelet_config.as_deref())
+    }
+}
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let (kubelet, folder) = (args.kubelet_config.find()?, args.state_dir.folder()?);
+    let report = if args.undo { undo(&kubelet, &folder)? } else { prepare(&kubelet, &folder, args)? };
+    print(&report.lines().map(|line| escaped(line) + "\n").collect::<String>())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn prepare(kubelet: &Kubelet, folder: &Folder, args: &Args) -> anyhow::Result<String> {
+    let state = setup::prepare(kubelet, folder, args.renew)?;
+    let expiry = setup::expiry(&folder.node_ca_cert())?.strftime("%F");
+    let unwritten = if state.tls_cert.exists() { "" } else { " (not written yet)" };
+    let mut report = String::new();
+    writeln!(report, "Kubelet              {}", state.upstream)?;
+    writeln!(report, "Serving certificate  {}{unwritten}", state.tls_cert.display())?;
+    writeln!(report, "Cluster CA           {} (only read)", state.client_ca.display())?;
+    writeln!(report, "Node CA              {} (until {expiry})", folder.node_ca_cert().display())?;
+    writeln!(report, "Bundle of both       {}\n", folder.bundle().display())?;
+    let change = setup::adoption(kubelet, folder)?;
+    let next = match &change {
+        Change::None => {
+            "The kubelet's configuration names the bundle already. `hangup doctor` checks the rest.\n".into()
+        }
+        _ if args.apply => apply(&change)?,
+        Change::File(_) => {
+            describe(&change) + "\nThat file is unchanged. `hangup setup --apply` changes it.\n"
+        }
+        Change::Flag { .. } => describe(&change) + "\n",
+    };
+    Ok(report + &next)
+}
+
+fn undo(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<String> {
+    let done = match setup::reversal(kubelet, folder)? {
+        Change::None => {
+            "The kubelet's configuration does not name the bundle, so there is nothing to undo.\n".into()
+        }
+        change => apply(&change)?,
+    };
+    Ok(format!("{done}Once the kubelet has restarted, {} can be removed.\n", folder.path().display()))
+}
+
+fn apply(change: &Change) -> anyhow::Result<String> {
+    let Change::File(edit) = change else { bail!(describe(change)) };
+    edit.apply()?;
+    Ok(format!(
+        "{}\nChanged. Now run `{RESTART}`: pods keep running, and open sessions end.\n",
+        describe(change)
+    ))
+}
+
+fn describe(change: &Change) -> String {
+    match change {
+        Change::None => String::new(),
+        Change::File(edit) => {
+            let path = edit.path.display();
+            edit.lines()
+                .map(|(number, old, new)| format!("{path}, line {number}\n-{old}\n+{new}\n"))
+                .collect()
+        }
+        Change::Flag { from, to } => format!(
+            "the kubelet is started with --client-ca-file={from}, which hangup does not edit; \
+             make it --client-ca-file={to} and restart the kubelet"
+        ),
+    }
+}

@@ -1,0 +1,171 @@
+//! The few pieces of nftables' language that our rules are made of.
+//!
+//! Each attribute's number is its place in the expression's enum in `linux/netfilter/nf_tables.h`.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::netlink::Attributes;
+
+const VERDICT_REGISTER: u32 = 0;
+const REGISTER: u32 = 1;
+const SECOND_REGISTER: u32 = 2;
+
+const META_MARK: u32 = 3;
+const META_INPUT_INTERFACE: u32 = 4;
+const META_FAMILY: u32 = 15;
+const META_TRANSPORT: u32 = 16;
+const NETWORK_HEADER: u32 = 1;
+const TRANSPORT_HEADER: u32 = 2;
+const LOOPBACK_INDEX: u32 = 1;
+const ROUTE_TYPE_LOCAL: u32 = 2;
+const SYN: u8 = 0x02;
+const ACK: u8 = 0x10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    V4 = 2,
+    V6 = 10,
+}
+
+impl Family {
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+}
+
+/// Conditions, and then what to do with a packet that meets them all.
+#[derive(Clone, Default)]
+pub struct Rule(pub Attributes);
+
+impl Rule {
+    pub fn tcp() -> Self {
+        Self::default().meta(META_TRANSPORT).equals(&[libc::IPPROTO_TCP as u8])
+    }
+
+    pub fn udp() -> Self {
+        Self::default().meta(META_TRANSPORT).equals(&[libc::IPPROTO_UDP as u8])
+    }
+
+    pub fn family(self, family: Family) -> Self {
+        self.meta(META_FAMILY).equals(&[family as u8])
+    }
+
+    pub fn on_loopback(self) -> Self {
+        self.meta(META_INPUT_INTERFACE).equals(&LOOPBACK_INDEX.to_ne_bytes())
+    }
+
+    pub fn marked(self, mark: u32, mask: u32) -> Self {
+        self.meta(META_MARK).masked(&mask.to_ne_bytes()).equals(&mark.to_ne_bytes())
+    }
+
+    pub fn source_port(self, port: u16) -> Self {
+        self.payload(TRANSPORT_HEADER, 0, 2).equals(&port.to_be_bytes())
+    }
+
+    pub fn destination_port(self, port: u16) -> Self {
+        self.load_destination_port().equals(&port.to_be_bytes())
+    }
+
+    pub fn destination_port_in(self, set: &str) -> Self {
+        self.load_destination_port().then("lookup", Attributes::default().text(1, set).number(2, REGISTER))
+    }
+
+    /// The first packet of a TCP connection.
+    pub fn opening(self) -> Self {
+        self.payload(TRANSPORT_HEADER, 13, 1).masked(&[SYN | ACK]).equals(&[SYN])
+    }
+
+    pub fn destination(self, address: IpAddr) -> Self {
+        let (offset, octets) = (if address.is_ipv4() { 16 } else { 24 }, octets(address));
+        self.family(Family::of(address)).payload(NETWORK_HEADER, offset, octets.len() as u32).equals(&octets)
+    }
+
+    pub fn destination_is_local(self) -> Self {
+        let (address_type, of_destination) = (3, 2);
+        let lookup =
+            Attributes::default().number(1, REGISTER).number(2, address_type).number(3, of_destination);
+        self.then("fib", lookup).equals(&ROUTE_TYPE_LOCAL.to_ne_bytes())
+    }
+
+    pub fn keep_destination_port_in(self, set: &str, time: Duration) -> Self {
+        let (update, millis) = (1, time.as_millis() as u64);
+        let fields = Attributes::default().text(1, set).number(3, update).number(4, REGISTER);
+        self.load_destination_port().then("dynset", fields.bytes(6, &millis.to_be_bytes()))
+    }
+
+    /// Gives the packet, unchanged, to the transparent socket that listens there.
+    pub fn deliver_to(self, family: Family, address: Option<IpAddr>, port: u16) -> Self {
+        let fields = Attributes::default().number(1, family as u32).number(3, REGISTER);
+        let rule = self.constant(REGISTER, &data(&port.to_be_bytes()));
+        match address {
+            Some(address) => rule
+                .constant(SECOND_REGISTER, &data(&octets(address)))
+                .then("tproxy", fields.number(2, SECOND_REGISTER)),
+            None => rule.then("tproxy", fields),
+        }
+    }
+
+    pub fn reset(self) -> Self {
+        self.then("reject", Attributes::default().number(1, 1))
+    }
+
+    pub fn accept(self) -> Self {
+        self.verdict(libc::NF_ACCEPT as u32)
+    }
+
+    pub fn discard(self) -> Self {
+        self.verdict(libc::NF_DROP as u32)
+    }
+
+    fn verdict(self, code: u32) -> Self {
+        self.constant(
+            VERDICT_REGISTER,
+            &Attributes::default().nested(2, &Attributes::default().number(1, code)),
+        )
+    }
+
+    fn load_destination_port(self) -> Self {
+        self.payload(TRANSPORT_HEADER, 2, 2)
+    }
+
+    fn meta(self, key: u32) -> Self {
+        self.then("meta", Attributes::default().number(1, REGISTER).number(2, key))
+    }
+
+    fn payload(self, header: u32, offset: u32, len: u32) -> Self {
+        self.then(
+            "payload",
+            Attributes::default().number(1, REGISTER).number(2, header).number(3, offset).number(4, len),
+        )
+    }
+
+    fn masked(self, mask: &[u8]) -> Self {
+        let fields =
+            Attributes::default().number(1, REGISTER).number(2, REGISTER).number(3, mask.len() as u32);
+        self.then("bitwise", fields.nested(4, &data(mask)).nested(5, &data(&vec![0; mask.len()])))
+    }
+
+    fn equals(self, value: &[u8]) -> Self {
+        self.then("cmp", Attributes::default().number(1, REGISTER).number(2, 0).nested(3, &data(value)))
+    }
+
+    fn constant(self, register: u32, value: &Attributes) -> Self {
+        self.then("immediate", Attributes::default().number(1, register).nested(2, value))
+    }
+
+    fn then(self, name: &str, fields: Attributes) -> Self {
+        Self(self.0.nested(1, &Attributes::default().text(1, name).nested(2, &fields)))
+    }
+}
+
+fn data(value: &[u8]) -> Attributes {
+    Attributes::default().bytes(1, value)
+}
+
+fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}

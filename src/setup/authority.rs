@@ -1,0 +1,104 @@
+//! The node's CA.
+
+use std::path::Path;
+
+use anyhow::{Context, anyhow, ensure};
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ToSpan};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
+    KeyUsagePurpose, PublicKeyData,
+};
+use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use super::{Folder, files};
+
+/// As long as kubeadm's own CA.
+const LIFE_YEARS: i16 = 10;
+
+/// What we need to know of a certificate.
+struct Summary {
+    public_key: Vec<u8>,
+    not_after: i64,
+}
+
+/// No two nodes share one, so a kubelet that names it in a handshake trusts this node's CA.
+pub fn new_name() -> anyhow::Result<String> {
+    let mut random = [0; 8];
+    aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow!("no random numbers"))?;
+    Ok(format!("hangup node CA {:016x}", u64::from_ne_bytes(random)))
+}
+
+/// Makes what is missing. A renewal keeps the key and the name, so the kubelet and the proxy may take
+/// it up in either order.
+pub fn ensure(folder: &Folder, name: &str, renew: bool) -> anyhow::Result<()> {
+    let (cert_path, key_path) = (folder.node_ca_cert(), folder.node_ca_key());
+    let key = match files::read(&key_path) {
+        Err(error) if files::is_missing(&error) => {
+            let key = KeyPair::generate()?;
+            files::replace_private(&key_path, key.serialize_pem().as_bytes())?;
+            key
+        }
+        pem => KeyPair::from_pem(&pem?)
+            .map_err(|_| anyhow!("{} is damaged; remove it to get a new CA", key_path.display()))?,
+    };
+    let fits = |found: Vec<Summary>| found[0].public_key == key.subject_public_key_info();
+    if renew || !summaries(&cert_path).is_ok_and(fits) {
+        files::replace_private(&cert_path, parameters(name)?.self_signed(&key)?.pem().as_bytes())?;
+    }
+    Ok(())
+}
+
+/// The text of a file, once it is known to hold whole certificates.
+pub fn read_certificates(path: &Path) -> anyhow::Result<String> {
+    let text = files::read(path)?.trim_start_matches('\u{feff}').to_owned();
+    parse(path, &text)?;
+    Ok(text)
+}
+
+/// When the file's first certificate expires.
+pub fn expiry(path: &Path) -> anyhow::Result<Timestamp> {
+    Ok(Timestamp::from_second(summaries(path)?[0].not_after)?)
+}
+
+/// Whether two files have a key in common.
+pub fn overlap(one: &Path, other: &Path) -> anyhow::Result<bool> {
+    let (one, other) = (summaries(one)?, summaries(other)?);
+    Ok(one.iter().any(|a| other.iter().any(|b| a.public_key == b.public_key)))
+}
+
+fn summaries(path: &Path) -> anyhow::Result<Vec<Summary>> {
+    parse(path, files::read(path)?.trim_start_matches('\u{feff}'))
+}
+
+/// Never empty.
+fn parse(path: &Path, text: &str) -> anyhow::Result<Vec<Summary>> {
+    let summary = |der: CertificateDer<'_>| {
+        let (_, certificate) = X509Certificate::from_der(&der).ok()?;
+        let not_after = certificate.validity().not_after.timestamp();
+        Some(Summary { public_key: certificate.public_key().raw.into(), not_after })
+    };
+    let found: Option<Vec<_>> =
+        CertificateDer::pem_slice_iter(text.as_bytes()).map(|der| summary(der.ok()?)).collect();
+    let found = found.with_context(|| format!("{} holds a damaged certificate", path.display()))?;
+    ensure!(!found.is_empty(), "{} holds no PEM certificate", path.display());
+    Ok(found)
+}
+
+fn parameters(name: &str) -> anyhow::Result<CertificateParams> {
+    let today = TimeZone::UTC.to_datetime(Timestamp::now()).date();
+    let midnight = |date: jiff::civil::Date| {
+        rcgen::date_time_ymd(date.year().into(), date.month() as u8, date.day() as u8)
+    };
+    let mut parameters = CertificateParams::default();
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, name);
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+    parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
+    parameters.not_before = midnight(today.yesterday()?);
+    parameters.not_after = midnight(today.checked_add(LIFE_YEARS.years())?);
+    Ok(parameters)
+}

@@ -1,0 +1,267 @@
+//! Finds the kubelet, and works out its settings as it does: the file, then drop-ins, then flags.
+
+use std::fs;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, bail};
+use serde_json::Value;
+
+use super::config;
+
+/// kubeadm's and EKS's, for a kubelet that is not running.
+const USUAL_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet/config.json"];
+const DEFAULT_CERT_DIR: &str = "/var/lib/kubelet/pki";
+const DEFAULT_PORT: u16 = 10250;
+
+pub struct Kubelet {
+    /// Its serving certificate and key, which it may not have written yet.
+    pub serving: (PathBuf, PathBuf),
+    pub upstream: SocketAddr,
+    client_ca: Option<Setting>,
+    executable: Option<PathBuf>,
+}
+
+/// A setting that names a file.
+pub struct Setting {
+    pub as_written: String,
+    pub path: PathBuf,
+    pub source: Source,
+}
+
+pub enum Source {
+    File(PathBuf),
+    Flag,
+}
+
+#[derive(Default)]
+struct Process {
+    arguments: Vec<String>,
+    directory: PathBuf,
+    executable: Option<PathBuf>,
+}
+
+/// Later files override earlier ones.
+struct Layers {
+    process: Process,
+    files: Vec<(PathBuf, Value)>,
+    /// What relative paths in the files start from.
+    base: PathBuf,
+}
+
+impl Kubelet {
+    /// With `config`, a running kubelet's flags count only if it reads that file.
+    pub fn find(config: Option<&Path>) -> anyhow::Result<Self> {
+        let same =
+            |a: &Path, b: &Path| fs::canonicalize(a).is_ok_and(|a| fs::canonicalize(b).is_ok_and(|b| a == b));
+        let mut processes = Process::all();
+        if let Some(config) = config {
+            processes.retain(|process| process.path("config").is_some_and(|its| same(&its, config)));
+        }
+        let (process, config) = match (processes.pop(), config) {
+            (Some(_), _) if !processes.is_empty() => {
+                bail!("several kubelets are running; choose one with --kubelet-config")
+            }
+            (Some(process), _) => {
+                let config = process.path("config");
+                (process, config)
+            }
+            (None, Some(config)) => (Process::default(), Some(std::path::absolute(config)?)),
+            (None, None) => {
+                let usual = USUAL_CONFIGS.iter().map(PathBuf::from).find(|path| path.exists());
+                (
+                    Process::default(),
+                    Some(usual.context("no kubelet is running; name its file with --kubelet-config")?),
+                )
+            }
+        };
+        Layers::load(process, config)?.resolve()
+    }
+
+    pub fn client_ca(&self) -> anyhow::Result<&Setting> {
+        self.client_ca.as_ref().context(
+            "the kubelet has no authentication.x509.clientCAFile, so it would ignore a node CA; set one first",
+        )
+    }
+
+    /// The 34 of 1.34, where the kubelet is running and tells.
+    pub fn minor_version(&self) -> Option<u32> {
+        let output = Command::new(self.executable.as_ref()?).arg("--version").output().ok()?;
+        String::from_utf8(output.stdout).ok()?.split_once("v1.")?.1.split('.').next()?.parse().ok()
+    }
+}
+
+impl Process {
+    fn all() -> Vec<Self> {
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        entries.filter_map(|entry| Self::if_kubelet(&entry.path())).collect()
+    }
+
+    /// Anyone can call a process `kubelet`, and we edit the file that it names and run its program.
+    /// So it must be root's, and outside any container.
+    fn if_kubelet(proc: &Path) -> Option<Self> {
+        let status = fs::read_to_string(proc.join("status")).ok()?;
+        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
+        let genuine = field("Name:")? == "kubelet"
+            && field("Uid:")?.split_whitespace().all(|uid| uid == "0")
+            && identity(&proc.join("root"))? == identity(Path::new("/"))?;
+        let command_line = fs::read_to_string(proc.join("cmdline")).ok().filter(|_| genuine)?;
+        Some(Self {
+            arguments: command_line.split_terminator('\0').map(Into::into).collect(),
+            directory: fs::read_link(proc.join("cwd")).ok()?,
+            executable: Some(proc.join("exe")),
+        })
+    }
+
+    /// The last value given. `alone` is that of a flag that takes none.
+    fn flag<'a>(&'a self, name: &str, alone: Option<&'a str>) -> Option<&'a str> {
+        self.arguments.iter().enumerate().rev().find_map(|(index, argument)| {
+            let argument = argument.strip_prefix("--")?;
+            let (its, value) =
+                argument.split_once('=').map_or((argument, None), |(its, value)| (its, Some(value)));
+            let next = || self.arguments.get(index + 1).map(String::as_str);
+            value.or(alone).or_else(next).filter(|_| its.replace('_', "-") == name)
+        })
+    }
+
+    fn path(&self, flag: &str) -> Option<PathBuf> {
+        self.flag(flag, None).filter(|path| !path.is_empty()).map(|path| self.directory.join(path))
+    }
+}
+
+impl Layers {
+    fn load(process: Process, config: Option<PathBuf>) -> anyhow::Result<Self> {
+        let base = config.as_deref().and_then(Path::parent).unwrap_or(&process.directory).to_owned();
+        let mut paths = Vec::from_iter(config);
+        if let Some(folder) = process.path("config-dir") {
+            drop_ins(&folder, &mut paths).with_context(|| format!("cannot read {}", folder.display()))?;
+        }
+        let files = paths.into_iter().map(|path| config::load(&path).map(|document| (path, document)));
+        Ok(Self { files: files.collect::<Result<_, _>>()?, process, base })
+    }
+
+    fn resolve(self) -> anyhow::Result<Kubelet> {
+        let cert_dir = self.process.path("cert-dir").unwrap_or(DEFAULT_CERT_DIR.into());
+        let rotates = self.value("/serverTLSBootstrap", "rotate-server-certificates", Some("true"));
+        let rotates = rotates.is_some_and(|(value, _)| ["true", "t", "1"].contains(&&*value.to_lowercase()));
+        let given = self
+            .file("/tlsCertFile", "tls-cert-file")
+            .zip(self.file("/tlsPrivateKeyFile", "tls-private-key-file"));
+        let serving = match given {
+            Some((cert, key)) => (cert.path, key.path),
+            None if rotates => {
+                (cert_dir.join(super::ROTATING_CERTIFICATE), cert_dir.join(super::ROTATING_CERTIFICATE))
+            }
+            None => (cert_dir.join("kubelet.crt"), cert_dir.join("kubelet.key")),
+        };
+        // On 0.0.0.0 and on :: alike, Go listens on both families.
+        let address = self.parsed::<IpAddr>("address")?.filter(|address| !address.is_unspecified());
+        let port = self.parsed("port")?.filter(|port| *port != 0);
+        Ok(Kubelet {
+            serving,
+            upstream: SocketAddr::new(
+                address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+                port.unwrap_or(DEFAULT_PORT),
+            ),
+            client_ca: self.file(config::CLIENT_CA, "client-ca-file"),
+            executable: self.process.executable,
+        })
+    }
+
+    fn value(&self, pointer: &str, flag: &str, alone: Option<&str>) -> Option<(String, Source)> {
+        let in_file = |(path, document): &(PathBuf, Value)| {
+            let value = document.pointer(pointer).filter(|value| !value.is_null())?;
+            Some((value.as_str().map_or_else(|| value.to_string(), Into::into), Source::File(path.clone())))
+        };
+        let flag = self.process.flag(flag, alone).map(|value| (value.to_owned(), Source::Flag));
+        flag.or_else(|| self.files.iter().rev().find_map(in_file)).filter(|(value, _)| !value.is_empty())
+    }
+
+    fn file(&self, pointer: &str, flag: &str) -> Option<Setting> {
+        let (as_written, source) = self.value(pointer, flag, None)?;
+        let base = if matches!(source, Source::Flag) { &self.process.directory } else { &self.base };
+        Some(Setting { path: base.join(&as_written), as_written, source })
+    }
+
+    fn parsed<T: std::str::FromStr>(&self, name: &str) -> anyhow::Result<Option<T>> {
+        let parse = |(value, _): (String, _)| {
+            value.parse().ok().with_context(|| format!("the kubelet's {name}, {value}, is not valid"))
+        };
+        self.value(&format!("/{name}"), name, None).map(parse).transpose()
+    }
+}
+
+/// In the kubelet's order: by name, and into each folder as it comes. It follows no link to a folder.
+fn drop_ins(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
+    let mut entries = fs::read_dir(folder)?.collect::<Result<Vec<_>, _>>()?;
+    entries.sort_by_key(fs::DirEntry::file_name);
+    for entry in entries {
+        if entry.file_type()?.is_dir() {
+            drop_ins(&entry.path(), found)?;
+        } else if entry.path().extension().is_some_and(|extension| extension == "conf") {
+            found.push(entry.path());
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A kubelet started in a folder that holds these files.
+    fn kubelet(arguments: &str, files: &[(&str, &str)]) -> (Kubelet, PathBuf) {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, settings) in files {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, format!("kind: KubeletConfiguration\n{settings}")).unwrap();
+        }
+        let arguments = arguments.split(' ').map(Into::into).collect();
+        let process = Process { arguments, directory: folder.path().into(), executable: None };
+        let config = process.path("config");
+        (Layers::load(process, config).unwrap().resolve().unwrap(), folder.path().into())
+    }
+
+    #[test]
+    fn the_defaults_are_the_kubelets() {
+        let (kubelet, _) = kubelet("kubelet --config c.yaml", &[("c.yaml", "address: '::'")]);
+        assert_eq!(kubelet.serving.1, Path::new("/var/lib/kubelet/pki/kubelet.key"));
+        assert_eq!(kubelet.upstream.to_string(), "127.0.0.1:10250");
+        assert!(kubelet.client_ca().is_err());
+    }
+
+    #[test]
+    fn the_last_drop_in_overrides_the_file() {
+        let ca = |name| format!("authentication: {{x509: {{clientCAFile: {name}}}}}");
+        let files = [
+            ("etc/c.yaml", &*(ca("a") + "\nserverTLSBootstrap: true")),
+            ("d/10.conf", &ca("b")),
+            ("d/20.conf", &ca("c")),
+            ("d/30.conf", "port: 1"),
+            ("d/40.conf.old", &ca("d")),
+        ];
+        let (kubelet, folder) = kubelet("kubelet --config=etc/c.yaml --config-dir d --cert-dir=/pki", &files);
+        let setting = kubelet.client_ca().unwrap();
+        assert_eq!(setting.path, folder.join("etc/c"));
+        assert!(matches!(&setting.source, Source::File(file) if file.ends_with("20.conf")));
+        assert_eq!(kubelet.serving.0, Path::new("/pki/kubelet-server-current.pem"));
+        assert_eq!(kubelet.upstream.port(), 1);
+    }
+
+    #[test]
+    fn flags_override_files() {
+        let file = [("c.yaml", "authentication: {x509: {clientCAFile: /a}}\naddress: 10.0.0.1")];
+        let flags =
+            "kubelet --rotate-server-certificates --config c.yaml --client-ca-file /b --address=10.0.0.2";
+        let (kubelet, _) = kubelet(flags, &file);
+        assert!(
+            matches!(kubelet.client_ca().unwrap(), Setting { source: Source::Flag, as_written, .. } if as_written == "/b")
+        );
+        assert_eq!(kubelet.upstream.to_string(), "10.0.0.2:10250");
+        assert!(kubelet.serving.0.ends_with("kubelet-server-current.pem"));
+    }
+}
