@@ -45,7 +45,6 @@ impl<'a> Gauges<'a> {
     }
 
     pub async fn take_baseline(&mut self) -> Result<()> {
-        (self.fds, self.goroutines) = (None, None);
         let mut rest = Vec::new();
         for _ in 0..READINGS_AT_REST {
             sleep(self.noise.interval).await;
@@ -67,20 +66,22 @@ impl<'a> Gauges<'a> {
         }
     }
 
-    /// Waits until both gauges are back at rest, or for `patience`.
+    /// Waits until both gauges are back within their allowance and have stopped falling, or for `patience`.
     pub async fn settle(&mut self, patience: Duration, progress: &Progress) -> Result<()> {
         let deadline = Instant::now() + patience;
         progress.begin("settling".into(), patience.as_millis() as u64);
+        let mut calm = 0;
         loop {
-            let began = Instant::now();
+            let (began, previous) = (Instant::now(), self.fds.map(|fds| fds.after));
             sleep(self.noise.interval).await;
             let sample = self.sample().await;
-            let at_rest = ![self.fds, self.goroutines].iter().flatten().any(Gauge::leaked);
-            if (sample.is_ok() && at_rest) || Instant::now() >= deadline {
+            let allowed = sample.is_ok() && ![self.fds, self.goroutines].iter().flatten().any(Gauge::leaked);
+            let excess = self.fds.map_or(0, |fds| fds.growth());
+            calm = if allowed && self.fds.map(|fds| fds.after) >= previous { calm + 1 } else { 0 };
+            if (allowed && excess == 0) || calm == READINGS_AT_REST || Instant::now() >= deadline {
                 return sample.map(drop);
             }
             progress.advance(began.elapsed().as_millis() as u64);
-            let excess = self.fds.map_or(0, |fds| fds.growth());
             progress.status(format!("the kubelet holds {excess} fds more than before"));
         }
     }

@@ -64,7 +64,7 @@ impl Runner {
         };
         if agenda.iter().any(|(_, plan)| plan.as_ref().is_ok_and(strands)) {
             self.progress
-                .note("Sockets that blocked input strands in the kubelet stay until the pod is deleted.");
+                .note("Sockets that blocked input strands in the kubelet may stay until the pod is deleted.");
         }
         agenda
     }
@@ -147,6 +147,9 @@ impl Runner {
         interrupt: impl Future<Output = ()>,
     ) -> Result<bool> {
         let trial = Trial::new(&self.pod, plan, self.style.ping_interval, &self.progress)?;
+        if let Some(gauges) = gauges {
+            (gauges.fds, gauges.goroutines) = (None, None);
+        }
         let measured = tokio::select! {
             biased;
             () = interrupt => None,
@@ -175,7 +178,8 @@ impl Runner {
         gauges: &mut Option<Gauges<'_>>,
         work_s: &mut f64,
     ) -> Result<()> {
-        self.progress.begin(trial.plan.scenario.name(), trial.plan.sessions);
+        self.progress
+            .begin(trial.plan.scenario.name(), trial.plan.sessions * trial.plan.steps().unwrap_or(1));
         let work = async {
             let start = Instant::now();
             strike(trial).await;

@@ -13,7 +13,7 @@ DEADLINES = [
     "--dead-peer-timeout=2s",
     "--half-close-timeout=2s",
     "--upgrade-timeout=5s",
-    "--blind-stall-timeout=5s",
+    "--blind-stall-timeout=10s",
     f"--idle-timeout={IDLE}",
 ]
 # Output is lost when a ping meets a closed socket, so quick pings stand in for a long download.

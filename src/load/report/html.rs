@@ -66,7 +66,8 @@ fn cell(outcome: &Outcome) -> String {
         outcome.goroutines.map(|goroutines| format!("goroutines {}", gauge_cell(Some(goroutines)))),
         outcome.latency.as_ref().map(|latency| format!("p50 / p99 {} ms", latency_cell(Some(latency)))),
     ];
-    let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(" · ");
+    let facts =
+        facts.into_iter().flatten().map(|fact| fact.replace(' ', "&nbsp;")).collect::<Vec<_>>().join(" · ");
     let (verdict, detail) = (outcome.verdict.label(), markup(&outcome.detail));
     format!("<td><b class=\"{class}\">{verdict}</b> {detail}<small>{facts}</small></td>")
 }

@@ -31,7 +31,8 @@ struct Plot<'a> {
 struct Line<'a> {
     label: &'a str,
     colour: &'static str,
-    points: Vec<(f64, f64)>,
+    /// Runs of points, which dots join where nothing was measured.
+    stretches: Vec<Vec<(f64, f64)>>,
 }
 
 /// The kubelet's descriptors over time. Runs are lined up at the start of each scenario that they share.
@@ -43,8 +44,8 @@ pub fn fds(runs: &[Run]) -> String {
         for ((run, line), outcome) in runs.iter().zip(&mut lines).zip(outcomes) {
             let Some(Outcome { from_s, to_s, fds: Some(_), .. }) = outcome else { continue };
             let during = run.samples.iter().filter(|sample| *from_s < sample.at_s && sample.at_s <= *to_s);
-            line.points.extend(during.map(|sample| (start + sample.at_s - from_s, sample.fds as f64)));
-            line.points.push((start, f64::NAN));
+            line.stretches
+                .push(during.map(|sample| (start + sample.at_s - from_s, sample.fds as f64)).collect());
             length = length.max(to_s - from_s);
         }
         if length > 0.0 {
@@ -69,9 +70,9 @@ pub fn latency(runs: &[Run], name: &str, outcomes: &[Option<&Outcome>]) -> Optio
     let mut lines = empty_lines(runs);
     for (line, outcome) in lines.iter_mut().zip(outcomes) {
         let points = outcome.and_then(|outcome| outcome.latency.as_ref()).map(Latency::points);
-        line.points.extend((0..).map(f64::from).zip(points.into_iter().flatten()));
+        line.stretches.extend(points.map(|points| (0..).map(f64::from).zip(points).collect()));
     }
-    lines.retain(|line| !line.points.is_empty());
+    lines.retain(|line| !line.stretches.is_empty());
     lines.first()?;
     let ticks: Vec<_> = (0..).map(f64::from).zip(Latency::NAMES.map(String::from)).collect();
     let x = Axis { end: ticks.len() as f64 - 1.0, ticks };
@@ -100,7 +101,7 @@ fn empty_lines(runs: &[Run]) -> Vec<Line<'_>> {
     let colours = COLOURS.into_iter().cycle().skip(runs.len() % 2);
     runs.iter()
         .zip(colours)
-        .map(|(run, colour)| Line { label: &run.label, colour, points: Vec::new() })
+        .map(|(run, colour)| Line { label: &run.label, colour, stretches: Vec::new() })
         .collect()
 }
 
@@ -125,7 +126,10 @@ impl Plot<'_> {
     fn svg(&self) -> String {
         let (width, title, floor) = (self.width, markup(&self.title), HEIGHT - BOTTOM);
         let y_axis = Axis::up_to(
-            self.lines.iter().flat_map(|line| &line.points).fold(0.0, |max, point| point.1.max(max)),
+            self.lines
+                .iter()
+                .flat_map(|line| line.stretches.iter().flatten())
+                .fold(0.0, |max, point| point.1.max(max)),
         );
         let x = |value: f64| LEFT + value / self.x.end * (width - LEFT - RIGHT);
         let y = |value: f64| floor - value / y_axis.end * (floor - TOP);
@@ -162,13 +166,17 @@ impl Plot<'_> {
         }
         parts.push(text(x(self.x.end / 2.0), HEIGHT - 9.0, "middle", self.x_title));
         let mut legend = 12.0;
-        for Line { label, colour, points } in &self.lines {
+        for Line { label, colour, stretches } in &self.lines {
             let stroke = format!(r#"fill="none" stroke="{colour}" stroke-width="2" stroke-linejoin="round""#);
-            // A point that is not a number lifts the pen.
-            for stretch in points.split(|point| point.1.is_nan()).filter(|stretch| !stretch.is_empty()) {
-                let path: Vec<_> =
+            let mut last = None;
+            for stretch in stretches.iter().filter(|stretch| !stretch.is_empty()) {
+                let mut path: Vec<_> =
                     stretch.iter().map(|point| format!("{:.1},{:.1}", x(point.0), y(point.1))).collect();
                 parts.push(format!(r#"<polyline points="{}" {stroke}/>"#, path.join(" ")));
+                if let Some(from) = last {
+                    parts.push(format!(r#"<path d="M{from} {}" {stroke} stroke-dasharray="2 3"/>"#, path[0]));
+                }
+                last = path.pop();
             }
             parts.push(format!(r#"<path d="M{legend} 35h18" {stroke}/>"#));
             parts.push(text(legend + 24.0, 39.0, "start", label));

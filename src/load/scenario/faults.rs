@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::{Trial, workloads};
 use crate::load::client::Session;
 use crate::load::program::{Numbers, Program};
-use crate::load::stream::{CHUNK, Link, Turn, ZEROS};
+use crate::load::stream::{CHUNK, Link, Protocol, Turn, ZEROS};
 use crate::model::duration;
 
 pub const EXEC_LOOP_WIDTH: Option<usize> = Some(4);
@@ -55,7 +55,7 @@ pub async fn half_close(trial: &Trial<'_>) -> Result<()> {
 }
 
 pub async fn upgrade_silently(trial: &Trial<'_>) -> Result<()> {
-    let upgrade = trial.pod.upgrade_exec(crate::load::stream::Protocol::Spdy, Program::Greet);
+    let upgrade = trial.pod.upgrade_exec(Protocol::Spdy, Program::Greet);
     trial.linger(await_close(trial.open(upgrade).await?));
     Ok(())
 }
@@ -91,6 +91,7 @@ async fn slow_download(trial: &Trial<'_>, lines: u64, expected: &Digest) -> Resu
     {
         hash.update(&bytes);
         got += bytes.len() as u64;
+        trial.step(bytes.len());
         sleep_until(start + Duration::from_secs_f64(got as f64 / trial.plan.read_rate as f64)).await;
     }
     workloads::conclude(trial, &session, wanted, got, hash.finish().as_ref() == expected.as_ref())

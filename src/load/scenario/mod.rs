@@ -141,6 +141,15 @@ impl Scenario {
 }
 
 impl Plan {
+    /// The bytes or keys of one session, where they show progress better than sessions do.
+    pub fn steps(&self) -> Option<u64> {
+        match self.scenario {
+            Scenario::SlowDownload | Scenario::Download | Scenario::Upload => Some(self.size),
+            Scenario::Echo => Some(self.keystrokes),
+            _ => None,
+        }
+    }
+
     pub fn describe(&self) -> String {
         let Self { sessions: n, rate, keystrokes, port, .. } = *self;
         let (size, time) = (size::format(self.size), duration::format(self.duration));

@@ -97,7 +97,15 @@ impl<'a> Trial<'a> {
             self.counts.borrow_mut().failed += 1;
             self.first_error.borrow_mut().get_or_insert_with(|| text::printable(&format!("{error:#}")));
         }
-        self.progress.advance(1);
+        if self.plan.steps().is_none() {
+            self.progress.advance(1);
+        }
+    }
+
+    pub fn step(&self, count: usize) {
+        if self.plan.steps().is_some() {
+            self.progress.advance(count as u64);
+        }
     }
 
     pub async fn exec(&self, program: Program) -> Result<Session> {

@@ -53,6 +53,7 @@ pub async fn count_output(trial: &Trial<'_>, mut session: Session, wanted: u64) 
         && let Some(bytes) = session.read().await?
     {
         got += bytes.len() as u64;
+        trial.step(bytes.len());
     }
     conclude(trial, &session, wanted, got, true)
 }
@@ -77,6 +78,7 @@ pub async fn upload(trial: &Trial<'_>) -> Result<()> {
                 .context("no input was taken for a minute")??;
         }
         session.queue(&ZEROS[..(wanted - offset).min(CHUNK as u64) as usize]);
+        trial.step(CHUNK);
     }
     let got = session.output().await?.trim().parse().context("wc printed no number")?;
     trial.transfer(wanted, got, true);
@@ -95,6 +97,7 @@ pub async fn keystrokes(trial: &Trial<'_>) -> Result<()> {
         let pressed = Instant::now();
         session.echo(&[key]).await?;
         trial.time(pressed);
+        trial.step(1);
     }
     Ok(())
 }
