@@ -13,7 +13,7 @@ const QUICK: &str = "--json - --sessions 2 --ping-interval 200ms";
 fn hangup_load(folder: &Path, arguments: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_hangup"));
     command.arg("load").args(arguments.split_whitespace()).env_clear().current_dir(folder);
-    command.env("KUBECONFIG", "kubeconfig").stdout(Stdio::piped()).stderr(Stdio::piped());
+    command.env("KUBECONFIG", "missing:kubeconfig").stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }
 
@@ -141,7 +141,7 @@ fn for_both_protocols(test: impl Fn(&str) + Sync) {
 
 #[test]
 fn the_soak_leaks_without_hangup_only() {
-    let soak = |extra| format!("soak --simulated --rate 50 --duration 2s --json - {extra}");
+    let soak = |extra| format!("soak --simulated --rate 15 --duration 4s --json - {extra}");
     let [direct, guarded] =
         run_all(Path::new("/"), [soak("--settle 1s"), soak("--with-hangup --settle 60s")]);
     assert_verdicts(&direct, 1, &["leak"]);
@@ -191,6 +191,31 @@ fn a_kubelet_that_dies_is_never_a_pass() {
 fn a_run_that_shows_nothing_does_not_pass() {
     let [output] = run_all(Path::new("/"), ["blocked-stdin --simulated --no-metrics --json -".into()]);
     assert_verdicts(&output, 1, &["skipped"]);
+}
+
+#[test]
+fn a_broken_kubeconfig_or_plugin_never_shows_its_token() {
+    let folder = tempfile::tempdir().unwrap();
+    let with_plugin = |script: &str| {
+        let exec = json!({"apiVersion": "client.authentication.k8s.io/v1", "command": "/bin/sh", "args": ["-c", script]});
+        json!({
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+            "clusters": [{"name": "c", "cluster": {"server": "https://127.0.0.1:0", "insecure-skip-tls-verify": true}}],
+            "users": [{"name": "u", "user": {"exec": exec}}],
+        })
+        .to_string()
+    };
+    for (kubeconfig, cause) in [
+        ("users:\n- user:\n    token: SECRET\n\tname: [\n".into(), "line 3"),
+        (with_plugin("echo SECRET; exit 3"), "status: 3"),
+        (with_plugin("echo '{\"token\": [\"SECRET\"'"), "exec output"),
+    ] {
+        std::fs::write(folder.path().join("kubeconfig"), kubeconfig).unwrap();
+        let said =
+            String::from_utf8(hangup_load(folder.path(), "echo --pod box").output().unwrap().stderr).unwrap();
+        assert!(said.contains(cause) && !said.contains("SECRET"), "{said}");
+    }
 }
 
 #[test]

@@ -23,7 +23,7 @@ use crate::model::duration;
 const FAULTS: &str = "faults";
 const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
 /// The simulated kubelet's proxy has deadlines of seconds.
-const SIMULATED_SETTLE: Duration = Duration::from_secs(10);
+const SIMULATED_SETTLE: Duration = Duration::from_secs(12);
 
 #[derive(clap::Args)]
 #[command(

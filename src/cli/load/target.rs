@@ -4,9 +4,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 
-use crate::load::client::{Address, Credentials, Endpoint, Pod};
+use crate::load::client::{Address, Credentials, Endpoint, Pod, unquoted};
 use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
 
 const KUBELET_PORT: u16 = 10250;
@@ -86,7 +86,7 @@ impl Args {
                 Pod::at_kubelet(Endpoint::kubelet(kubelet, self.credentials()?)?, address("default")).await?
             }
             None => {
-                let config = self.kubeconfig().await.context("reading the kubeconfig")?;
+                let config = self.kubeconfig().await.map_err(unquoted).context("reading the kubeconfig")?;
                 Pod::through_apiserver(Endpoint::apiserver(&config)?, address(&config.default_namespace))
                     .await?
             }
@@ -99,22 +99,28 @@ impl Args {
         self.pod.as_deref().unwrap_or(simulated).into()
     }
 
-    async fn kubeconfig(&self) -> Result<kube::Config> {
+    async fn kubeconfig(&self) -> Result<kube::Config, KubeconfigError> {
         let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        // Like kubectl, pass over the files of the list that do not exist.
+        let list = std::env::var_os("KUBECONFIG");
+        let listed: Vec<_> =
+            list.iter().flat_map(std::env::split_paths).filter(|path| path.exists()).collect();
         let file = match &self.kubeconfig {
             Some(path) => Kubeconfig::read_from(path),
-            None => Kubeconfig::read(),
+            None if listed.is_empty() => Kubeconfig::read(),
+            None => listed
+                .iter()
+                .try_fold(Kubeconfig::default(), |all, path| all.merge(Kubeconfig::read_from(path)?)),
         };
-        // Like kubectl, use the pod's service account only when no kubeconfig has been asked for.
-        let asked =
-            self.kubeconfig.is_some() || self.context.is_some() || std::env::var_os("KUBECONFIG").is_some();
+        // Use the pod's service account only when no kubeconfig has been asked for.
+        let asked = self.kubeconfig.is_some() || self.context.is_some() || list.is_some();
         if file.is_err()
             && !asked
             && let Ok(config) = kube::Config::incluster()
         {
             return Ok(config);
         }
-        Ok(kube::Config::from_custom_kubeconfig(file?, &options).await?)
+        kube::Config::from_custom_kubeconfig(file?, &options).await
     }
 
     fn credentials(&self) -> Result<Credentials> {

@@ -46,7 +46,8 @@ impl Endpoint {
     pub fn apiserver(config: &kube::Config) -> Result<Self> {
         ensure!(
             config.proxy_url.is_none(),
-            "the kubeconfig's proxy-url or HTTPS_PROXY names a proxy, which would hide the clients' faults"
+            "the kubeconfig's proxy-url or HTTPS_PROXY names a proxy, which would hide the clients' faults; \
+             unset it to dial the apiserver directly (NO_PROXY is not read)"
         );
         ensure!(
             config.cluster_url.scheme_str() == Some("https"),
@@ -101,7 +102,7 @@ impl Endpoint {
             port,
             tls: Arc::new(tls).into(),
             base: config.base_uri_layer(),
-            auth: config.auth_layer().context("the credentials")?,
+            auth: config.auth_layer().map_err(unquoted).context("the credentials")?,
             extra: config.extra_headers_layer()?,
         })
     }
@@ -126,11 +127,18 @@ impl Endpoint {
             ServiceBuilder::new().layer(&self.base).option_layer(self.auth.as_ref()).layer(&self.extra);
         let signed =
             layers.service(tower::service_fn(hand_back)).oneshot(request.map(|()| String::new())).await;
-        let mut request = signed.map_err(anyhow::Error::from_boxed)?.into_body().map(drop);
+        let mut request = signed.map_err(unquoted)?.into_body().map(drop);
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
         request.headers_mut().insert(HOST, self.authority.parse()?);
         Ok(request)
     }
+}
+
+/// kube's errors quote the kubeconfig or a plugin's output, where tokens are. This drops the quote.
+pub fn unquoted(error: impl std::fmt::Display) -> anyhow::Error {
+    let text = error.to_string();
+    let line = text.lines().next().unwrap_or_default();
+    anyhow::anyhow!("{}", line.split_once(": Output {").map_or(line, |(cause, _)| cause))
 }
 
 /// Prefers AES-128, as Go does, so that a proxy under test does a real node's work.

@@ -4,7 +4,7 @@ mod endpoint;
 mod pod;
 mod session;
 
-pub use endpoint::{Credentials, Endpoint, go_provider};
+pub use endpoint::{Credentials, Endpoint, go_provider, unquoted};
 pub use pod::{Address, Pod};
 pub use session::{Session, Style};
 

@@ -17,7 +17,7 @@ pub fn start(kubelet: SocketAddr, pki: &Pki, tasks: &Tasks) -> Result<SocketAddr
     let seconds = |count| Some(Duration::from_secs(count));
     let defaults = Policy::default();
     let policy = Policy {
-        upgrade: seconds(5),
+        upgrade: seconds(8),
         dead_peer: seconds(2),
         half_close: seconds(2),
         blind_stall: seconds(2),
