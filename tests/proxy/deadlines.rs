@@ -251,7 +251,7 @@ async fn a_deadline_that_passes_after_the_command_has_ended_still_leaves_a_statu
 /// A translating apiserver invents a success when the status is missing.
 #[tokio::test]
 async fn a_deadline_that_passes_while_the_status_is_held_does_not_lose_it() {
-    let rig = Rig::start(&["--idle-timeout=2s"]).await;
+    let rig = Rig::start(&["--idle-timeout=2s", "--half-close-timeout=2500ms"]).await;
     let session = rig.open(Ask::exec(Wire::SPDY).via(Via::Translator)).await;
     session.client.echoes.set(false);
     let command = async {

@@ -230,3 +230,58 @@ async fn only_so_many_strangers_may_send_a_large_head_and_a_known_caller_always_
     rig.hangup.metric_reaches("hangup_connections", 0).await;
     rig.open(ask).await.finish(0).await;
 }
+
+#[tokio::test]
+#[ignore = "fails"]
+async fn a_stranger_that_does_not_read_its_refusals_takes_no_requests_place() {
+    let rig = Rig::start(&["--max-requests=2"]).await;
+    let stream = dial(rig.address, rig.pki.client_config(None), "h2").await.unwrap();
+    let (sender, connection) =
+        h2::client::Builder::new().initial_window_size(0).handshake(stream).await.unwrap();
+    tokio::spawn(connection);
+    let (stranger, mut unread) = (Client::Http2(sender), Vec::new());
+    for _ in 0..2 {
+        let call = stranger.get("/pods").await;
+        rig.kubelet.request().await.answer(401, "Unauthorized").await;
+        unread.push(call.response().await);
+    }
+    rig.hangup.rests().await;
+    let call =
+        rig.client(Version::Http1, Some(&rig.pki.cluster.client("apiserver"))).await.get("/pods").await;
+    tokio::select! {
+        _ = rig.kubelet.request() => {}
+        answer = call.answer() => panic!("{answer:?}"),
+    }
+}
+
+#[tokio::test]
+#[ignore = "fails"]
+async fn stalled_sessions_and_responses_each_hold_about_half_a_mebibyte() {
+    const EACH: usize = 8;
+    let rig = Rig::start(&[]).await;
+    let assert_bounded = async |what: &str, before: usize| {
+        rig.hangup.rests().await;
+        let each = rig.hangup.memory().saturating_sub(before) / EACH;
+        assert!(each < 768 * KIB, "{each} bytes for each {what}");
+    };
+    let sessions = join_all([Wire::SPDY; EACH].map(|wire| rig.exec(wire))).await;
+    let before = rig.hangup.memory();
+    during(
+        join_all(sessions.iter().map(|session| session.kubelet.flood(Stdout))),
+        assert_bounded("session", before),
+    )
+    .await;
+
+    let (mut logs, chunk) = (Vec::new(), pattern(64 * KIB));
+    for _ in 0..EACH {
+        let call = rig.client(Version::Http1, None).await.get("/containerLogs/default/box/main").await;
+        logs.push((rig.kubelet.request().await.stream().await, call));
+    }
+    let before = rig.hangup.memory();
+    let floods = logs.iter_mut().map(async |(log, _)| {
+        loop {
+            log.send(&chunk).await;
+        }
+    });
+    during(join_all(floods), assert_bounded("response", before)).await;
+}
