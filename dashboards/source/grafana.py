@@ -118,8 +118,8 @@ def table(
         {"expr": query, "instant": True, "range": False, "format": "table"} for _, query in columns.values()
     ]
     result = panel("table", title, description, (width, 8), targets)
-    # Grafana numbers the value fields only where there are several.
-    fields = [f"Value #{target['refId']}" for target in result["targets"]] if len(columns) > 1 else ["Value"]
+    assert len(columns) > 1, "Grafana numbers the value fields only where there are several"
+    fields = [f"Value #{target['refId']}" for target in result["targets"]]
     names = dict(zip(fields, columns, strict=True))
     overrides = [override(heading, {"unit": unit, "noValue": "-"}) for heading, (unit, _) in columns.items()]
     overrides.append(

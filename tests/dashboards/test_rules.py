@@ -12,7 +12,9 @@ from shipped import RULES, query_of, verdict_for
 from synthetic import DAY, Node, cluster, in_cluster, per_hour, selector, step
 
 END = 160
-MINUTES = range(END + 1)
+# Minutes between scrapes, and between evaluations.
+INTERVAL = 2
+MINUTES = range(0, END + 1, INTERVAL)
 KUBELET_JOBS = "kubelet|kubernetes-nodes"
 POOL = 'hangup_node_pool_leases{network="pods",subnet="10.1.0.0/24"}'
 EXPIRY = 'hangup_certificate_expiry_timestamp_seconds{certificate="serving"}'
@@ -122,7 +124,7 @@ def verdict(word, minute=END, **variables):
 
 @pytest.fixture
 def promtool_test(tmp_path):
-    def run(series, queries, alerts=(), interval=1):
+    def run(series, queries, alerts=(), interval=INTERVAL):
         def text(values):
             return " ".join("stale" if value is None else f"{value:f}" for value in values)
 
@@ -174,10 +176,8 @@ def test_each_alert_fires_on_its_fault_and_on_nothing_else(promtool_test):
     )
 
 
-@pytest.mark.parametrize(
-    "layout", [synthetic.shipped_config, synthetic.kube_prometheus_stack, synthetic.prometheus_chart]
-)
-def test_the_verdict_in_each_set_up(promtool_test, layout):
+@pytest.mark.parametrize("layout", [synthetic.kube_prometheus_stack, synthetic.prometheus_chart])
+def test_the_verdict_with_other_labels(promtool_test, layout):
     faulty = [
         BY_NAME[name] for name in ("stranding", "running-out", "near-limit", "stranded-once", "bypassed")
     ]
@@ -231,9 +231,13 @@ def test_a_node_that_leaves_raises_no_alert_even_if_its_address_is_taken_at_once
     def during(minutes, node):
         for name, labels, values in cluster([node], synthetic.kube_prometheus_stack, MINUTES):
             if labels["job"] != "apiserver":
-                yield name, labels, [value if at in minutes else None for at, value in enumerate(values)]
+                yield (
+                    name,
+                    labels,
+                    [value if at in minutes else None for at, value in zip(MINUTES, values, strict=True)],
+                )
 
-    series = [*during(range(100), Node("old")), *during(range(97, END + 1), Node("new"))]
+    series = [*during(range(100), Node("old")), *during(range(96, END + 1), Node("new"))]
     promtool_test(series, [ever_fired([]), verdict("Too early to tell", minute=98)])
 
 
@@ -244,11 +248,11 @@ def test_a_leak_of_one_stream_an_hour_shows_within_a_day(promtool_test):
     )
     end = 26 * 60
     promtool_test(
-        cluster([slow, office], synthetic.shipped_config, range(0, end + 1, 5)),
+        cluster([slow, office], synthetic.shipped_config, range(0, end + 1, 10)),
         [
             ever_fired([(slow, ["LeakGrowing kubelet"])], end),
             verdict("No leak", end),
             verdict("Leaking", end, window="43200"),
         ],
-        interval=5,
+        interval=10,
     )

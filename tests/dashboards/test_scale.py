@@ -69,6 +69,6 @@ def test_the_first_screen_stays_small_with_1000_nodes(prometheus, capsys):
         with capsys.disabled():
             print(f"\n{panel['title']:52}{rows:5} series{peak:10} samples at once{seconds:6.1f} s", end="")
         assert 0 < rows <= (NODES if panel["type"] == "table" else 10), panel["title"]
-        if "no live session" in panel["title"]:
+        if panel["title"] == "Leaks" or "no live session" in panel["title"]:
             drawn = {row["metric"]["node"] for row in answers[0]["result"]}
             assert drawn == {f"node-{n}" for n in range(0, NODES, 100)}
