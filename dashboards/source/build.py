@@ -149,12 +149,11 @@ def leaks() -> list[Json]:
         ),
         graph(
             "Kubelet descriptors against sessions",
-            "The selected kubelets' open descriptors. Work widens the upper band, a leak the lower.",
+            "Totals. Work moves both lines together; a leak widens the gap between them.",
             {
-                "unexplained": f"sum({q.UNEXPLAINED_FDS['kubelet']})",
-                "live sessions and logs": f"sum({q.KUBELET_FDS_IN_USE})",
+                "open": f"sum({q.OPEN_FDS['kubelet']})",
+                "explained by live sessions and logs": f"sum({q.KUBELET_FDS_IN_USE})",
             },
-            stacked=True,
         ),
         graph(
             "Kubelet goroutines against streams",

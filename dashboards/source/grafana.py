@@ -9,7 +9,7 @@ Json = dict[str, Any]
 DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 GRID_WIDTH = 24
 # Prometheus holds series × points in memory, and a panel may read 60 series from each node.
-MAX_POINTS = 240
+MAX_POINTS = 120
 NODE_LINK = (
     "/d/${__dashboard.uid}?var-node=${__value.raw}&${datasource:queryparam}&${cluster:queryparam}"
     "&${window:queryparam}&${settle:queryparam}&${__url_time_range}"

@@ -20,6 +20,10 @@ class Prometheus:
         except OSError:
             return False
 
+    def cpu_seconds(self) -> float:
+        page = self._send("GET", "/metrics")[1]
+        return float(page.split(b"\nprocess_cpu_seconds_total ")[1].split()[0])
+
     def get(self, path: str, **parameters: object) -> Any:
         return self._data(*self._send("GET", f"/api/v1/{path}?{urlencode(parameters)}"))
 

@@ -59,16 +59,18 @@ def prometheus(pytestconfig, tmp_path):
 
 
 def test_the_first_screen_stays_small_with_1000_nodes(prometheus, capsys):
+    lines = [""]
     for panel in FIRST_SCREEN:
         step = (END - START) // panel.get("maxDataPoints", 1)
-        began = time.monotonic()
+        began = prometheus.cpu_seconds()
         answers = [prometheus.draw(each, fill(each["expr"]), START, END, step) for each in panel["targets"]]
-        seconds = time.monotonic() - began
+        seconds = prometheus.cpu_seconds() - began
         rows = max(len(answer["result"]) for answer in answers)
         peak = max(answer["stats"]["samples"]["peakSamples"] for answer in answers)
-        with capsys.disabled():
-            print(f"\n{panel['title']:52}{rows:5} series{peak:10} samples at once{seconds:6.1f} s", end="")
+        lines.append(f"{panel['title']:52}{rows:5} series{peak:10} samples at once{seconds:6.1f} s of CPU")
         assert 0 < rows <= (NODES if panel["type"] == "table" else 10), panel["title"]
         if panel["title"] == "Leaks" or "no live session" in panel["title"]:
             drawn = {row["metric"]["node"] for row in answers[0]["result"]}
             assert drawn == {f"node-{n}" for n in range(0, NODES, 100)}
+    with capsys.disabled():
+        print("\n".join(lines))
