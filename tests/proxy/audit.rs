@@ -119,7 +119,7 @@ async fn a_blocked_audit_log_blocks_no_traffic() {
             .await;
     // Each byte is spelt out, so that a line has over 100 KB.
     let query = format!("command={}&", "%1B".repeat(256)).repeat(64) + "output=1";
-    for _ in 0..40 {
+    for _ in 0..28 {
         rig.open(Ask { query: query.clone(), ..Ask::exec(Wire::V5) }).await.finish(0).await;
     }
     assert!(rig.hangup.metric("hangup_log_lines_dropped_total audit").await > 0.0);

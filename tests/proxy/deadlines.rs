@@ -236,7 +236,7 @@ async fn a_stalled_session_holds_little_and_is_cut_with_its_reason() {
 /// On SPDY, an end with no status reads as success, however little of the output came.
 #[tokio::test]
 async fn a_deadline_that_passes_after_the_command_has_ended_still_leaves_a_status() {
-    join_all(["--stall-timeout=1s", "--idle-timeout=1s"].map(async |flag| {
+    join_all(["--stall-timeout=1s", "--idle-timeout=1500ms"].map(async |flag| {
         let rig = Rig::start(&[flag]).await;
         let (session, output) = (rig.exec(Wire::SPDY).await, pattern(600 * KIB));
         session.kubelet.send(Stdout, &output).await;

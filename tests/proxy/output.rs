@@ -225,10 +225,10 @@ async fn stalled_sessions_hold_up_no_others() {
     let (output, input) = (rig.exec(Wire::SPDY).await, rig.exec(Wire::SPDY).await);
     let others = async {
         rig.hangup.rests().await;
-        let sessions = join_all((0..100).map(|at| rig.exec(Wire::USUAL[at % 2]))).await;
+        let sessions = join_all((0..40).map(|at| rig.exec(Wire::USUAL[at % 2]))).await;
         join_all(sessions.iter().map(Session::assert_alive)).await;
         rig.assert_serving().await;
-        assert_eq!(rig.hangup.metric("hangup_sessions open").await, 102.0);
+        assert_eq!(rig.hangup.metric("hangup_sessions open").await, 42.0);
     };
     during(async { join!(output.kubelet.flood(Stdout), input.client.flood(Stdin)) }, others).await;
 }

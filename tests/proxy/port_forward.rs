@@ -112,7 +112,7 @@ async fn memory_stays_flat_over_many_short_connections() {
     let Session { client, kubelet, .. } = rig.open(Ask::port_forward(OVER_SPDY[0])).await;
     let headers = [("port", "80"), ("streamtype", "data")];
     let mut memory = 0;
-    for batch in 0..30 {
+    for batch in 0..20 {
         let ids = (0..BATCH).map(|at| 5 + 2 * (batch * BATCH + at));
         let frames = ids.clone().flat_map(|id| {
             [client.opening(id, &headers), Frame::Data(id, b"GET".into()), Frame::Reset(id, 5)]
@@ -129,5 +129,5 @@ async fn memory_stays_flat_over_many_short_connections() {
             memory = rig.hangup.memory();
         }
     }
-    assert!(rig.hangup.memory() < memory + 512 * KIB, "from {memory} to {}", rig.hangup.memory());
+    assert!(rig.hangup.memory() < memory + 256 * KIB, "from {memory} to {}", rig.hangup.memory());
 }

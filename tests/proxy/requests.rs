@@ -88,20 +88,19 @@ async fn a_head_response_keeps_its_length_and_a_redirect_is_not_followed() {
 /// kubernetes/kubernetes#94301.
 #[tokio::test]
 async fn a_followed_log_passes_line_by_line_and_outlasts_every_deadline() {
-    let flags = ["idle", "stall", "upgrade", "half-close"].map(|name| format!("--{name}-timeout=1s"));
-    let flags = [flags.each_ref().map(String::as_str).as_slice(), &["--handshake-timeout=2s"]].concat();
+    let flags = ["--upgrade-timeout=2s", "--handshake-timeout=2s", "--idle-timeout=100ms", "--stall-timeout=100ms"];
     let cases =
         Version::BOTH.into_iter().flat_map(|upstream| Version::BOTH.map(|version| (upstream, version)));
     join_all(cases.map(async |(upstream, version)| {
-        let rig = Rig::start_with(Pki::new(), upstream, |command| command.args(&flags)).await;
+        let rig = Rig::start_with(Pki::new(), upstream, |command| command.args(flags)).await;
         let client = rig.client(version, None).await;
         let call = client.get(LOGS).await;
         let request = rig.kubelet.request().await;
         // The kubelet sends no head before the first line.
-        pause(1200).await;
+        pause(2100).await;
         let mut log = request.stream().await;
         let (_, mut body) = call.response().await;
-        for (line, silence) in [("one\n", 0), ("two\n", 1500), ("x", 0)] {
+        for (line, silence) in [("one\n", 0), ("two\n", 400), ("x", 0)] {
             log.send(line.as_bytes()).await;
             assert_eq!(text(&body.chunk().await.unwrap()), line);
             pause(silence).await;

@@ -124,3 +124,19 @@ async fn it_is_ready_only_while_the_kubelet_trusts_the_nodes_ca() {
     assert!(why.await.1.contains("--node-ca-cert"));
     assert_eq!((rig.hangup.get("/healthz").await.0, rig.hangup.get("/other").await.0), (200, 404));
 }
+
+#[tokio::test]
+async fn with_no_serving_certificate_yet_it_waits_and_is_not_ready() {
+    let pki = Pki::new();
+    let kubelet = Kubelet::start(&pki, Version::Http1);
+    let mut command = Hangup::command(&pki, kubelet.address);
+    std::fs::remove_file(pki.path("tls-cert")).unwrap();
+    let hangup = Hangup::spawn(&mut command);
+    let (status, why) = hangup.get("/readyz").await;
+    assert!(status == 503 && why.contains("serving certificate"), "{status} {why}");
+    assert_eq!(hangup.get("/healthz").await.0, 200);
+
+    pki.write("tls-cert", &pki.serving.pem);
+    let address = hangup.address().await;
+    Rig::new(hangup, address, kubelet, pki).exec(Wire::SPDY).await.finish(0).await;
+}

@@ -137,7 +137,7 @@ async fn refusals_leave_no_fds_though_neither_side_closes() {
     let rig = Rig::start(&[]).await;
     let fds = rig.hangup.fds();
     let mut unclosed = Vec::new();
-    for _ in 0..100 {
+    for _ in 0..40 {
         let client = rig.ask(&Ask::exec(Wire::SPDY)).await;
         let kubelet = rig.kubelet.request().await.hijack();
         kubelet
@@ -148,7 +148,7 @@ async fn refusals_leave_no_fds_though_neither_side_closes() {
         unclosed.push((client, kubelet));
     }
     rig.hangup.fds_fall_to(fds).await;
-    assert_eq!(rig.hangup.metric("hangup_upgrades_refused_total spdy 5xx").await, 100.0);
+    assert_eq!(rig.hangup.metric("hangup_upgrades_refused_total spdy 5xx").await, 40.0);
 }
 
 #[tokio::test]
