@@ -88,7 +88,8 @@ async fn a_head_response_keeps_its_length_and_a_redirect_is_not_followed() {
 /// kubernetes/kubernetes#94301.
 #[tokio::test]
 async fn a_followed_log_passes_line_by_line_and_outlasts_every_deadline() {
-    let flags = ["--upgrade-timeout=2s", "--handshake-timeout=2s", "--idle-timeout=100ms", "--stall-timeout=100ms"];
+    let flags =
+        ["--upgrade-timeout=2s", "--handshake-timeout=2s", "--idle-timeout=100ms", "--stall-timeout=100ms"];
     let cases =
         Version::BOTH.into_iter().flat_map(|upstream| Version::BOTH.map(|version| (upstream, version)));
     join_all(cases.map(async |(upstream, version)| {

@@ -79,7 +79,9 @@ async fn each_mistake_stops_start_up_with_one_line_that_names_the_flag_and_the_c
     let encrypted = file("encrypted", &pem("ENCRYPTED PRIVATE KEY", b"secret"));
     let not_x509 = file("not-x509", &pem("CERTIFICATE", b"no certificate"));
     let not_a_ca = file("not-a-ca", &leaf.pem);
-    let cases: [(&[&str], i32, &str); 22] = [
+    let cases: [(&[&str], i32, &str); 24] = [
+        (&["--tls-cert", &missing], 1, "No such file"),
+        (&["--tls-key", &missing], 1, "No such file"),
         (&["--client-ca", &missing], 1, "No such file"),
         (&["--node-ca-cert", &missing], 1, "No such file"),
         (&["--node-ca-key", &missing], 1, "No such file"),
@@ -127,16 +129,16 @@ async fn it_is_ready_only_while_the_kubelet_trusts_the_nodes_ca() {
 
 #[tokio::test]
 async fn with_no_serving_certificate_yet_it_waits_and_is_not_ready() {
+    const ROTATING: &str = "kubelet-server-current.pem";
     let pki = Pki::new();
     let kubelet = Kubelet::start(&pki, Version::Http1);
-    let mut command = Hangup::command(&pki, kubelet.address);
-    std::fs::remove_file(pki.path("tls-cert")).unwrap();
-    let hangup = Hangup::spawn(&mut command);
+    std::fs::remove_file(pki.path("tls-key")).unwrap();
+    let hangup = Hangup::spawn(Hangup::command(&pki, kubelet.address).arg("--tls-cert").arg(pki.path(ROTATING)));
     let (status, why) = hangup.get("/readyz").await;
     assert!(status == 503 && why.contains("serving certificate"), "{status} {why}");
     assert_eq!(hangup.get("/healthz").await.0, 200);
 
-    pki.write("tls-cert", &pki.serving.pem);
+    pki.write(ROTATING, &(pki.serving.pem.clone() + &pki.serving.key_pem));
     let address = hangup.address().await;
     Rig::new(hangup, address, kubelet, pki).exec(Wire::SPDY).await.finish(0).await;
 }
