@@ -133,7 +133,8 @@ async fn with_no_serving_certificate_yet_it_waits_and_is_not_ready() {
     let pki = Pki::new();
     let kubelet = Kubelet::start(&pki, Version::Http1);
     std::fs::remove_file(pki.path("tls-key")).unwrap();
-    let hangup = Hangup::spawn(Hangup::command(&pki, kubelet.address).arg("--tls-cert").arg(pki.path(ROTATING)));
+    let hangup =
+        Hangup::spawn(Hangup::command(&pki, kubelet.address).arg("--tls-cert").arg(pki.path(ROTATING)));
     let (status, why) = hangup.get("/readyz").await;
     assert!(status == 503 && why.contains("serving certificate"), "{status} {why}");
     assert_eq!(hangup.get("/healthz").await.0, 200);
