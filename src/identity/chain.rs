@@ -13,7 +13,7 @@ use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 use super::tls::ALGORITHMS;
 use crate::model::text::printable;
 
-/// Bounds the search for a path from an unusual leaf.
+/// Bounds the search for a path, which a stranger can otherwise make very long.
 const MAX_INTERMEDIATES: usize = 4;
 
 pub struct Verified {
@@ -45,6 +45,7 @@ impl Roots {
         now: UnixTime,
     ) -> Option<Verified> {
         let seconds = now.as_secs() as i64;
+        let intermediates = &intermediates[..intermediates.len().min(MAX_INTERMEDIATES)];
         let leaf = parse(der).filter(|leaf| usable(leaf, seconds))?;
         let path_expiry =
             self.parsed().filter(|(_, root)| usable(root, seconds)).filter_map(|(root_der, root)| {
@@ -124,7 +125,7 @@ fn unusual_path(
     offered: &[CertificateDer<'_>],
     now: i64,
 ) -> Option<i64> {
-    let offered: Vec<_> = offered.iter().take(MAX_INTERMEDIATES).filter_map(parse).collect();
+    let offered: Vec<_> = offered.iter().filter_map(parse).collect();
     let issued = |child: &X509Certificate<'_>, parent: &X509Certificate<'_>, depth| {
         let constrained = !matches!(parent.get_extension_unique(&OID_X509_EXT_NAME_CONSTRAINTS), Ok(None));
         let fit = !constrained && usable(parent, now) && may_issue(parent) && allows_depth(parent, depth);

@@ -49,6 +49,8 @@ pub struct Identity {
 pub struct Presented {
     chain: Vec<CertificateDer<'static>>,
     fingerprint: Vec<u8>,
+    /// The untrusted identity that it last got, and in which second. Repeating a request is cheaper than verifying.
+    refused: Mutex<Option<(u64, i64)>>,
 }
 
 impl Presented {
@@ -59,7 +61,7 @@ impl Presented {
             hash.update(&certificate.len().to_be_bytes());
             hash.update(certificate);
         }
-        Self { chain, fingerprint: hash.finish().as_ref().to_vec() }
+        Self { chain, fingerprint: hash.finish().as_ref().to_vec(), refused: Mutex::default() }
     }
 }
 
@@ -103,7 +105,12 @@ impl Store {
         {
             return Ok(known.clone());
         }
-        let Some(verified) = generation.material.roots.verify(leaf, intermediates, now) else {
+        let refusal = Some((generation.untrusted.id, seconds));
+        let just_refused = *lock(&presented.refused) == refusal;
+        let verified =
+            if just_refused { None } else { generation.material.roots.verify(leaf, intermediates, now) };
+        let Some(verified) = verified else {
+            *lock(&presented.refused) = refusal;
             return Ok(generation.untrusted.clone());
         };
         let not_after = verified.not_after.min(seconds + STAND_IN_SECONDS);

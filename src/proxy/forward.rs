@@ -71,7 +71,10 @@ async fn plain(
             ));
         }
         Some(_) => {
-            return Err(Refused::new(Refusal::TargetTooLong, "only an upgrade may have a URL of over 64 KiB"));
+            return Err(Refused::new(
+                Refusal::TargetTooLong,
+                "only an upgrade may have a URL of over 64 KiB",
+            ));
         }
         None => {}
     }
@@ -86,8 +89,10 @@ async fn plain(
     head::strip_hop_by_hop(&mut head.headers);
 
     let dial_timeout = proxy.policy.upgrade;
-    let answer_timeout = dial_timeout.filter(|_| !head::may_be_slow(&head.uri));
-    let version = head.version;
+    let slow = head::may_be_slow(&head.uri);
+    let answer_timeout = dial_timeout.filter(|_| !slow);
+    // On a shared connection each unread log line would pin a whole read buffer. On its own, TCP pushes back.
+    let version = if slow { Version::HTTP_11 } else { head.version };
     let bodiless = body.is_end_stream();
     let repeatable = (bodiless && head.method.is_safe()).then(|| head.clone());
     let body = if bodiless { Body::default() } else { Body::relaying(body) };

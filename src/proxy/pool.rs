@@ -19,7 +19,7 @@ pub const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// The kubelet closes idle connections after 90 s, and we must not race it.
 const MAX_IDLE_TIME: Duration = Duration::from_secs(60);
 const MAX_IDLE_CONNECTIONS: usize = 64;
-/// Below the kubelet's 250, past which requests would queue behind `logs -f` for ever.
+/// Below the kubelet's 250, past which requests would queue behind stalled ones.
 const MAX_STREAMS: usize = 100;
 /// What one stalled reader can make us hold. The connection has room for all of its streams to stall.
 const STREAM_WINDOW: u32 = 256 << 10;

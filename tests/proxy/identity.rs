@@ -114,7 +114,6 @@ async fn a_caller_that_may_only_read_metrics_is_refused_an_exec_on_the_record() 
 
 /// A search for a path through authorities that all have one name tries every order of them.
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_tangled_chain_does_not_keep_the_proxy_busy() {
     let rig = Rig::start(&[]).await;
     let authorities = [(); 10].map(|()| Authority::new("tangle"));

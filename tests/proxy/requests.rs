@@ -284,7 +284,6 @@ async fn an_unreachable_kubelet_gives_502_and_a_silent_one_504() {
 
 /// The kubelet flushes each line, so a log is many small frames between those of other responses.
 #[tokio::test]
-#[ignore = "fails"]
 async fn an_unread_log_of_short_lines_costs_little_and_harms_no_other() {
     const LINES: usize = 4000;
     let rig = Rig::start(&[]).await;

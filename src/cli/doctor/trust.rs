@@ -60,7 +60,8 @@ fn configuration(kubelet: &anyhow::Result<Kubelet>, folder: &Folder, state: &Sta
     let kubelet = match kubelet {
         Ok(kubelet) => kubelet,
         Err(error) => {
-            return SETUP.warn(format!("{error:#}"), "run this on the host as root, or give --kubelet-config");
+            return SETUP
+                .warn(format!("{error:#}"), "run this on the host as root, or give --kubelet-config");
         }
     };
     if !kubelet.client_ca().is_ok_and(|setting| folder.is_bundle(&setting.path)) {

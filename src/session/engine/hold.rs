@@ -25,19 +25,26 @@ const RECENT_OUTPUT: u64 = 24 << 20;
 /// Output that buffers swallow before a reader's pace shows.
 const SWALLOWED: f64 = 6.0 * MIB;
 /// The translator's send buffer, 4 MiB by default, with a margin for our estimate of the pace.
-const LEFT_AFTER_ECHO: f64 = 10.0 * MIB;
+const LEFT_AFTER_ECHO: f64 = 7.0 * MIB;
+/// A blocked writer is woken when a third of its send buffer is free, so that buffer drains in three
+/// such steps. The rest is margin.
+const STEPS_AFTER_ECHO: u32 = 5;
 /// Every buffer from us to the reader, at Linux's largest defaults.
 const LEFT_BEFORE_ECHO: f64 = 48.0 * MIB;
 const FAST_BYTES_PER_SECOND: f64 = 48.0 * MIB;
 const NOISE: Duration = Duration::from_millis(100);
+/// Shorter waits than this come from a busy machine as well as from a slow reader.
+const SLOW_STEP: Duration = Duration::from_millis(750);
+/// Enough for a reader of 0.7 MB/s.
+const USUAL_REST: Duration = Duration::from_secs(6);
 const MIN_ASK: Duration = Duration::from_secs(1);
 const MAX_ASK: Duration = Duration::from_secs(600);
-const MAX_REST: Duration = Duration::from_secs(120);
+const MAX_REST: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     Unused,
-    Asking { echoes_left: u32, since: Instant, until: Instant },
+    Asking { echoes_left: u32, since: Instant, first_echo: Option<Instant>, until: Instant },
     Resting { until: Instant },
     Released,
 }
@@ -48,12 +55,22 @@ pub struct Hold {
     /// The latest output, and how long it has waited for the client.
     recent: u64,
     waited: Duration,
-    blocked_since: Option<Instant>,
+    /// The longest of those waits. Unlike the average pace, it is not flattered by what buffers swallowed.
+    step: Duration,
+    /// When the current wait began, and how far it has been added up.
+    blocked: Option<(Instant, Instant)>,
 }
 
 impl Hold {
     pub fn new(via: Via) -> Self {
-        Self { via, phase: Phase::Unused, recent: 0, waited: Duration::ZERO, blocked_since: None }
+        Self {
+            via,
+            phase: Phase::Unused,
+            recent: 0,
+            waited: Duration::ZERO,
+            step: Duration::ZERO,
+            blocked: None,
+        }
     }
 
     pub fn output(&mut self, bytes: u64) {
@@ -61,13 +78,16 @@ impl Hold {
         if self.recent > RECENT_OUTPUT {
             self.recent /= 2;
             self.waited /= 2;
+            self.step /= 2;
         }
     }
 
     pub fn update(&mut self, output_blocked: bool, now: Instant) {
         if self.phase == Phase::Unused {
-            self.waited += self.blocked_since.map_or(Duration::ZERO, |since| now - since);
-            self.blocked_since = output_blocked.then_some(now);
+            let (began, counted) = self.blocked.unwrap_or((now, now));
+            self.waited += now - counted;
+            self.step = self.step.max(now - began);
+            self.blocked = output_blocked.then_some((began, now));
         }
         if self.deadline().is_some_and(|until| now >= until) {
             self.release();
@@ -88,21 +108,22 @@ impl Hold {
         let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(patience).clamp(MIN_ASK, MAX_ASK);
         self.phase = match pings {
             0 => Phase::Released,
-            _ => Phase::Asking { echoes_left: pings, since: now, until: now + limit },
+            _ => Phase::Asking { echoes_left: pings, since: now, first_echo: None, until: now + limit },
         };
         pings
     }
 
     pub fn echoed(&mut self, now: Instant) {
-        let Phase::Asking { echoes_left, since, .. } = &mut self.phase else { return };
+        let Phase::Asking { echoes_left, since, first_echo, .. } = &mut self.phase else { return };
         *echoes_left -= 1;
+        // The last echo trails the first by the time that stdout's queue took to empty, about one step.
+        self.step = self.step.max(now - *first_echo.get_or_insert(now));
         if *echoes_left > 0 {
             return;
         }
         let asked = now - *since;
         self.waited += asked;
-        // Prompt echoes show that an earlier wait was a pause, not the reader's pace.
-        let rest = self.time_to_read(LEFT_AFTER_ECHO).min(Duration::from_secs(5) + asked * 4).min(MAX_REST);
+        let rest = self.rest(asked);
         self.phase = match self.via {
             Via::Translator if !rest.is_zero() => Phase::Resting { until: now + rest },
             Via::Direct | Via::Relay | Via::Translator => Phase::Released,
@@ -126,6 +147,19 @@ impl Hold {
             Phase::Asking { until, .. } | Phase::Resting { until } => Some(until),
             Phase::Unused | Phase::Released => None,
         }
+    }
+
+    /// How long the translator's send buffer may need to drain. Each estimate is blind in some
+    /// cases, and resting too long costs only time, so the longest wins.
+    fn rest(&self, asked: Duration) -> Duration {
+        if asked < NOISE && self.step < SLOW_STEP {
+            return Duration::ZERO;
+        }
+        // The wait for the echoes lasted at least one step, but perhaps many.
+        let by_echo = (asked * 3).min(USUAL_REST);
+        let longest = (self.step * STEPS_AFTER_ECHO).max(by_echo).max(self.time_to_read(LEFT_AFTER_ECHO));
+        // Prompt echoes show that an earlier wait was a pause, not the reader's pace.
+        longest.min(USUAL_REST + asked * 4).min(MAX_REST)
     }
 
     /// Zero for a reader that has been fast.
