@@ -21,25 +21,34 @@ const KEEPALIVE_PROBES: u32 = 3;
 /// Linux refuses longer keepalive times.
 const MAX_KEEPALIVE: Duration = Duration::from_secs(32_767);
 
-pub struct Listener(TcpListener);
+pub struct Listener {
+    listener: TcpListener,
+    dead_peer: Option<Duration>,
+}
 
 impl Listener {
     pub fn new(listener: std::net::TcpListener, dead_peer: Option<Duration>) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        // Accepted sockets inherit these.
-        tune(&SockRef::from(&listener), dead_peer)?;
-        TcpListener::from_std(listener).map(Self)
+        Ok(Self { listener: TcpListener::from_std(listener)?, dead_peer })
     }
 
     pub async fn accept(&self) -> io::Result<(Socket, SocketAddr)> {
-        self.0.accept().await.map(|(stream, peer)| (Socket::new(stream), canonical(peer)))
+        let (stream, peer) = self.listener.accept().await?;
+        self.adopt(stream, peer)
     }
 
     /// Fails with `WouldBlock` when no connection is waiting.
     pub fn accept_queued(&self) -> io::Result<(Socket, SocketAddr)> {
-        let (socket, peer) = SockRef::from(&self.0).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
-        let peer = peer.as_socket().ok_or(io::ErrorKind::InvalidData)?;
-        Ok((Socket::new(TcpStream::from_std(socket.into())?), canonical(peer)))
+        let (socket, peer) =
+            SockRef::from(&self.listener).accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        self.adopt(TcpStream::from_std(socket.into())?, peer.as_socket().ok_or(io::ErrorKind::InvalidData)?)
+    }
+
+    /// Options on the listener would miss the connections that were queued before they were set.
+    fn adopt(&self, stream: TcpStream, peer: SocketAddr) -> io::Result<(Socket, SocketAddr)> {
+        tune(&SockRef::from(&stream), self.dead_peer)?;
+        // An IPv4 peer of a dual-stack listener appears as IPv4.
+        Ok((Socket::new(stream), SocketAddr::new(peer.ip().to_canonical(), peer.port())))
     }
 }
 
@@ -192,11 +201,6 @@ impl AsyncWrite for Socket {
 fn unless_blocked(result: io::Result<usize>) -> Option<io::Result<usize>> {
     Some(result)
         .filter(|result| !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock))
-}
-
-/// An IPv4 peer of a dual-stack listener appears as IPv4.
-fn canonical(peer: SocketAddr) -> SocketAddr {
-    SocketAddr::new(peer.ip().to_canonical(), peer.port())
 }
 
 /// The kubelet's own keepalives now end at us, so without ours a dead client would never be found.

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use http::header::CONNECTION;
+use http::header::{CONNECTION, CONTENT_LENGTH};
 use http::{HeaderValue, Method, Request, Response, StatusCode, Version, request};
 use hyper::body::{Body as _, Incoming};
 use rustls::pki_types::UnixTime;
@@ -52,7 +52,16 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    response
+    if http1 || !is_error(response.status()) {
+        return response;
+    }
+    match proxy.unread_errors.clone().try_acquire_owned() {
+        Ok(permit) => response.map(|body| body.holding(permit)),
+        Err(_) => {
+            response.headers_mut().remove(CONTENT_LENGTH);
+            response.map(|_| Body::default())
+        }
+    }
 }
 
 async fn plain(
@@ -112,5 +121,11 @@ async fn plain(
     }
     head::strip_hop_by_hop(response.headers_mut());
     *response.version_mut() = Version::default();
+    // Or a stranger could fill `--max-requests` by never reading its 401s.
+    let permit = (!is_error(response.status())).then_some(permit);
     Ok(response.map(|body| Body::relaying(body).holding((lease, permit))))
+}
+
+fn is_error(status: StatusCode) -> bool {
+    status.is_client_error() || status.is_server_error()
 }

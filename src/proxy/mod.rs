@@ -32,6 +32,8 @@ use upstream::Upstream;
 /// The rest get [`SMALL_HEAD`], or strangers could make us hold that much for every connection.
 const LARGE_HEADS: usize = 64;
 const SMALL_HEAD: usize = 32 << 10;
+/// Error bodies that HTTP/2 clients have yet to take. Past this many, errors go without one.
+const UNREAD_ERRORS: usize = 1024;
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// How long clients get to collect their reason once the drain is over.
@@ -94,6 +96,7 @@ pub struct Proxy {
     pool: Pool,
     connections: Arc<Capacity>,
     requests: Arc<Semaphore>,
+    unread_errors: Arc<Semaphore>,
     large_heads: Semaphore,
     tasks: TaskTracker,
     draining: CancellationToken,
@@ -112,6 +115,7 @@ impl Proxy {
             registry,
             connections: Capacity::new(config.limits.connections),
             requests: Arc::new(Semaphore::new(config.limits.requests)),
+            unread_errors: Arc::new(Semaphore::new(UNREAD_ERRORS)),
             large_heads: Semaphore::new(LARGE_HEADS),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),

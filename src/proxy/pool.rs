@@ -24,7 +24,8 @@ const MAX_STREAMS: usize = 100;
 /// What one stalled reader can make us hold. The connection has room for all of its streams to stall.
 const STREAM_WINDOW: u32 = 256 << 10;
 const CONNECTION_WINDOW: u32 = STREAM_WINDOW * (MAX_STREAMS as u32 + 1);
-const MAX_READ_BUFFER: usize = 256 << 10;
+/// hyper queues up to 16 reads of this size for a stalled client.
+const MAX_READ_BUFFER: usize = 32 << 10;
 
 #[derive(Default)]
 pub struct Pool {

@@ -10,7 +10,6 @@ const MAX_CONTROL_BODY: usize = 32 << 10;
 const VERSION: [u8; 2] = [0x80, 3];
 const STREAM_MASK: u32 = 0x7fff_ffff;
 const FIN: u8 = 1;
-const CANCEL: u32 = 5;
 
 const SYN_STREAM: u16 = 1;
 const SYN_REPLY: u16 = 2;
@@ -126,10 +125,6 @@ pub fn syn_stream(out: &mut Vec<u8>, stream: u32, headers: &[u8]) {
 
 pub fn syn_reply(out: &mut Vec<u8>, stream: u32, headers: &[u8]) {
     control(out, SYN_REPLY, &[&stream.to_be_bytes(), headers]);
-}
-
-pub fn reset(out: &mut Vec<u8>, stream: u32) {
-    control(out, RST_STREAM, &[&stream.to_be_bytes(), &CANCEL.to_be_bytes()]);
 }
 
 pub fn ping(out: &mut Vec<u8>, id: u32) {

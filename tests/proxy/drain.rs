@@ -93,7 +93,6 @@ async fn a_status_that_is_held_for_a_slow_reader_is_sent_before_the_exit() {
 
 /// Log rotation and closing terminals send it, and a process that died of it would fail every session in silence.
 #[tokio::test]
-#[ignore = "fails"]
 async fn sighup_is_not_a_crash() {
     let rig = Rig::start(&[]).await;
     let session = rig.exec(Wire::SPDY).await;

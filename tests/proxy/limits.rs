@@ -232,7 +232,6 @@ async fn only_so_many_strangers_may_send_a_large_head_and_a_known_caller_always_
 }
 
 #[tokio::test]
-#[ignore = "fails"]
 async fn a_stranger_that_does_not_read_its_refusals_takes_no_requests_place() {
     let rig = Rig::start(&["--max-requests=2"]).await;
     let stream = dial(rig.address, rig.pki.client_config(None), "h2").await.unwrap();
@@ -255,7 +254,6 @@ async fn a_stranger_that_does_not_read_its_refusals_takes_no_requests_place() {
 }
 
 #[tokio::test]
-#[ignore = "fails"]
 async fn stalled_sessions_and_responses_each_hold_about_half_a_mebibyte() {
     const EACH: usize = 8;
     let rig = Rig::start(&[]).await;

@@ -1,6 +1,5 @@
 use super::super::sim::{encoded, message};
 use super::*;
-use crate::wire::spdy;
 use crate::wire::websocket::{self, Opcode};
 
 #[test]
@@ -55,7 +54,8 @@ fn inside_a_fragmented_message_the_close_code_carries_the_failure() {
 fn with_no_stream_for_a_status_the_close_is_unclean() {
     let mut sim =
         Sim::opened(Setup { subprotocol: "channel.k8s.io", ..Setup::SPDY }, Via::Direct, Policy::default());
-    sim.send(Upstream, &encoded(|out| spdy::reset(out, super::super::sim::ERROR)));
+    let reset_error_stream = b"\x80\x03\0\x03\0\0\0\x08\0\0\0\x05\0\0\0\x05";
+    sim.send(Upstream, reset_error_stream);
     sim.hang_up(Upstream, End::Closed);
     assert_eq!(sim.client.far().fin, Some(false));
     assert_eq!(read(&sim, Client).status, b"");
