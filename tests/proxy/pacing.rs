@@ -5,7 +5,7 @@ use std::time::Instant;
 use crate::support::Stream::{Stdin, Stdout};
 use crate::support::*;
 
-const WINDOW: usize = 256 * KIB;
+const WINDOW: usize = 512 * KIB;
 
 fn every_framing() -> [Ask; 6] {
     let [spdy, channels, tunnel] = Wire::PORT_FORWARD.map(Ask::port_forward);

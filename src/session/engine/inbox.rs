@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 /// Each thread keeps this many emptied buffers for whichever session reads next.
 const MAX_SPARES: usize = 4;
-const MAX_SPARE_CAPACITY: usize = 512 << 10;
+const MAX_SPARE_CAPACITY: usize = 1 << 20;
 
 thread_local! {
     static SPARES: RefCell<Vec<Vec<u8>>> = const { RefCell::new(Vec::new()) };
@@ -42,6 +42,15 @@ impl Inbox {
         self.start += len;
         if self.is_empty() {
             self.clear();
+        }
+    }
+
+    /// Gives up the room that waiting bytes do not need.
+    pub fn trim(&mut self) {
+        if self.bytes().len() < self.capacity() / 2 {
+            let buffer = self.bytes().to_vec();
+            self.clear();
+            self.buffer = buffer;
         }
     }
 

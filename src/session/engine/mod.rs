@@ -34,7 +34,7 @@ use pacer::Pacer;
 use peer::Peer;
 
 /// Also the most work in one turn, and about the most that a stalled direction holds.
-pub const READ_SIZE: usize = 128 << 10;
+pub const READ_SIZE: usize = 256 << 10;
 const FRUGAL_READ_SIZE: usize = 16 << 10;
 /// Output read ahead to free a wedged runtime, and the most that is read behind a held status.
 const MAX_READ_AHEAD: usize = 16 << 20;
@@ -246,6 +246,8 @@ impl<L: Leg> Engine<L> {
 
     fn sample(&mut self, now: Instant) {
         if self.next_sample.take_if(|at| *at <= now).is_some() {
+            self.client.inbox.trim();
+            self.upstream.inbox.trim();
             let dead_after = self.policy.dead_peer;
             if self.client.sample(dead_after) | self.upstream.sample(dead_after) {
                 self.lifecycle.payload_moved(now);

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use crate::wire::codec::TOKENS;
 
-/// With default socket buffers the kubelet blocks above 4 MB.
-pub const WINDOW: u64 = 256 << 10;
+/// With default socket buffers the kubelet blocks above 4 MB. A smaller window costs wake-ups.
+pub const WINDOW: u64 = 512 << 10;
 const MARK_EVERY: u64 = WINDOW / 2;
 /// The first marker goes ahead of anything that could block the runtime. Its echo is what tells a
 /// blocked runtime from one that never echoes. Smaller sessions see no marker at all.

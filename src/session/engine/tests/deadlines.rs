@@ -117,8 +117,9 @@ fn a_reader_that_stops_is_cut_only_by_a_stall_timeout_and_told_when_it_returns()
         let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Policy { stall, ..Policy::default() });
         sim.client.far().room = Some(0);
         stream(&mut sim, Upstream, 100);
+        sim.pass(seconds(10));
         assert!(sim.engine.progress().buffered < 512 << 10);
-        sim.pass(seconds(190));
+        sim.pass(seconds(180));
         assert_eq!(kubelet_is_free(&sim), stall.is_some());
         sim.client.far().room = None;
         sim.settle();

@@ -77,6 +77,7 @@ fn a_client_that_floods_pings_and_reads_nothing_is_not_read() {
     let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
     sim.client.far().room = Some(0);
     sim.send(Client, &sim.client_ping().repeat(100_000));
+    sim.pass(seconds(10));
     assert!(sim.engine.progress().buffered < 512 << 10);
     sim.client.far().room = None;
     sim.settle();
