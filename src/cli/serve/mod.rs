@@ -1,13 +1,12 @@
 //! `hangup serve`: starts the proxy, and keeps everything but traffic off its threads.
 
+mod audit;
 mod flags;
 mod listen;
 mod node;
 mod upkeep;
 
-use std::fs::OpenOptions;
 use std::net::TcpListener;
-use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -25,7 +24,7 @@ use crate::admin::endpoint::Status;
 use crate::proxy::Proxy;
 use crate::redirect::Redirect;
 use crate::session::Registry;
-use crate::telemetry::{Audit, Exporter, Spool, log};
+use crate::telemetry::{Audit, Exporter, log};
 
 /// Closing the listener at once would reset the connections that were steered to it a moment ago.
 const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
@@ -36,7 +35,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let log = log::install(args.logs.log_format, args.logs.log_level).context("cannot start the log")?;
     let exporter = Exporter::install().context("cannot start the metrics")?;
-    let audit = audit(&args.logs)?;
+    let audit = audit::start(&args.logs)?;
     raise_descriptor_limit();
 
     let data_plane = DataPlane::start(args.threads).context("--threads: cannot start them")?;
@@ -51,6 +50,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 async fn serve(args: &Args, exporter: Exporter, audit: Audit, data_plane: &Handle) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Log rotation and closing terminals send it. Dying of it would fail every session in silence.
+    let _ignored = signal(SignalKind::hangup())?;
     let mut stop_signal = async || {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -127,22 +128,6 @@ async fn until_it_works(status: &Status) {
     while status.works().await.is_err() {
         tokio::time::sleep(READINESS_POLL).await;
     }
-}
-
-fn audit(flags: &flags::Logs) -> anyhow::Result<Audit> {
-    let path = &flags.audit_log;
-    let spool = match path.to_str() {
-        Some("off") => None,
-        Some("-") => Some(Spool::start("audit", std::io::stdout())?),
-        Some(_) | None => {
-            let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path);
-            Some(Spool::start(
-                "audit",
-                file.with_context(|| format!("--audit-log: cannot open {}", path.display()))?,
-            )?)
-        }
-    };
-    Ok(Audit { spool, commands: flags.audit_commands })
 }
 
 /// Each session takes two descriptors, and the usual soft limit is 1024.
