@@ -17,6 +17,7 @@ use super::{Folder, files};
 
 /// As long as kubeadm's own CA.
 const LIFE_YEARS: i16 = 10;
+const RENEW_WITHIN_SECONDS: i64 = 365 * 24 * 3600;
 
 /// What we need to know of a certificate.
 struct Summary {
@@ -31,7 +32,7 @@ pub fn new_name() -> anyhow::Result<String> {
     Ok(format!("hangup node CA {:016x}", u64::from_ne_bytes(random)))
 }
 
-/// Makes what is missing. A renewal keeps the key and the name, so the kubelet and the proxy may take
+/// Makes what is missing or in its last year. A renewal keeps the key and the name, so the kubelet and the proxy may take
 /// it up in either order.
 pub fn ensure(folder: &Folder, name: &str, renew: bool) -> anyhow::Result<()> {
     let (cert_path, key_path) = (folder.node_ca_cert(), folder.node_ca_key());
@@ -44,7 +45,10 @@ pub fn ensure(folder: &Folder, name: &str, renew: bool) -> anyhow::Result<()> {
         pem => KeyPair::from_pem(&pem?)
             .map_err(|_| anyhow!("{} is damaged; remove it to get a new CA", key_path.display()))?,
     };
-    let fits = |found: Vec<Summary>| found[0].public_key == key.subject_public_key_info();
+    let due = Timestamp::now().as_second() + RENEW_WITHIN_SECONDS;
+    let fits = |found: Vec<Summary>| {
+        found[0].public_key == key.subject_public_key_info() && found[0].not_after > due
+    };
     if renew || !summaries(&cert_path).is_ok_and(fits) {
         files::replace_private(&cert_path, parameters(name)?.self_signed(&key)?.pem().as_bytes())?;
     }

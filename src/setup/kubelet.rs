@@ -146,7 +146,8 @@ impl Layers {
     fn resolve(self) -> anyhow::Result<Kubelet> {
         let cert_dir = self.process.path("cert-dir").unwrap_or(DEFAULT_CERT_DIR.into());
         let rotates = self.value("/serverTLSBootstrap", "rotate-server-certificates", Some("true"));
-        let rotates = rotates.is_some_and(|(value, _)| ["true", "t", "1"].contains(&&*value.to_lowercase()));
+        let rotates = rotates
+            .is_some_and(|(value, _)| ["true", "t", "1", "yes", "y", "on"].contains(&&*value.to_lowercase()));
         let given = self
             .file("/tlsCertFile", "tls-cert-file")
             .zip(self.file("/tlsPrivateKeyFile", "tls-private-key-file"));

@@ -73,7 +73,7 @@ fn readiness(process: &Process) -> Finding {
 fn placement(process: &Process) -> Finding {
     let (own, kubelet) = (process.addresses.listen.port(), process.addresses.upstream.port());
     match process.redirect_active {
-        Some(true) => REDIRECT.ok(format!("new connections to port {kubelet} come to hangup")),
+        Some(true) => REDIRECT.ok(format!("new connections to port {kubelet} come to hangup{}", exception())),
         Some(false) => REDIRECT.fail(
             "off, so new connections go straight to the kubelet",
             "it comes on when the proxy is ready",
@@ -84,6 +84,13 @@ fn placement(process: &Process) -> Finding {
             "add --redirect, unless a rule of your own does that",
         ),
     }
+}
+
+/// Bridge netfilter runs our rule before the point where the kernel forgets which socket it chose.
+fn exception() -> &'static str {
+    let filtered = std::fs::read("/proc/sys/net/bridge/bridge-nf-call-iptables")
+        .is_ok_and(|value| value.starts_with(b"1"));
+    if filtered { ", but for those of this node's own pods, if they are on a bridge" } else { "" }
 }
 
 fn rules_about(port: u16, rules: &[Rule]) -> Vec<Finding> {

@@ -1,0 +1,314 @@
+//! `setup`, `doctor` and the takeover of ports, with the real binary on temporary files and loopback.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::PathBuf;
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+/// A kubelet's files, and a port that stands for it and answers nothing.
+struct Node {
+    folder: tempfile::TempDir,
+    kubelet_port: u16,
+}
+
+struct Done {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+struct Serving {
+    child: Child,
+    log: BufReader<ChildStderr>,
+}
+
+impl Node {
+    fn new() -> Self {
+        let node = Self { folder: tempfile::tempdir().unwrap(), kubelet_port: free_port() };
+        node.write("ca.crt", &certificate().0);
+        node.write_serving_certificate();
+        let settings = "tlsCertFile: kubelet.crt\ntlsPrivateKeyFile: kubelet.key\naddress: 127.0.0.1";
+        let authentication = "authentication:\n  x509:\n    clientCAFile: ca.crt # the cluster's";
+        let port = node.kubelet_port;
+        node.write(
+            "config.yaml",
+            &format!("kind: KubeletConfiguration\n{authentication}\n{settings}\nport: {port}\n"),
+        );
+        node
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap()
+    }
+
+    fn write(&self, name: &str, text: &str) {
+        fs::write(self.path(name), text).unwrap();
+    }
+
+    fn write_serving_certificate(&self) {
+        let (cert, key) = certificate();
+        self.write("kubelet.crt", &cert);
+        self.write("kubelet.key", &key);
+    }
+
+    fn mode(&self, name: &str) -> u32 {
+        fs::metadata(self.path(name)).unwrap().permissions().mode() & 0o777
+    }
+
+    fn command(&self, words: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hangup"));
+        // With no tools on the path, `doctor` does not look at this machine's firewall.
+        command
+            .args(words.split(' '))
+            .current_dir(self.folder.path())
+            .env_clear()
+            .env("PATH", self.path("bin"));
+        command.env("HANGUP_KUBELET_CONFIG", "config.yaml").env("HANGUP_STATE_DIR", "state");
+        command.env("HANGUP_ADMIN_SOCKET", "admin.sock").env("HANGUP_METRICS_LISTEN", "127.0.0.1:0");
+        command
+    }
+
+    fn run(&self, words: &str) -> Done {
+        let output = self.command(words).output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Done { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    fn succeeds(&self, words: &str) -> String {
+        let done = self.run(words);
+        assert_eq!(done.code, Some(0), "{words}: {}", done.stderr);
+        done.stdout
+    }
+
+    fn fails(&self, words: &str, code: i32, cause: &str) {
+        let done = self.run(words);
+        assert_eq!((done.code, done.stderr.lines().count()), (Some(code), 1), "{words}: {}", done.stderr);
+        assert!(done.stderr.contains(cause), "{words}: {}", done.stderr);
+    }
+
+    /// The fixes that `doctor` gives for one check.
+    fn fixes(&self, check: &str) -> String {
+        let report: Value = serde_json::from_str(&self.run("doctor -o json").stdout).unwrap();
+        let findings: Vec<_> =
+            report["findings"].as_array().unwrap().iter().filter(|each| each["check"] == check).collect();
+        assert!(!findings.is_empty(), "{report}");
+        findings.iter().filter_map(|finding| finding["fix"].as_str()).collect()
+    }
+
+    fn serve(&self, flags: &str) -> Serving {
+        let mut child = self.command(&format!("serve {flags}")).stderr(Stdio::piped()).spawn().unwrap();
+        Serving { log: BufReader::new(child.stderr.take().unwrap()), child }
+    }
+}
+
+impl Serving {
+    fn logs(&mut self, message: &str) -> Value {
+        let mut lines = (&mut self.log).lines().map(|line| line.unwrap());
+        serde_json::from_str(&lines.find(|line| line.contains(message)).expect(message)).unwrap()
+    }
+
+    fn stop(&mut self) {
+        kill_process(Pid::from_child(&self.child), Signal::TERM).unwrap();
+        assert!(self.child.wait().unwrap().success());
+    }
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn certificate() -> (String, String) {
+    let made = rcgen::generate_simple_self_signed(["node".to_owned()]).unwrap();
+    (made.cert.pem(), made.signing_key.serialize_pem())
+}
+
+fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+fn get(address: &str, path: &str) -> String {
+    let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+    stream.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
+    stream.read_to_string(&mut response).unwrap();
+    response
+}
+
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !holds() {
+        assert!(Instant::now() < deadline, "waited for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[test]
+fn setup_shows_then_applies_then_undoes_one_line() {
+    let node = Node::new();
+    fs::rename(node.path("config.yaml"), node.path("real.yaml")).unwrap();
+    symlink("real.yaml", node.path("config.yaml")).unwrap();
+    fs::set_permissions(node.path("real.yaml"), fs::Permissions::from_mode(0o640)).unwrap();
+    let (config, ca) = (node.read("config.yaml"), node.read("ca.crt"));
+    let bundle = node.path("state/kubelet-client-ca.crt").display().to_string();
+
+    assert!(node.succeeds("setup").contains(&format!("+    clientCAFile: {bundle} # the cluster's")));
+    assert_eq!(node.read("config.yaml"), config);
+    assert_eq!((node.mode("state"), node.mode("state/node-ca.key")), (0o700, 0o600));
+    assert!(node.fixes("setup").contains("setup --apply"));
+
+    let node_ca = node.read("state/node-ca.crt");
+    node.succeeds("setup --apply");
+    node.succeeds("setup --apply");
+    assert_eq!(node.read("real.yaml"), config.replace("ca.crt", &bundle));
+    assert_eq!(node.read(&bundle), ca.clone() + &node_ca);
+    assert_eq!(node.fixes("setup"), "");
+
+    node.write("real.yaml", &(node.read("real.yaml") + "maxPods: 7\n"));
+    node.succeeds("setup --undo");
+    assert_eq!((node.read("real.yaml"), node.mode("real.yaml")), (config + "maxPods: 7\n", 0o640));
+    assert_eq!(node.read("ca.crt"), ca);
+}
+
+#[test]
+fn setup_names_what_stops_it_and_changes_nothing() {
+    let node = Node::new();
+    let config = node.read("config.yaml");
+    for (text, cause) in [
+        ("kind: [".to_owned(), "config.yaml"),
+        ("kind: Config".into(), "not KubeletConfiguration"),
+        ("kind: KubeletConfiguration".into(), "no authentication.x509.clientCAFile"),
+        (config.replace("ca.crt", "absent.crt"), "absent.crt"),
+        (config.replace("ca.crt", "kubelet.key"), "holds no PEM certificate"),
+        (config.replace("ca.crt", "state/kubelet-client-ca.crt"), "setup.json is gone"),
+    ] {
+        node.write("config.yaml", &text);
+        node.fails("setup --apply", 1, cause);
+        assert_eq!((node.read("config.yaml"), node.path("state").exists()), (text, false));
+    }
+}
+
+#[test]
+fn a_renewal_keeps_the_key() {
+    let node = Node::new();
+    node.succeeds("setup --apply");
+    let (cert, key) = (node.read("state/node-ca.crt"), node.read("state/node-ca.key"));
+    node.succeeds("setup --renew");
+    assert_ne!(node.read("state/node-ca.crt"), cert);
+    assert_eq!(node.read("state/node-ca.key"), key);
+    assert!(node.read("state/kubelet-client-ca.crt").ends_with(&node.read("state/node-ca.crt")));
+
+    let mut expired = rcgen::CertificateParams::default();
+    (expired.is_ca, expired.not_after) =
+        (rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained), rcgen::date_time_ymd(2001, 1, 1));
+    node.write(
+        "state/node-ca.crt",
+        &expired.self_signed(&rcgen::KeyPair::from_pem(&key).unwrap()).unwrap().pem(),
+    );
+    assert!(node.fixes("certificates").contains("--renew"));
+    node.succeeds("setup");
+    assert_eq!(node.fixes("certificates"), "");
+}
+
+#[test]
+fn doctor_finds_a_stale_bundle_a_shared_node_ca_and_an_open_key() {
+    let node = Node::new();
+    node.succeeds("setup --apply");
+    assert_eq!(node.fixes("bundle") + &node.fixes("certificates"), "");
+    node.write("ca.crt", &certificate().0);
+    assert!(node.fixes("bundle").contains("run `hangup setup`"));
+    node.succeeds("setup");
+    assert_eq!(node.fixes("bundle"), "");
+    node.write("ca.crt", &node.read("state/kubelet-client-ca.crt"));
+    assert!(node.fixes("bundle").contains("take it out"));
+    fs::set_permissions(node.path("state/node-ca.key"), fs::Permissions::from_mode(0o644)).unwrap();
+    assert!(node.fixes("certificates").contains("chmod 600"));
+    assert_eq!(node.run("doctor").code, Some(1));
+}
+
+#[test]
+fn serve_keeps_the_bundle_in_step_but_not_with_half_a_file() {
+    let node = Node::new();
+    node.succeeds("setup --apply");
+    let mut serving = node.serve("--listen=127.0.0.1:0");
+    let metrics = serving.logs("serving metrics")["address"].as_str().unwrap().to_owned();
+    let (before, next) = (node.read("state/kubelet-client-ca.crt"), certificate().0);
+    node.write("ca.crt", &next[..next.len() / 2]);
+    eventually("the gauge", || get(&metrics, "/metrics").contains("\nhangup_client_ca_bundle_stale 1"));
+    assert_eq!(node.read("state/kubelet-client-ca.crt"), before);
+    node.write("ca.crt", &next);
+    eventually("the new bundle", || node.read("state/kubelet-client-ca.crt").starts_with(&next));
+}
+
+#[test]
+fn serve_waits_only_for_a_certificate_that_the_kubelet_will_write() {
+    let node = Node::new();
+    node.fails("serve", 2, "--tls-cert, --client-ca, --node-ca-cert: not given");
+    node.succeeds("setup");
+    fs::remove_file(node.path("kubelet.crt")).unwrap();
+    node.fails("serve --listen=127.0.0.1:0 --tls-cert=kubelet.crt", 1, "--tls-cert: cannot read");
+    node.fails("serve --listen=127.0.0.1:0 --client-ca=absent.crt", 1, "--client-ca: cannot read");
+    node.serve("--listen=127.0.0.1:0 --tls-cert=kubelet-server-current.pem").logs("waiting for");
+
+    let mut serving = node.serve("--listen=127.0.0.1:0");
+    let metrics = serving.logs("serving metrics")["address"].as_str().unwrap().to_owned();
+    assert!(get(&metrics, "/readyz").contains("waiting for the kubelet's serving certificate"));
+    node.write_serving_certificate();
+    serving.logs("listening");
+}
+
+#[test]
+fn only_a_successor_may_have_a_taken_port() {
+    let node = Node::new();
+    node.succeeds("setup");
+    let (address, metrics) = (format!("127.0.0.1:{}", free_port()), format!("127.0.0.1:{}", free_port()));
+    let flags = format!("--listen={address} --metrics-listen={metrics}");
+    let mut old = node.serve(&flags);
+    old.logs("listening");
+    for other in ["--admin-socket=other.sock", "--upstream=127.0.0.1:1"] {
+        node.fails(&format!("serve {flags} {other}"), 1, "--listen: cannot listen");
+    }
+    node.fails(&format!("serve --listen=127.0.0.1:0 --metrics-listen={metrics}"), 1, "--metrics-listen");
+
+    // The newest answers the probes, until it dies.
+    let waiting = || get(&metrics, "/readyz").contains("waiting for");
+    let mut broken = node.serve(&format!("{flags} --tls-cert=kubelet-server-current.pem"));
+    broken.logs("waiting for");
+    assert!((0..20).all(|_| waiting()));
+    drop(broken);
+    assert!(!waiting());
+
+    let mut new = node.serve(&flags);
+    new.logs("serving metrics");
+    std::thread::scope(|scope| {
+        let stopping = scope.spawn(|| old.stop());
+        while !stopping.is_finished() {
+            drop(TcpStream::connect(&address).unwrap());
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    });
+    assert_eq!(new.logs("listening")["address"], address);
+    assert_eq!(node.succeeds("sessions -o json"), "{\"version\":1,\"sessions\":[]}\n");
+    new.stop();
+    node.fails("sessions", 1, "no `hangup serve` is listening");
+}
+
+#[test]
+fn completions_know_the_flags() {
+    let node = Node::new();
+    for shell in ["bash", "zsh", "fish"] {
+        assert!(node.succeeds(&format!("completions {shell}")).contains("drain-timeout"), "{shell}");
+    }
+}
