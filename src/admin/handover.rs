@@ -11,7 +11,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use rustix::net::sockopt::socket_peercred;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, recvmsg, sendmsg,
@@ -94,11 +93,14 @@ impl Inheritance {
     }
 
     fn ask(&mut self, mut stream: std::os::unix::net::UnixStream, wanted: Addresses) -> io::Result<()> {
-        if socket_peercred(&stream)?.uid != geteuid() {
-            return Ok(());
-        }
         stream.write_all(&protocol::encode(Request::Takeover(wanted))?)?;
         let (line, sockets) = receive(stream.as_fd())?;
+        stream.set_nonblocking(true)?;
+        let stream = UnixStream::from_std(stream)?;
+        // Not through rustix, which cannot hold the process id 0 of a peer in another pod.
+        if stream.peer_cred()?.uid() != geteuid().as_raw() {
+            return Ok(());
+        }
         if let Ok(Response::Sockets { listen, metrics }) = protocol::decode(&line) {
             let mut sockets = sockets.into_iter().map(Socket::from);
             for (sent, place) in [(listen, &mut self.listen), (metrics, &mut self.metrics)] {
@@ -106,8 +108,7 @@ impl Inheritance {
                     *place = sockets.next();
                 }
             }
-            stream.set_nonblocking(true)?;
-            self.predecessors.0.push(UnixStream::from_std(stream)?);
+            self.predecessors.0.push(stream);
         }
         Ok(())
     }
