@@ -119,7 +119,7 @@ def test_serve_frees_the_kubelet_without_pacing_and_spares_a_live_session(
 ):
     count = scale(4, 10)
     flags = ["--pacing=off", "--dead-peer-timeout=2s", "--blind-stall-timeout=3s", f"--backstop={backstop}"]
-    hangup = serve(node.lab, *flags)
+    hangup = serve(node.lab, "--redirect", *flags, redirect=False)
     meter = LeakMeter(node.lab)
     # Begun within their lifetime, the live session has a socket that fits the dead ones too.
     clients = flood(node, count)
