@@ -32,6 +32,8 @@ const STEPS_AFTER_ECHO: u32 = 5;
 /// Every buffer from us to the reader, at Linux's largest defaults.
 const LEFT_BEFORE_ECHO: f64 = 48.0 * MIB;
 const FAST_BYTES_PER_SECOND: f64 = 48.0 * MIB;
+/// A reader that has not kept us waiting may still have it all to read, and is given this pace.
+const SLOW_BYTES_PER_SECOND: f64 = 0.25 * MIB;
 const NOISE: Duration = Duration::from_millis(100);
 /// Shorter waits than this come from a busy machine as well as from a slow reader.
 const SLOW_STEP: Duration = Duration::from_millis(750);
@@ -95,7 +97,7 @@ impl Hold {
     }
 
     /// The end has come. Returns how many pings to send ahead of it.
-    /// A client whose pace is unknown gets `patience` to answer.
+    /// The client gets at least `patience` to answer.
     pub fn begin(&mut self, patience: Duration, now: Instant) -> u32 {
         if self.phase != Phase::Unused {
             return 0;
@@ -105,7 +107,8 @@ impl Hold {
             Via::Translator if self.recent >= TRANSLATOR_MIN_OUTPUT => TRANSLATOR_PINGS,
             Via::Direct | Via::Relay | Via::Translator => 0,
         };
-        let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(patience).clamp(MIN_ASK, MAX_ASK);
+        let unseen = Duration::from_secs_f64(self.recent as f64 / SLOW_BYTES_PER_SECOND);
+        let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(unseen).max(patience).clamp(MIN_ASK, MAX_ASK);
         self.phase = match pings {
             0 => Phase::Released,
             _ => Phase::Asking { echoes_left: pings, since: now, first_echo: None, until: now + limit },
