@@ -82,6 +82,7 @@ async fn requests_in_flight_are_capped() {
     assert_refused(client.get("/pods").await.answer().await, 503, "--max-requests");
     rig.exec(Wire::SPDY).await.finish(0).await;
     log.send(b"").await;
+    drop(log);
     call.answer().await;
     assert_eq!(rig.caller_seen(&client).await, "anonymous");
 }

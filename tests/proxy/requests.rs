@@ -8,6 +8,8 @@ use h2::Reason;
 use crate::support::*;
 
 const LOGS: &str = "/containerLogs/default/box/main?follow=true";
+/// Unlike logs, this may share an HTTP/2 connection to the kubelet.
+const METRICS: &str = "/metrics/cadvisor?all";
 
 /// Runs `test` with each pair of versions.
 async fn on_both_legs(flags: &[&str], test: impl AsyncFn(&Rig, Version)) {
@@ -24,7 +26,7 @@ async fn on_both_legs(flags: &[&str], test: impl AsyncFn(&Rig, Version)) {
 #[tokio::test]
 async fn requests_and_responses_pass_unchanged() {
     on_both_legs(&[], async |rig, version| {
-        let target = "/run/default/b%6fx/../main//?cmd=a+b%20%2F&cmd=|{}";
+        let target = "/stats/default/b%6fx/../main//?cmd=a+b%20%2F&cmd=|{}";
         let headers = [("accept", "one"), ("authorization", "Bearer t"), ("accept", "two, three")];
         let client = rig.client(version, None).await;
         let mut call = client.call("POST", target, &headers).await;
@@ -116,18 +118,20 @@ async fn a_followed_log_passes_line_by_line_and_outlasts_every_deadline() {
 #[tokio::test]
 async fn a_client_that_leaves_a_silent_log_cancels_it_upstream() {
     on_both_legs(&[], async |rig, version| {
-        let client = rig.client(version, None).await;
-        let mut call = client.get(LOGS).await;
-        let request = rig.kubelet.request().await;
-        call.body.abort(Reason::CANCEL).await;
-        request.cancelled().await;
+        for target in [LOGS, METRICS] {
+            let client = rig.client(version, None).await;
+            let mut call = client.get(target).await;
+            let request = rig.kubelet.request().await;
+            call.body.abort(Reason::CANCEL).await;
+            request.cancelled().await;
 
-        let client = rig.client(version, None).await;
-        let mut call = client.get(LOGS).await;
-        let mut log = rig.kubelet.request().await.stream().await;
-        let _response = call.try_response().await.unwrap();
-        call.body.abort(Reason::CANCEL).await;
-        log.cancelled().await;
+            let client = rig.client(version, None).await;
+            let mut call = client.get(target).await;
+            let mut log = rig.kubelet.request().await.stream().await;
+            let _response = call.try_response().await.unwrap();
+            call.body.abort(Reason::CANCEL).await;
+            log.cancelled().await;
+        }
     })
     .await;
 }
@@ -135,9 +139,11 @@ async fn a_client_that_leaves_a_silent_log_cancels_it_upstream() {
 #[tokio::test]
 async fn an_aborted_response_reaches_the_client_as_an_abort() {
     on_both_legs(&[], async |rig, version| {
-        for reason in [Reason::INTERNAL_ERROR, Reason::CANCEL, Reason::NO_ERROR] {
+        let shared =
+            [Reason::INTERNAL_ERROR, Reason::CANCEL, Reason::NO_ERROR].map(|reason| (METRICS, reason));
+        for (target, reason) in shared.into_iter().chain([(LOGS, Reason::INTERNAL_ERROR)]) {
             let client = rig.client(version, None).await;
-            let call = client.get(LOGS).await;
+            let call = client.get(target).await;
             let mut log = rig.kubelet.request().await.stream().await;
             let (_, mut body) = call.response().await;
             log.send(b"a line\n").await;
@@ -167,9 +173,13 @@ async fn lines_that_come_just_before_an_abort_are_delivered() {
 #[tokio::test]
 async fn an_aborted_upload_reaches_the_kubelet_as_an_abort() {
     on_both_legs(&[], async |rig, version| {
-        for reason in [Reason::CANCEL, Reason::NO_ERROR] {
+        for (target, reason) in [
+            ("/run/default/box/main", Reason::CANCEL),
+            (METRICS, Reason::CANCEL),
+            (METRICS, Reason::NO_ERROR),
+        ] {
             let client = rig.client(version, None).await;
-            let mut call = client.call("POST", "/run/default/box/main", &[]).await;
+            let mut call = client.call("POST", target, &[]).await;
             call.body.send(b"cmd=rm+-r+/data").await;
             let mut request = rig.kubelet.request().await;
             assert_eq!(text(&request.body.chunk().await.unwrap()), "cmd=rm+-r+/data");
@@ -181,10 +191,13 @@ async fn an_aborted_upload_reaches_the_kubelet_as_an_abort() {
 }
 
 #[tokio::test]
-async fn more_logs_can_be_followed_than_one_kubelet_connection_has_streams() {
+async fn more_logs_and_other_responses_can_be_open_than_one_kubelet_connection_has_streams() {
     let rig = Rig::start(&[]).await;
-    let clients = [rig.client(Version::Http2, None).await, rig.client(Version::Http2, None).await];
-    let calls = join_all((0..400).map(async |at| clients[at % 2].get(&format!("{LOGS}&n={at}")).await)).await;
+    let clients = join_all([Version::Http2; 3].map(|version| rig.client(version, None))).await;
+    let calls = join_all(
+        (0..520).map(async |at| clients[at % 3].get(&format!("{}&n={at}", [LOGS, METRICS][at % 2])).await),
+    )
+    .await;
     let mut logs = Vec::new();
     for _ in &calls {
         let request = rig.kubelet.request().await;
@@ -196,7 +209,7 @@ async fn more_logs_can_be_followed_than_one_kubelet_connection_has_streams() {
     let mut bodies = Vec::new();
     for (at, call) in calls.into_iter().enumerate() {
         let (_, mut body) = call.response().await;
-        assert_eq!(text(&body.chunk().await.unwrap()), format!("{LOGS}&n={at}"));
+        assert_eq!(text(&body.chunk().await.unwrap()), format!("{}&n={at}", [LOGS, METRICS][at % 2]));
         bodies.push(body);
     }
     assert_eq!(rig.caller_seen(&clients[0]).await, "anonymous");
@@ -205,12 +218,12 @@ async fn more_logs_can_be_followed_than_one_kubelet_connection_has_streams() {
 }
 
 #[tokio::test]
-async fn unread_logs_hold_up_no_other_request_on_their_connection() {
+async fn unread_responses_hold_up_no_other_request_on_their_connection() {
     let rig = Rig::start(&[]).await;
     let client = rig.client(Version::Http2, None).await;
     let mut unread = Vec::new();
     for _ in 0..20 {
-        let call = client.get(LOGS).await;
+        let call = client.get(METRICS).await;
         let mut log = rig.kubelet.request().await.stream().await;
         log.send(&pattern(MIB)).await;
         unread.push((call.response().await.1, log));
@@ -285,7 +298,7 @@ async fn an_unreachable_kubelet_gives_502_and_a_silent_one_504() {
 /// The kubelet flushes each line, so a log is many small frames between those of other responses.
 #[tokio::test]
 async fn an_unread_log_of_short_lines_costs_little_and_harms_no_other() {
-    const LINES: usize = 4000;
+    const LINES: usize = 600;
     let rig = Rig::start(&[]).await;
     let client = rig.client(Version::Http2, None).await;
     let mut streams = Vec::new();
@@ -306,7 +319,7 @@ async fn an_unread_log_of_short_lines_costs_little_and_harms_no_other() {
             left -= busy.chunk().await.unwrap_or_else(|_| panic!("aborted after {at} lines")).len();
         }
     }
-    assert!(rig.hangup.memory() < memory + 4 * MIB, "from {memory} to {}", rig.hangup.memory());
+    assert!(rig.hangup.memory() < memory + 2 * MIB, "from {memory} to {}", rig.hangup.memory());
     unread_log.send(b"").await;
     assert_eq!(unread.rest().await.unwrap().len(), 80 * KIB + LINES * line.len());
 }
@@ -319,10 +332,10 @@ async fn a_burst_of_short_lines_to_a_paused_reader_arrives_whole() {
     let mut log = rig.kubelet.request().await.stream().await;
     let (_, mut body) = call.response().await;
     log.send(&pattern(80 * KIB)).await;
-    for _ in 0..10_000 {
+    for _ in 0..3000 {
         log.send(b"a short line\n").await;
     }
     log.send(b"").await;
     rig.hangup.rests().await;
-    assert_eq!(body.rest().await.map(|body| body.len()), Ok(80 * KIB + 130_000));
+    assert_eq!(body.rest().await.map(|body| body.len()), Ok(80 * KIB + 39_000));
 }

@@ -2,13 +2,14 @@
 
 use std::io::ErrorKind;
 use std::net::{Shutdown, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
 use rustls::ClientConfig;
 use rustls::pki_types::CertificateDer;
-use socket2::{SockFilter, SockRef, Socket};
+use socket2::{SockRef, Socket};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::sync::Mutex;
@@ -136,9 +137,15 @@ impl Connection {
     }
 
     /// From now on this socket drops every packet, as a host that has lost its power would.
+    #[expect(unsafe_code, reason = "neither socket2 nor rustix wraps IP_MINTTL")]
     pub fn go_dark(&self) {
-        const RETURN: u16 = 0x06;
-        self.socket.attach_filter(&[SockFilter::new(RETURN, 0, 0, 0)]).unwrap();
+        // No packet arrives with so much time to live. A socket filter would need root.
+        let (fd, ttl) = (self.socket.as_raw_fd(), 255 as libc::c_int);
+        let len = size_of_val(&ttl) as libc::socklen_t;
+        // SAFETY: the kernel reads `len` bytes of `ttl`, and the borrow keeps the descriptor open.
+        let status =
+            unsafe { libc::setsockopt(fd, libc::IPPROTO_IP, libc::IP_MINTTL, (&raw const ttl).cast(), len) };
+        assert_eq!(status, 0, "{}", std::io::Error::last_os_error());
     }
 }
 
