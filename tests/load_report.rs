@@ -32,7 +32,7 @@ fn sets_two_runs_side_by_side_on_a_page_that_loads_nothing() {
     let row = page.lines().find(|line| line.starts_with("<tr><th scope=\"row\">blocked-stdin")).unwrap();
     let cells: Vec<_> = row.split("<td>").skip(1).collect();
     assert!(matches!(cells[..], [left, right] if left.contains(">LEAK<") && right.contains(">ok<")), "{row}");
-    assert!(page.contains("open file descriptors") && page.contains("exec-loop: latency"));
+    assert!(page.contains("open file descriptors") && page.contains("echo: latency"));
     for forbidden in ["<script", "src=", "href=", "url(", "@import", "NaN"] {
         assert!(!page.contains(forbidden), "{forbidden}");
     }

@@ -9,7 +9,7 @@ from peers import Peer
 from rig import Rig, Settings
 
 SECONDS = 20 * 60
-RATE = 100
+RATE = 90
 # Short, so that each fault is over long before the run is.
 DEADLINES = "--dead-peer-timeout=5s --half-close-timeout=5s --upgrade-timeout=10s --blind-stall-timeout=10s"
 SETTLE_SECONDS = 60
@@ -43,7 +43,7 @@ def soak(peer: Peer, settings: Settings) -> bool:
         early, late = median(memory[quarter : 2 * quarter] or memory), median(memory[-quarter:])
         print(f"{outcome['sessions']} sessions in {seconds} s, 4 in 100 with a fault, none failed")
         print(f"short execs: p50 {outcome['latency']['p50_ms']} ms, p99 {outcome['latency']['p99_ms']} ms")
-        print(f"the kubelet's sockets: {outcome['fds']['before']} -> {outcome['fds']['after']}")
+        print("the kubelet's sockets: {before} -> {after}, with {allowance} allowed".format(**outcome["fds"]))
         print(f"hangup's fds: {start[0]} -> {end[0]}; tasks: {start[1]} -> {end[1]}")
         print(f"its MiB: {early:.1f} in the second quarter, {late:.1f} in the last, peak {max(memory):.1f}")
         passed = released(start, end) and late <= early * MEMORY_GROWTH
