@@ -1,0 +1,186 @@
+"""Which connections --redirect steers, and what becomes of them when hangup changes, dies or hangs."""
+
+import time
+
+import pytest
+
+from support import CONTROL_IP, NODE_IP, Lab, eventually
+from support.ops import ExecLoop, Shell, command, doctor, exec_works, sessions
+
+NODE_IP6 = "fd00:250::2"
+REFUSED, TIMED_OUT = 7, 28
+
+
+@pytest.fixture(scope="module")
+def dual_stack():
+    lab = Lab()
+    try:
+        lab.up()
+        lab.control("ip", "address", "add", "fd00:250::1/64", "dev", "eth0", "nodad")
+        lab.node("ip", "address", "add", f"{NODE_IP6}/64", "dev", "eth0", "nodad")
+        lab.control("ip", "route", "add", "10.251.0.0/24", "via", NODE_IP)
+        lab.node("sysctl", "net.ipv4.ip_forward=1")
+        lab.node("ip", "-all", "netns", "exec", "ip", "route", "add", "default", "via", "10.251.0.1")
+        yield lab
+    finally:
+        lab.down()
+
+
+@pytest.fixture
+def lab(dual_stack):
+    yield dual_stack
+    dual_stack.end_children()
+
+
+@pytest.fixture
+def redirecting(serve):
+    return lambda lab, *flags, **options: serve(lab, "--redirect", *flags, redirect=False, **options)
+
+
+def curl(lab, host, address, seconds=30):
+    """Its exit code. The kubelet answers 401, which is enough to show who was reached."""
+    url = f"https://{address}/healthz"
+    return lab.script(host, "curl", "-gsk", "--noproxy", "*", "-m", seconds, url, check=False).returncode
+
+
+def goes_through(hangup, host, address):
+    before = hangup.metrics()("hangup_requests_total")
+    assert curl(hangup.lab, host, address) == 0
+    return hangup.metrics()("hangup_requests_total") > before
+
+
+def test_steers_both_families_from_outside_and_from_the_node(lab, redirecting):
+    hangup = redirecting(lab)
+    assert hangup.metrics()("hangup_redirect_active") == 1
+    outside = [("control", NODE_IP), ("control", f"[{NODE_IP6}]")]
+    inside = [("node", address) for address in (NODE_IP, f"[{NODE_IP6}]", "127.0.0.1", "[::1]")]
+    for host, address in outside + inside:
+        assert goes_through(hangup, host, f"{address}:10250"), (host, address)
+        assert curl(lab, host, f"{address}:{hangup.port}") == REFUSED, (host, address)
+    assert exec_works(lab) and hangup.opened() == 1
+    assert f'"peer":"{CONTROL_IP}:' in hangup.log()
+
+
+def test_leaves_open_sessions_and_a_pods_own_port_alone(lab, redirecting):
+    earlier = Shell(lab)
+    hangup = redirecting(lab)
+    assert earlier.answers() and hangup.opened() == 0
+
+    lab.kubectl("exec", "box", "--", "sh", "-c", "echo pod >/tmp/index.html; httpd -p 10250 -h /tmp")
+    address = lab.kubectl("get", "pod", "box", "-o", "jsonpath={.status.podIP}").stdout
+    for host in ("control", "node"):
+        fetched = lab.script(host, "curl", "-sm30", "--noproxy", "*", f"http://{address}:10250")
+        assert fetched.stdout == "pod\n"
+
+
+@pytest.mark.parametrize(("bridge_netfilter", "steered"), [(0, True), (1, False)])
+def test_a_pod_on_a_bridge_reaches_its_own_node(bridge_netfilter, steered, lab, redirecting):
+    """With bridge netfilter the kernel forgets which socket tproxy chose. The manual and doctor say so."""
+    hangup = redirecting(lab)
+    lab.node("sysctl", f"net.bridge.bridge-nf-call-iptables={bridge_netfilter}")
+    url = f"https://{NODE_IP}:10250/healthz"
+    assert (
+        "Unauthorized" in lab.node("ip", "-all", "netns", "exec", "curl", "-sk", "--noproxy", "*", url).stdout
+    )
+    assert hangup.metrics()("hangup_requests_total") == steered
+    assert (
+        "on a bridge" not in command(lab, "doctor", "--admin-socket", hangup.admin_socket, check=False).stdout
+    ) == steered
+
+
+def test_the_hosts_firewall_means_what_it_meant(lab, redirecting):
+    hangup = redirecting(lab)
+    rules = f"""table inet wall {{ chain input {{ type filter hook input priority 0; policy drop
+        iif lo accept; ct state established accept; meta l4proto ipv6-icmp accept
+        ip saddr {CONTROL_IP} tcp dport 10250 accept; }}; }}"""
+    lab.node("nft", "-f", "-", input=rules)
+    try:
+        assert goes_through(hangup, "control", f"{NODE_IP}:10250")
+        lab.node("nft", "insert rule inet wall input iif eth0 tcp dport 10250 drop")
+        lab.node("nft", "chain inet wall input { policy accept; }")
+        assert curl(lab, "control", f"{NODE_IP}:10250", seconds=1) == TIMED_OUT
+        assert "tcp dport 10250 drop" in command(lab, "doctor", check=False).stdout
+    finally:
+        lab.node("nft", "delete table inet wall")
+    lab.redirect(hangup.port)
+    assert "slips past" in doctor(lab, "warn")["firewall"]
+    lab.node("nft", "delete table inet lab")
+
+
+def test_an_upgrade_fails_no_exec_and_keeps_a_long_session(lab, redirecting, scale, report):
+    first = current = redirecting(lab)
+    shell, upgrades, counted = Shell(lab), scale(3, 20), 0
+    same = {"port": first.port, "env": {"HANGUP_ADMIN_SOCKET": str(first.admin_socket)}}
+    with ExecLoop(lab) as loop:
+        for _ in range(upgrades):
+            loop.go_on(4)
+            old, current = current, redirecting(lab, **same)
+            old.signal("TERM")
+            eventually(lambda old=old: old is first or not old.running())
+            counted += 0 if old is first else old.log().count('"event":"open"')
+        loop.go_on(4)
+    assert shell.answers() and not loop.failures
+    assert counted + first.opened() + current.opened() == loop.passed + 1, "an exec went round hangup"
+    listed = eventually(
+        lambda: sessions(lab, "--admin-socket", first.admin_socket), lambda all: len(all) == 1
+    )
+    assert listed[0]["process_draining"]
+    assert shell.finish() == 0
+    eventually(lambda: not first.running())
+    report(f"{upgrades} upgrades: 0 of {loop.passed} execs failed or went round hangup")
+
+
+def test_a_stop_fails_no_exec_and_ends_a_long_session_with_a_reason(lab, redirecting):
+    hangup = redirecting(lab, "--drain-timeout=3s")
+    shell = Shell(lab)
+    with ExecLoop(lab) as loop:
+        loop.go_on(4)
+        hangup.signal("TERM")
+        status, message = shell.failure()
+        loop.go_on(4)
+    assert status == 255 and "hangup: the proxy on this node is shutting down" in message
+    assert not loop.failures
+
+
+@pytest.mark.parametrize("signal", ["KILL", "STOP"])
+def test_execs_work_again_after(signal, lab, redirecting, report):
+    hangup = redirecting(lab)
+    assert exec_works(lab) and hangup.opened() == 1
+    hangup.signal(signal)
+    started = time.monotonic()
+    eventually(lambda: curl(lab, "control", f"{NODE_IP}:10250", seconds=0.5) == 0)
+    assert exec_works(lab)
+    report(f"after SIG{signal}, an exec had succeeded within {time.monotonic() - started:.1f} s")
+    if signal == "KILL":
+        eventually(lambda: "hangup" not in lab.node("nft", "list", "tables").stdout)
+    else:
+        hangup.signal("CONT")
+        eventually(lambda: goes_through(hangup, "control", f"{NODE_IP}:10250"))
+
+
+def test_out_of_fds_it_keeps_its_sessions_and_steps_aside(lab, redirecting):
+    hangup = redirecting(lab)
+    shell, process = Shell(lab), f"--pid={lab.pid(hangup.name)}"
+    lab.node("prlimit", process, "--nofile=3:")
+    eventually(lambda: "the redirect is off" in hangup.log())
+    assert exec_works(lab) and shell.answers()
+    lab.node("prlimit", process, "--nofile=1024:")
+    hangup.wait_until_ready()
+    assert goes_through(hangup, "control", f"{NODE_IP}:10250")
+
+
+def test_a_kubelet_on_loopback_is_reached_only_where_hangup_is_told_to_listen(new_lab, serve, redirecting):
+    lab = new_lab(LAB_KUBELET_ADDRESS="127.0.0.1")
+    hangup = redirecting(lab)
+    assert goes_through(hangup, "node", "127.0.0.1:10250")
+    assert curl(lab, "control", f"{NODE_IP}:10250") == curl(lab, "node", "[::1]:10250") == REFUSED
+    hangup.kill()
+
+    old = serve(lab, f"--listen={NODE_IP}:10250", redirect=False)
+    with ExecLoop(lab) as loop:
+        loop.go_on(4)
+        same = {"HANGUP_ADMIN_SOCKET": str(old.admin_socket)}
+        new = serve(lab, f"--listen={NODE_IP}:10250", redirect=False, env=same)
+        lab.kill(old.name, "TERM")
+        loop.go_on(4)
+    assert new.opened() > 0 and not loop.failures
