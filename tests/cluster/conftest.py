@@ -1,5 +1,6 @@
 """Fixtures and options of the cluster tests. docs/testing.md lists them."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from support.hangup import BINARY  # noqa: E402
 from support.lab import Word  # noqa: E402
 
 FIGURES = pytest.StashKey[list[str]]()
+
+_pods = itertools.count(1)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -56,12 +59,15 @@ def hangup_bin() -> str:
 
 @pytest.fixture(scope="session")
 def shared_lab() -> Iterator[Lab]:
-    lab = Lab()
-    try:
-        lab.up()
+    with Lab() as lab:
         yield lab
-    finally:
-        lab.down()
+
+
+@pytest.fixture(scope="module")
+def own_lab() -> Iterator[Lab]:
+    """A cluster for one file. Return it from a `shared_lab` fixture there, and `lab` hands it out."""
+    with Lab() as lab:
+        yield lab
 
 
 @pytest.fixture
@@ -71,6 +77,15 @@ def lab(shared_lab: Lab) -> Iterator[Lab]:
     yield shared_lab
     shared_lab.end_children()
     shared_lab.drop_connections()
+
+
+@pytest.fixture
+def pod(lab: Lab) -> Iterator[str]:
+    """A pod for this test alone. Deleting it ends the processes and the leaks that the test left."""
+    name = f"pod-{next(_pods)}"
+    lab.pod(name)
+    yield name
+    lab.kubectl("delete", "pod", name, "--wait=false", "--ignore-not-found")
 
 
 @pytest.fixture

@@ -38,6 +38,17 @@ class Lab:
         self.pki = self.dir / "pki"
         self.kubeconfig = self.dir / "admin.kubeconfig"
 
+    def __enter__(self) -> "Lab":
+        try:
+            self.up()
+        except BaseException:
+            self.down()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.down()
+
     def script(
         self, *words: Word, check: bool = True, input: str = "", timeout: float = 300
     ) -> subprocess.CompletedProcess[str]:

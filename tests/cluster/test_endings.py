@@ -1,0 +1,179 @@
+"""A command that was cut never looks successful, and one that finished keeps its exit code."""
+
+import subprocess
+import time
+from collections import Counter
+from functools import partial
+
+import pytest
+
+from support import concurrently, eventually
+from support.clients import CLIENTS, KUBECTLS, PYTHON_V4, SPDY
+from support.runs import Run, Terminal
+
+QUIET = "echo ready; exec sleep 2000"
+
+
+def assert_cut(run, why):
+    code = run.finish()
+    lines = [line for line in (run.err or run.out).splitlines() if b"hangup: " in line]
+    assert code == 255 and any(why.encode() in line for line in lines), run
+
+
+def start_all(lab, pod, script, clients=CLIENTS, **options):
+    return [run.expect(b"ready") for run in [client.exec(lab, pod, script, **options) for client in clients]]
+
+
+def test_every_client_gets_the_commands_own_exit_code(lab, serve):
+    hangup = serve(lab)
+    endings = {"exit 0": 0, "exit 1": 1, "kill -KILL $$": 137, "exit 255": 255}
+
+    def check(case):
+        client, ending = case
+        run = client.exec(lab, "box", f"echo out; {ending}")
+        assert (run.finish(), run.out) == (endings[ending], b"out\n"), (client, run)
+        assert b"hangup" not in run.err
+
+    cases = [(client, ending) for client in CLIENTS for ending in endings]
+    concurrently(check, cases, at_once=4)
+    assert hangup.close_reasons() == {"completed": len(cases)}
+
+
+class TestAServiceDiesMidCommand:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def shared_lab(own_lab):
+        return own_lab
+
+    @pytest.mark.parametrize(
+        ("service", "signal"),
+        [
+            ("kubelet", "KILL"),
+            ("containerd", "KILL"),
+            pytest.param("kubelet", "TERM", marks=pytest.mark.full),
+        ],
+    )
+    def test_every_client_reports_it(self, lab, serve, scale, report, service, signal):
+        script = "echo ready; for i in $(seq 600); do echo $i; sleep 0.2; done; exit 7"
+        clients = CLIENTS + KUBECTLS * scale(0, 9)
+        stock = start_all(lab, "box", script, clients)
+        hangup = serve(lab)
+        guarded = start_all(lab, "box", script, clients)
+
+        lab.kill(service, signal)
+        try:
+            for run in guarded:
+                assert_cut(run, "was lost before the command finished")
+            assert hangup.close_reasons() == {"upstream_lost": len(clients)}
+            codes = Counter(
+                f"{client} exits {run.finish()}" for client, run in zip(clients, stock, strict=True)
+            )
+        finally:
+            lab.start(service)
+        report(f"{service} gets SIG{signal}: all {len(clients)} exit 255 with hangup; stock {dict(codes)}")
+        assert (stock[0].finish(), stock[0].err) == (0, b""), "stock kubectl no longer hides this"
+
+        eventually(lambda: SPDY.exec(lab, "box", "true").finish() == 0, what="an exec after the restart")
+
+    def test_a_kubelet_that_does_not_answer(self, lab, serve):
+        serve(lab, "--upgrade-timeout=2s", "--handshake-timeout=2s")
+        lab.signal("kubelet", "STOP")
+        try:
+            for run in [kubectl.exec(lab, "box", "true") for kubectl in KUBECTLS]:
+                assert run.finish() != 0 and b"hangup: " in run.err, run
+        finally:
+            lab.signal("kubelet", "CONT")
+
+
+def test_the_idle_timeout_ends_every_client(lab, pod, serve):
+    hangup = serve(lab, "--idle-timeout=6s")  # longer than the 5 s between kubectl's pings
+    for run in start_all(lab, pod, QUIET):
+        assert_cut(run, "--idle-timeout")
+    assert hangup.close_reasons() == {"idle_timeout": len(CLIENTS)}
+
+
+def test_the_stall_timeout_ends_unread_input_and_unread_output(lab, pod, serve):
+    hangup = serve(lab, "--stall-timeout=3s")
+    with open("/dev/zero", "rb") as zeros:
+        writers = [client.exec(lab, pod, QUIET, stdin=zeros) for client in [*KUBECTLS, PYTHON_V4]]
+    readers = [client.exec(lab, pod, "cat /dev/zero", paused=True) for client in [*KUBECTLS, PYTHON_V4]]
+    for run in writers:
+        assert_cut(run, "--stall-timeout")
+
+    def cut():
+        return hangup.metrics()("hangup_sessions", state="open") == 0 and hangup.opened() == 6
+
+    eventually(cut, what="the stalled readers to be cut")
+    for run in readers:
+        run.reading.set()
+    for run in readers:
+        assert_cut(run, "--stall-timeout")
+    assert hangup.close_reasons() == {"stall_timeout": 6}
+
+
+def test_the_blind_stall_timeout_ends_only_translated_sessions(lab, pod, serve):
+    if lab.minor < 30:
+        pytest.skip("the apiserver translates WebSocket from 1.30 on")
+    hangup = serve(lab, "--blind-stall-timeout=3s", "--dead-peer-timeout=2s")
+    with open("/dev/zero", "rb") as zeros:
+        seen, blind = (kubectl.exec(lab, pod, QUIET, stdin=zeros) for kubectl in KUBECTLS)
+    assert_cut(blind, "--blind-stall-timeout")
+    with pytest.raises(subprocess.TimeoutExpired):
+        seen.process.wait(3)
+    assert hangup.metrics().by("hangup_sessions_closed_total", "reason").keys() <= {"blind_stall_timeout"}
+
+
+def test_idle_shells_end_and_busy_ones_stay(lab, pod, serve, report):
+    """One byte either way restarts the timer. Pings, which come every 5 s, do not."""
+    timeout = 7
+
+    def shell(kubectl, script="exec sh"):
+        arguments = ["exec", "-it", pod, "--", "sh", "-c", f"echo ready; {script}"]
+        return Terminal(partial(kubectl.start, lab, *arguments)).expect(b"ready")
+
+    stock = [shell(kubectl) for kubectl in KUBECTLS]
+    hangup = serve(lab, f"--idle-timeout-tty={timeout}s")
+    plain = SPDY.exec(lab, pod, QUIET)
+    began = time.monotonic()
+    idle = [shell(kubectl) for kubectl in KUBECTLS]
+    printing = [shell(kubectl, "while sleep 2; do printf .; done") for kubectl in KUBECTLS]
+    typing = [shell(kubectl, "stty raw -echo; exec cat >/dev/null") for kubectl in KUBECTLS]
+
+    until = time.monotonic() + 1.5 * timeout
+    while time.monotonic() < until:
+        for run in typing:
+            run.send(b"x")
+        time.sleep(1)
+    for run in idle:
+        assert_cut(run, "--idle-timeout")
+        assert run.ended_at - began >= timeout
+        assert run.out.count(b"hangup: ") == 2, f"expected a warning before the end: {run}"
+    assert all(run.alive for run in [*stock, plain, *printing, *typing])
+    assert hangup.metrics().by("hangup_sessions_closed_total", "reason") == {"idle_timeout": 2}
+    report(f"idle shells: 2 of 2 end at a {timeout} s timeout; stock leaves 2 of 2 open")
+
+
+def test_observe_ends_nothing(lab, serve):
+    hangup = serve(lab, "--observe", "--idle-timeout=1s")
+    for run in [kubectl.exec(lab, "box", "sleep 3; exit 7") for kubectl in KUBECTLS]:
+        assert run.finish() == 7 and b"hangup" not in run.err, run
+    assert hangup.close_reasons() == {"completed": 2}
+    assert "idle_timeout" in hangup.log()
+
+
+def test_deleting_the_pod_gives_the_runtimes_own_status(lab, pod, serve):
+    hangup = serve(lab)
+    runs = start_all(lab, pod, QUIET, KUBECTLS)
+    lab.kubectl("delete", "pod", pod, "--wait=false")
+    assert [run.finish() for run in runs] == [137, 137]
+    assert hangup.close_reasons() == {"completed": 2}
+
+
+def test_a_refusal_reads_the_same_as_without_hangup(lab, serve):
+    def errors():
+        runs = [Run(kubectl.start(lab, "exec", "box", "--", "/no/such/program")) for kubectl in KUBECTLS]
+        return [(run.finish(), b"no such file or directory" in run.err, b"hangup" in run.err) for run in runs]
+
+    stock = errors()
+    serve(lab)
+    assert errors() == stock == [(1, True, False)] * 2

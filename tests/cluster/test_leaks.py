@@ -1,0 +1,179 @@
+"""Sessions that strand the kubelet's sockets on a stock cluster strand none behind hangup.
+
+Each test opens the same sessions without hangup and then with it, and applies one fault to both.
+"""
+
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from support import LeakMeter, concurrently, direct
+from support.clients import KUBECTLS, PYTHON_V4
+from support.forward import PortForward, listen_in_pod, send_until_blocked
+from support.runs import Run
+
+DEAD_PEER = "--dead-peer-timeout=3s"
+BLIND_STALL = "--blind-stall-timeout=8s"
+DEAF = "echo ready; exec sleep 2000"
+
+
+@pytest.fixture(scope="module")
+def shared_lab(own_lab):
+    """These tests stop the apiserver and cut the network, so they keep a cluster to themselves."""
+    return own_lab
+
+
+@pytest.fixture
+def compare(lab, serve, report, request):
+    """Runs `open_sessions` on each path, then yields all the sessions for the test to break."""
+
+    @contextmanager
+    def run(open_sessions, *flags):
+        stock_meter = LeakMeter(lab)
+        stock = open_sessions()
+        stock_meter.wait_for(2 * len(stock))
+        stock_sockets = stock_meter.sockets()
+
+        meter = LeakMeter(lab)
+        hangup = serve(lab, *flags)
+        guarded = open_sessions()
+        yield stock + guarded
+
+        reasons = hangup.close_reasons()
+        meter.wait_for(0)
+        assert sum(reasons.values()) == len(guarded)
+        stranded = len(stock_sockets & stock_meter.sockets())
+        report(
+            f"{request.node.name}: {len(stock)} sessions strand {stranded} fds, and 0 with hangup {reasons}"
+        )
+        assert stranded > 0, "the fault leaked nothing on the stock path, so this test shows nothing"
+
+    return run
+
+
+@pytest.fixture
+def kubectls(scale):
+    return KUBECTLS * scale(1, 5)
+
+
+def flooding(start, clients):
+    """Starts clients with endless stdin, and returns when none of them can send any more."""
+    with open("/dev/zero", "rb") as zeros:
+        runs = [start(client, zeros) for client in clients]
+    concurrently(Run.wait_until_input_stalls, runs)
+    return runs
+
+
+def kill(runs):
+    for run in runs:
+        run.process.kill()
+
+
+def test_exec_with_unread_stdin_and_a_killed_client(lab, pod, compare, kubectls):
+    def start(client, zeros):
+        return client.exec(lab, pod, DEAF, stdin=zeros).expect(b"ready")
+
+    with compare(lambda: flooding(start, [PYTHON_V4, *kubectls]), DEAD_PEER, BLIND_STALL) as runs:
+        kill(runs)
+
+
+def test_probes_alone_find_a_killed_client_that_is_not_translated(lab, pod, compare, scale):
+    def start(client, zeros):
+        return client.exec(lab, pod, DEAF, stdin=zeros).expect(b"ready")
+
+    clients = [PYTHON_V4, KUBECTLS[0]]
+    with compare(lambda: flooding(start, clients), DEAD_PEER, "--blind-stall-timeout=1h") as runs:
+        kill(runs)
+
+
+def test_a_websocket_straight_to_the_kubelet_with_unread_stdin(lab, pod, compare, scale):
+    def flood(_):
+        path = direct.exec_path(pod, DEAF, stdin=True)
+        session = direct.ChannelSession(direct.apiserver(lab).connect(lab), path)
+        while session.receive() != (direct.STDOUT, b"ready\n"):
+            pass
+        session.stream.settimeout(2)
+        with pytest.raises(direct.websocket.WebSocketTimeoutException):
+            for _ in range(8192):
+                session.send(bytes(32 * 1024))
+        return session
+
+    with compare(lambda: concurrently(flood, range(scale(2, 10))), DEAD_PEER, BLIND_STALL) as sessions:
+        for session in sessions:
+            session.stream.close()
+
+
+def test_attach_with_unread_stdin_and_a_killed_client(lab, pod, compare, kubectls):
+    def start(kubectl, zeros):
+        return Run(kubectl.start(lab, "attach", "-i", pod, stdin=zeros))
+
+    with compare(lambda: flooding(start, kubectls), DEAD_PEER, BLIND_STALL) as runs:
+        kill(runs)
+
+
+def test_port_forward_to_a_deaf_server_and_a_killed_client(lab, pod, compare, kubectls):
+    listen_in_pod(lab, pod, 8080, "sleep 2000")
+    with ExitStack() as connections:
+
+        def flood(kubectl):
+            forward = PortForward(lab, kubectl, pod, 8080)
+            send_until_blocked(connections.enter_context(forward.connect()))
+            return forward
+
+        with compare(lambda: concurrently(flood, kubectls), DEAD_PEER, BLIND_STALL) as runs:
+            kill(runs)
+
+
+def test_upgrades_that_never_open_a_stream(lab, pod, compare, scale):
+    def upgrade(path, protocol):
+        connection = direct.Http1(direct.apiserver(lab).connect(lab))
+        assert connection.request(path, direct.spdy_upgrade(protocol), "POST")[0] == 101
+        return connection
+
+    # A port-forward with no streams is in a normal state, so only its idle timeout ends it.
+    kinds = [
+        (direct.exec_path(pod, "true"), direct.SPDY_V4),
+        (f"/portForward/default/{pod}", "portforward.k8s.io"),
+    ]
+    flags = ["--upgrade-timeout=3s", "--idle-timeout-port-forward=3s", "--half-close-timeout=1s"]
+    with compare(lambda: [upgrade(*kind) for kind in kinds * scale(1, 5)], *flags):
+        pass
+
+
+@pytest.mark.parametrize(
+    "script",
+    [DEAF, 'echo ready; while :; do printf "%01000d\\n" 0; sleep 1; done'],
+    ids=["idle", "with-output"],
+)
+def test_a_network_partition(lab, pod, compare, kubectls, script):
+    rules = """add table inet cut
+        add chain inet cut in { type filter hook input priority 0; }
+        add chain inet cut out { type filter hook postrouting priority 0; }
+        add rule inet cut in iifname eth0 drop
+        add rule inet cut out oifname eth0 drop"""
+
+    def open_sessions():
+        return [run.expect(b"ready") for run in [kubectl.exec(lab, pod, script) for kubectl in kubectls]]
+
+    with ExitStack() as healing, compare(open_sessions, DEAD_PEER):
+        lab.control("nft", rules)
+        healing.callback(lab.control, "nft", "delete table inet cut")
+
+
+def test_a_frozen_apiserver(lab, pod, compare, kubectls):
+    def open_sessions():
+        return [run.expect(b"ready") for run in [kubectl.exec(lab, pod, DEAF) for kubectl in kubectls]]
+
+    # Its kernel still acknowledges everything, so only the idle timeout can tell.
+    with ExitStack() as thaw, compare(open_sessions, "--idle-timeout=5s", "--half-close-timeout=1s"):
+        lab.signal("apiserver", "STOP")
+        thaw.callback(lab.signal, "apiserver", "CONT")
+
+
+def test_exec_with_unread_stdin_and_a_killed_apiserver(lab, pod, compare, kubectls):
+    def start(client, zeros):
+        return client.exec(lab, pod, DEAF, stdin=zeros).expect(b"ready")
+
+    with ExitStack() as restart, compare(lambda: flooding(start, kubectls), DEAD_PEER, BLIND_STALL):
+        lab.kill("apiserver")
+        restart.callback(lab.start, "apiserver")
