@@ -3,13 +3,17 @@
 import subprocess
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
+from http.client import IncompleteRead
 
 import pytest
 
-from support import concurrently, eventually
-from support.clients import CLIENTS, KUBECTLS, PYTHON_V4, SPDY
-from support.runs import Run, Terminal
+from support import concurrently, direct, eventually
+from support.clients import CLIENTS, KUBE_RS, KUBECTLS, PYTHON_V4, SPDY
+from support.forward import PortForward, listen_in_pod
+from support.runs import MB, Run, Terminal
 
 QUIET = "echo ready; exec sleep 2000"
 
@@ -45,6 +49,10 @@ class TestAServiceDiesMidCommand:
     def shared_lab(own_lab):
         return own_lab
 
+    @pytest.fixture(autouse=True)
+    def recovered(self, lab):
+        eventually(lambda: SPDY.exec(lab, "box", "true").finish() == 0, what="exec to work")
+
     @pytest.mark.parametrize(
         ("service", "signal"),
         [
@@ -73,7 +81,34 @@ class TestAServiceDiesMidCommand:
         report(f"{service} gets SIG{signal}: all {len(clients)} exit 255 with hangup; stock {dict(codes)}")
         assert (stock[0].finish(), stock[0].err) == (0, b""), "stock kubectl no longer hides this"
 
-        eventually(lambda: SPDY.exec(lab, "box", "true").finish() == 0, what="an exec after the restart")
+    def test_output_in_flight_is_not_corrupted_and_other_streams_fail_too(self, lab, serve):
+        listen_in_pod(lab, "box", 8080, "cat")
+        serve(lab)
+        logs = direct.Http1(direct.apiserver(lab).connect(lab))
+        forwards = [PortForward(lab, kubectl, "box", 8080) for kubectl in KUBECTLS]
+        connections = [forward.connect() for forward in forwards]
+        for connection in connections:
+            connection.sendall(b"x")
+            assert connection.recv(1) == b"x"
+        floods = [
+            client.exec(lab, "box", "yes 0123456789", rate=4 * MB).expect() for client in [*KUBECTLS, KUBE_RS]
+        ]
+
+        with ThreadPoolExecutor() as background, ExitStack() as restart:
+            following = background.submit(logs.request, "/containerLogs/default/box/main?follow=true")
+            eventually(lambda: all(len(run.out) > 4 * MB for run in floods))
+            lab.kill("kubelet")
+            restart.callback(lab.start, "kubelet")
+            with pytest.raises((IncompleteRead, OSError)):
+                following.result()
+            for run in floods:
+                assert_cut(run, "was lost before the command finished")
+                assert (b"0123456789\n" * (len(run.out) // 11 + 1)).startswith(run.out)
+            for forward, connection in zip(forwards, connections, strict=True):
+                with connection:
+                    assert connection.recv(1) == b""
+                # Older releases of kubectl exit 0 here, whatever the server does.
+                assert forward.finish() != 0 or lab.minor < 27, forward
 
     def test_a_kubelet_that_does_not_answer(self, lab, serve):
         serve(lab, "--upgrade-timeout=2s", "--handshake-timeout=2s")

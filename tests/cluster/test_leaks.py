@@ -177,3 +177,23 @@ def test_exec_with_unread_stdin_and_a_killed_apiserver(lab, pod, compare, kubect
     with ExitStack() as restart, compare(lambda: flooding(start, kubectls), DEAD_PEER, BLIND_STALL):
         lab.kill("apiserver")
         restart.callback(lab.start, "apiserver")
+
+
+def test_a_quiet_session_outlives_a_hop_that_forgets_idle_flows(lab, pod, serve):
+    """This client never pings. The hop is control's own connection tracking, set to 4 s for these flows."""
+    rules = """add table inet hop
+        add chain inet hop in { type filter hook input priority 0; }
+        add rule inet hop in tcp sport 10250 ct state { invalid, new } drop"""
+    setting = "net.netfilter.nf_conntrack_tcp_timeout_established"
+    with ExitStack() as undo:
+        lab.control("nft", rules)
+        undo.callback(lab.control, "nft", "delete table inet hop")
+        lab.control("sysctl", f"{setting}=4")
+        undo.callback(lab.control, "sysctl", f"{setting}=432000")
+
+        script = "echo ready; sleep 8; exit 1"
+        stock = PYTHON_V4.exec(lab, pod, script).expect(b"ready")
+        serve(lab, "--keepalive-interval=1s")
+        guarded = PYTHON_V4.exec(lab, pod, script).expect(b"ready")
+        assert guarded.finish() == 1
+        assert stock.alive, "the hop dropped nothing, so this test shows nothing"

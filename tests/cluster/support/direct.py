@@ -129,7 +129,7 @@ class ChannelSession:
         self.stream = stream
         self._base64 = "base64" in protocol
         self._socket = websocket.WebSocket(skip_utf8_validation=True)
-        self._socket.connect(  # type: ignore[no-untyped-call]
+        self._socket.connect(
             f"wss://node1{path}", socket=stream, subprotocols=[protocol] if protocol else None
         )
 
