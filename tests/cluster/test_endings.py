@@ -146,7 +146,7 @@ def test_the_stall_timeout_ends_unread_input_and_unread_output(lab, pod, serve):
     assert hangup.close_reasons() == {"stall_timeout": 6}
 
 
-def test_the_blind_stall_timeout_ends_only_translated_sessions(lab, pod, serve):
+def test_the_blind_stall_timeout_spares_a_client_that_is_known_to_be_there(lab, pod, serve):
     if lab.minor < 30:
         pytest.skip("the apiserver translates WebSocket from 1.30 on")
     hangup = serve(lab, "--blind-stall-timeout=3s", "--dead-peer-timeout=2s")
@@ -155,7 +155,10 @@ def test_the_blind_stall_timeout_ends_only_translated_sessions(lab, pod, serve):
     assert_cut(blind, "--blind-stall-timeout")
     with pytest.raises(subprocess.TimeoutExpired):
         seen.process.wait(3)
-    assert hangup.metrics().by("hangup_sessions_closed_total", "reason").keys() <= {"blind_stall_timeout"}
+
+    # Once a probe finds that this client has gone, the same deadline applies to it.
+    seen.process.kill()
+    assert hangup.close_reasons() == {"blind_stall_timeout": 2}
 
 
 def test_idle_shells_end_and_busy_ones_stay(lab, pod, serve, report):

@@ -42,7 +42,6 @@ def certificates(ca):
         "several groups, none allowed": (403, issue(ca, "CN=u,O=a,O=b,OU=system:masters")),
         "two names, the allowed one last": (200, issue(ca, f"{ALLOWED},CN=nobody")),
         "two names, the allowed one first": (403, issue(ca, f"CN=nobody,{ALLOWED}")),
-        "RSA 1024": (200, issue(ca, ALLOWED, key=rsa.generate_private_key(65537, 1024))),
         "RSA 2048": (200, issue(ca, ALLOWED, key=rsa.generate_private_key(65537, 2048))),
         "P-384": (200, issue(ca, ALLOWED, key=ec.generate_private_key(ec.SECP384R1()))),
         "P-521": (200, issue(ca, ALLOWED, key=ec.generate_private_key(ec.SECP521R1()))),
@@ -194,6 +193,13 @@ def test_identities_do_not_mix_over_warm_pools(lab, serve, callers, scale):
             connection.stream.close()
 
     concurrently(interleave, range(4))
+
+
+def test_the_one_known_difference_is_that_weak_rsa_keys_are_refused(lab, serve, tmp_path):
+    hangup = serve(lab, redirect=False)
+    weak = issue(Identity.load(lab.pki / "ca"), ALLOWED, key=rsa.generate_private_key(65537, 1024))
+    caller = Caller(weak.save(tmp_path / "weak"))
+    assert [ask(lab, caller, port, "http/1.1")[0] for port in (KUBELET_PORT, hangup.port)] == [200, None]
 
 
 def test_a_token_in_a_websocket_subprotocol(lab, serve, callers):

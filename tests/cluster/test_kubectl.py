@@ -144,4 +144,4 @@ def test_leaving_logs_follow_cancels_it_in_the_kubelet(lab, serve):
     for run in runs:
         run.process.kill()
     eventually(open_logs, lambda now: now <= before, what="the kubelet to stop following")
-    assert hangup.metrics()("hangup_requests_total", code="200") == 3
+    assert hangup.metrics()("hangup_requests_total", code="2xx") == 3

@@ -77,15 +77,6 @@ def test_exec_with_unread_stdin_and_a_killed_client(lab, pod, compare, kubectls)
         kill(runs)
 
 
-def test_probes_alone_find_a_killed_client_that_is_not_translated(lab, pod, compare, scale):
-    def start(client, zeros):
-        return client.exec(lab, pod, DEAF, stdin=zeros).expect(b"ready")
-
-    clients = [PYTHON_V4, KUBECTLS[0]]
-    with compare(lambda: flooding(start, clients), DEAD_PEER, "--blind-stall-timeout=1h") as runs:
-        kill(runs)
-
-
 def test_a_websocket_straight_to_the_kubelet_with_unread_stdin(lab, pod, compare, scale):
     def flood(_):
         path = direct.exec_path(pod, DEAF, stdin=True)

@@ -64,7 +64,7 @@ def test_a_log_reader_that_stops_holds_up_no_other(lab, pod, serve):
     hangup = serve(lab)
     stopped = [Run(SPDY.start(lab, "logs", pod), paused=True) for _ in range(8)]
     eventually(
-        lambda: hangup.metrics()("hangup_requests_total", code="200"), lambda count: count == len(stopped)
+        lambda: hangup.metrics()("hangup_requests_total", code="2xx"), lambda count: count == len(stopped)
     )
     for run in [Run(SPDY.start(lab, "logs", pod)), *stopped]:
         run.reading.set()

@@ -50,7 +50,10 @@ def main() -> int:
     try:
         while True:
             still_open = session.is_open()
-            session.update(timeout=1)
+            try:
+                session.update(timeout=1)
+            except OSError:  # its answer to a Close can fail, with the status already read
+                session.close()
             for read, sink in ((session.read_stdout, sys.stdout), (session.read_stderr, sys.stderr)):
                 sink.buffer.write(read(timeout=0) or b"")
                 sink.buffer.flush()
