@@ -131,7 +131,7 @@ def test_the_stall_timeout_ends_unread_input_and_unread_output(lab, pod, serve):
     hangup = serve(lab, "--stall-timeout=3s")
     with open("/dev/zero", "rb") as zeros:
         writers = [client.exec(lab, pod, QUIET, stdin=zeros) for client in [*KUBECTLS, PYTHON_V4]]
-    readers = [client.exec(lab, pod, "cat /dev/zero", paused=True) for client in [*KUBECTLS, PYTHON_V4]]
+    readers = [client.exec(lab, pod, "cat /dev/zero", paused=True) for client in [*KUBECTLS, KUBE_RS]]
     for run in writers:
         assert_cut(run, "--stall-timeout")
 

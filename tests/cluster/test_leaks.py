@@ -6,11 +6,12 @@ Each test opens the same sessions without hangup and then with it, and applies o
 from contextlib import ExitStack, contextmanager
 
 import pytest
+from websocket import WebSocketException
 
 from support import LeakMeter, concurrently, direct
 from support.clients import KUBECTLS, PYTHON_V4
 from support.forward import PortForward, listen_in_pod, send_until_blocked
-from support.runs import Run
+from support.runs import STILL_SECONDS, Run
 
 DEAD_PEER = "--dead-peer-timeout=3s"
 BLIND_STALL = "--blind-stall-timeout=8s"
@@ -46,7 +47,7 @@ def compare(lab, serve, report, request):
         report(
             f"{request.node.name}: {len(stock)} sessions strand {stranded} fds, and 0 with hangup {reasons}"
         )
-        assert stranded > 0, "the fault leaked nothing on the stock path, so this test shows nothing"
+        assert stranded == 2 * len(stock), "a stock session did not leak, so this test shows nothing"
 
     return run
 
@@ -56,63 +57,54 @@ def kubectls(scale):
     return KUBECTLS * scale(1, 5)
 
 
-def flooding(start, clients):
-    """Starts clients with endless stdin, and returns when none of them can send any more."""
+def flood(start):
+    """Starts a client with endless stdin. Returns how to kill it, once it cannot send any more."""
     with open("/dev/zero", "rb") as zeros:
-        runs = [start(client, zeros) for client in clients]
-    concurrently(Run.wait_until_input_stalls, runs)
-    return runs
+        run = start(zeros)
+    run.wait_until_input_stalls()
+    return run.process.kill
 
 
-def kill(runs):
-    for run in runs:
-        run.process.kill()
+def flood_exec(lab, pod, client):
+    return flood(lambda zeros: client.exec(lab, pod, DEAF, stdin=zeros).expect(b"ready"))
 
 
-def test_exec_with_unread_stdin_and_a_killed_client(lab, pod, compare, kubectls):
-    def start(client, zeros):
-        return client.exec(lab, pod, DEAF, stdin=zeros).expect(b"ready")
-
-    with compare(lambda: flooding(start, [PYTHON_V4, *kubectls]), DEAD_PEER, BLIND_STALL) as runs:
-        kill(runs)
+def flood_attach(lab, pod, kubectl):
+    return flood(lambda zeros: Run(kubectl.start(lab, "attach", "-i", pod, stdin=zeros)))
 
 
-def test_a_websocket_straight_to_the_kubelet_with_unread_stdin(lab, pod, compare, scale):
-    def flood(_):
-        path = direct.exec_path(pod, DEAF, stdin=True)
-        session = direct.ChannelSession(direct.apiserver(lab).connect(lab), path)
-        while session.receive() != (direct.STDOUT, b"ready\n"):
-            pass
-        session.stream.settimeout(2)
-        with pytest.raises(direct.websocket.WebSocketTimeoutException):
-            for _ in range(8192):
-                session.send(bytes(32 * 1024))
-        return session
-
-    with compare(lambda: concurrently(flood, range(scale(2, 10))), DEAD_PEER, BLIND_STALL) as sessions:
-        for session in sessions:
-            session.stream.close()
+def flood_port_forward(lab, pod, kubectl):
+    forward = PortForward(lab, kubectl, pod, 8080)
+    connection = forward.connect()
+    send_until_blocked(connection)
+    return lambda: (forward.process.kill(), connection.close())
 
 
-def test_attach_with_unread_stdin_and_a_killed_client(lab, pod, compare, kubectls):
-    def start(kubectl, zeros):
-        return Run(kubectl.start(lab, "attach", "-i", pod, stdin=zeros))
+def flood_straight_to_the_node(lab, pod, protocol):
+    path = direct.exec_path(pod, DEAF, stdin=True)
+    session = direct.ChannelSession(direct.apiserver(lab).connect(lab), path, protocol)
+    while session.receive() != (direct.STDOUT, b"ready\n"):
+        pass
+    session.stream.settimeout(STILL_SECONDS)
+    with pytest.raises((WebSocketException, OSError)):
+        for _ in range(8192):
+            session.send(bytes(32 * 1024))
+    return session.stream.close
 
-    with compare(lambda: flooding(start, kubectls), DEAD_PEER, BLIND_STALL) as runs:
-        kill(runs)
 
-
-def test_port_forward_to_a_deaf_server_and_a_killed_client(lab, pod, compare, kubectls):
+def test_killed_clients_of_exec_attach_and_port_forward_with_unread_input(lab, pod, compare, kubectls):
     listen_in_pod(lab, pod, 8080, "sleep 2000")
-    with ExitStack() as connections:
+    floods = [
+        (how, kubectl) for how in (flood_exec, flood_attach, flood_port_forward) for kubectl in kubectls
+    ]
+    floods += [(flood_exec, PYTHON_V4), (flood_straight_to_the_node, "v4.channel.k8s.io")]
 
-        def flood(kubectl):
-            forward = PortForward(lab, kubectl, pod, 8080)
-            send_until_blocked(connections.enter_context(forward.connect()))
-            return forward
+    def open_sessions():
+        return concurrently(lambda it: it[0](lab, pod, it[1]), floods)
 
-        with compare(lambda: concurrently(flood, kubectls), DEAD_PEER, BLIND_STALL) as runs:
-            kill(runs)
+    with compare(open_sessions, DEAD_PEER, BLIND_STALL) as kills:
+        for kill in kills:
+            kill()
 
 
 def test_upgrades_that_never_open_a_stream(lab, pod, compare, scale):
@@ -131,12 +123,8 @@ def test_upgrades_that_never_open_a_stream(lab, pod, compare, scale):
         pass
 
 
-@pytest.mark.parametrize(
-    "script",
-    [DEAF, 'echo ready; while :; do printf "%01000d\\n" 0; sleep 1; done'],
-    ids=["idle", "with-output"],
-)
-def test_a_network_partition(lab, pod, compare, kubectls, script):
+def test_a_network_partition(lab, pod, compare, kubectls):
+    scripts = [DEAF, 'echo ready; while :; do printf "%01000d\\n" 0; sleep 1; done']
     rules = """add table inet cut
         add chain inet cut in { type filter hook input priority 0; }
         add chain inet cut out { type filter hook postrouting priority 0; }
@@ -144,7 +132,8 @@ def test_a_network_partition(lab, pod, compare, kubectls, script):
         add rule inet cut out oifname eth0 drop"""
 
     def open_sessions():
-        return [run.expect(b"ready") for run in [kubectl.exec(lab, pod, script) for kubectl in kubectls]]
+        runs = [kubectl.exec(lab, pod, script) for kubectl in kubectls for script in scripts]
+        return [run.expect(b"ready") for run in runs]
 
     with ExitStack() as healing, compare(open_sessions, DEAD_PEER):
         lab.control("nft", rules)
@@ -162,10 +151,10 @@ def test_a_frozen_apiserver(lab, pod, compare, kubectls):
 
 
 def test_exec_with_unread_stdin_and_a_killed_apiserver(lab, pod, compare, kubectls):
-    def start(client, zeros):
-        return client.exec(lab, pod, DEAF, stdin=zeros).expect(b"ready")
+    def open_sessions():
+        return concurrently(lambda kubectl: flood_exec(lab, pod, kubectl), kubectls)
 
-    with ExitStack() as restart, compare(lambda: flooding(start, kubectls), DEAD_PEER, BLIND_STALL):
+    with ExitStack() as restart, compare(open_sessions, DEAD_PEER, BLIND_STALL):
         lab.kill("apiserver")
         restart.callback(lab.start, "apiserver")
 

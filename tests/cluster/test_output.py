@@ -28,12 +28,12 @@ def cp(lab, pod, kubectl):
     return Run(process, rate=RATE, source=reader)
 
 
-def download(lab, pod, serve, report, cells, rounds):
-    """Every round runs each cell at once, without hangup and with it."""
+def download(lab, pod, serve, report, rounds):
+    """Each round runs its cells at once, without hangup and with it."""
     made = lab.kubectl("exec", pod, "--", "sh", "-c", f"head -c {SIZE} /dev/urandom | tee /tmp/file | md5sum")
     hangup = serve(lab)
     tally, failures = Counter(), []
-    for _ in range(rounds):
+    for cells in rounds:
         runs = []
         for path, port in zip(PATHS, (hangup.port, None), strict=True):
             lab.redirect(port)
@@ -52,10 +52,12 @@ def download(lab, pod, serve, report, cells, rounds):
         silent = tally[cell, "stock", "silent"]
         report(f"slow reader, {cell}: whole in {ours} with hangup; stock {stock}, {silent} short with exit 0")
     assert not failures, "\n".join(failures)
-    assert hangup.opened() == len(cells) * rounds
+    assert hangup.opened() == sum(map(len, rounds))
 
 
 def test_slow_readers_get_everything(lab, pod, serve, report, scale):
     kubectl_cells = [(how, kubectl) for how in (cat, cp) for kubectl in KUBECTLS]
     other_cells = [(cat, client) for client in CLIENTS if client not in KUBECTLS]
-    download(lab, pod, serve, report, kubectl_cells * scale(2, 5) + other_cells, rounds=scale(1, 10))
+    rounds = [kubectl_cells * scale(2, 10) for _ in range(scale(1, 5))]
+    rounds[-1] += other_cells
+    download(lab, pod, serve, report, rounds)

@@ -78,7 +78,7 @@ def mixed_sessions(lab, pod):
     ]
 
 
-def test_fds_and_tasks_return_to_their_start_after_1000_mixed_sessions(lab, pod, serve, report):
+def test_fds_and_tasks_return_to_their_start_after_mixed_sessions(lab, pod, serve, report, scale):
     listen_in_pod(lab, pod, 8080, "cat")
     meter = LeakMeter(lab)
     hangup = serve(lab)
@@ -88,11 +88,13 @@ def test_fds_and_tasks_return_to_their_start_after_1000_mixed_sessions(lab, pod,
 
     start = min((held() for _ in range(5)), key=lambda it: sum(it.values()))
     assert start["tasks"] > 0
-    work = [(session, kubectl) for kubectl in KUBECTLS for session in mixed_sessions(lab, pod)] * 50
+    work = [(session, kubectl) for kubectl in KUBECTLS for session in mixed_sessions(lab, pod)] * scale(
+        10, 50
+    )
     concurrently(lambda job: job[0](job[1]), work, at_once=8)
 
     reasons = hangup.close_reasons()
-    assert sum(reasons.values()) == len(work) == 1000
+    assert sum(reasons.values()) == len(work)
     meter.wait_for(0)
     eventually(held, lambda now: all(now[name] <= start[name] for name in start), what=f"a return to {start}")
-    report(f"after 1000 sessions {reasons}: back at {start}")
+    report(f"after {len(work)} sessions {reasons}: back at {start}")

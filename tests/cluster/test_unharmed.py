@@ -8,7 +8,7 @@ import time
 import pytest
 
 from support import direct, eventually
-from support.clients import KUBECTLS, PYTHON_V4
+from support.clients import KUBE_RS, KUBECTLS
 from support.runs import MB
 
 DEAD_PEER_SECONDS = 2
@@ -63,7 +63,7 @@ def test_a_process_that_writes_30_mb_before_it_reads(lab, pod, hangup):
 
 
 def test_a_reader_that_pauses_for_longer_than_the_dead_peer_timeout(lab, pod, hangup):
-    clients = [*KUBECTLS, PYTHON_V4]
+    clients = [*KUBECTLS, KUBE_RS]
     runs = [client.exec(lab, pod, f"head -c {60 * MB} /dev/zero; exit 7", paused=True) for client in clients]
     eventually(hangup.opened, lambda count: count == len(runs))
     time.sleep(LONGER + 2)

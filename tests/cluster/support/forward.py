@@ -5,7 +5,7 @@ import socket
 
 from .clients import Kubectl
 from .lab import Lab
-from .runs import Run
+from .runs import STILL_SECONDS, Run
 from .waiting import eventually
 
 
@@ -28,7 +28,7 @@ class PortForward(Run):
 
 
 def send_until_blocked(connection: socket.socket) -> None:
-    connection.settimeout(1.5)
+    connection.settimeout(STILL_SECONDS)
     try:
         for _ in range(4096):
             connection.sendall(bytes(64 * 1024))

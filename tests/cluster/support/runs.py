@@ -18,6 +18,8 @@ from typing import Any
 from .waiting import eventually
 
 MB = 1_000_000
+# A sender that makes no progress for this long is blocked, not just short of CPU.
+STILL_SECONDS = 3
 
 
 class Run:
@@ -107,14 +109,17 @@ class Run:
         def consumed() -> int:
             return int(Path(f"/proc/{self.process.pid}/io").read_text().split()[1])
 
+        mark, since = 0, time.monotonic()
+
         def stalled() -> bool:
+            nonlocal mark, since
             if not self.alive:
                 return True
-            before = consumed()
-            time.sleep(1)
-            return not self.alive or (before > MB and consumed() - before < 4096)
+            if (now := consumed()) < MB or now - mark > 4096:
+                mark, since = now, time.monotonic()
+            return time.monotonic() - since > STILL_SECONDS
 
-        eventually(stalled, what="the input to stall")
+        eventually(stalled, within=120, what="the input to stall")
 
     def finish(self, within: float = 180) -> int:
         """Waits for the end of the process and of its output, and returns the exit code."""
