@@ -43,6 +43,26 @@ def test_every_client_gets_the_commands_own_exit_code(lab, serve):
     assert hangup.close_reasons() == {"completed": len(cases)}
 
 
+def test_a_command_that_fails_while_its_input_still_floods(lab, pod, serve, scale, report):
+    """The runtime's close then races the input, and can cost the status. That must not read as success."""
+
+    def outcome(kubectl):
+        with open("/dev/zero", "rb") as zeros:
+            run = kubectl.exec(lab, pod, "head -c 1 >/dev/null; echo ready; exit 3", stdin=zeros)
+        eventually(lambda: run.out or not run.alive)
+        try:
+            return str(kubectl), run.process.wait(scale(5, 20))
+        except subprocess.TimeoutExpired:
+            run.process.kill()
+            return str(kubectl), "hangs"
+
+    stock = Counter(concurrently(outcome, KUBECTLS * scale(3, 20), at_once=10))
+    serve(lab)
+    ours = Counter(concurrently(outcome, KUBECTLS * scale(3, 20), at_once=10))
+    report(f"exit 3 under a flood of input: with hangup {dict(ours)}; stock {dict(stock)}")
+    assert 0 not in [code for _, code in ours]
+
+
 class TestAServiceDiesMidCommand:
     @pytest.fixture(scope="class")
     @staticmethod
@@ -122,9 +142,13 @@ class TestAServiceDiesMidCommand:
 
 def test_the_idle_timeout_ends_every_client(lab, pod, serve):
     hangup = serve(lab, "--idle-timeout=6s")  # longer than the 5 s between kubectl's pings
+    forwards = [PortForward(lab, kubectl, pod, 8080) for kubectl in KUBECTLS]
     for run in start_all(lab, pod, QUIET):
         assert_cut(run, "--idle-timeout")
-    assert hangup.close_reasons() == {"idle_timeout": len(CLIENTS)}
+    for forward in forwards:
+        forward.finish()
+        assert b"lost connection to pod" in forward.err, forward
+    assert hangup.close_reasons() == {"idle_timeout": len(CLIENTS) + len(forwards)}
 
 
 def test_the_stall_timeout_ends_unread_input_and_unread_output(lab, pod, serve):

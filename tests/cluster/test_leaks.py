@@ -97,7 +97,8 @@ def test_killed_clients_of_exec_attach_and_port_forward_with_unread_input(lab, p
     floods = [
         (how, kubectl) for how in (flood_exec, flood_attach, flood_port_forward) for kubectl in kubectls
     ]
-    floods += [(flood_exec, PYTHON_V4), (flood_straight_to_the_node, "v4.channel.k8s.io")]
+    floods += [(flood_straight_to_the_node, f"v4.{form}channel.k8s.io") for form in ("", "base64.")]
+    floods += [(flood_exec, PYTHON_V4)]
 
     def open_sessions():
         return concurrently(lambda it: it[0](lab, pod, it[1]), floods)

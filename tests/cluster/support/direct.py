@@ -139,6 +139,9 @@ class ChannelSession:
         else:
             self._socket.send_binary(bytes([channel]) + data)
 
+    def ping(self) -> None:
+        self._socket.ping()
+
     def receive(self) -> tuple[int, bytes] | None:
         """The next message, or None after a Close."""
         opcode, data = self._socket.recv_data()

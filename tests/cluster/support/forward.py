@@ -20,9 +20,11 @@ class PortForward(Run):
         super().__init__(kubectl.start(lab, "port-forward", "--address=127.0.0.1", pod, f":{port}"))
         self._lab = lab
 
+    def local_port(self) -> int:
+        return int(re.findall(rb"127\.0\.0\.1:(\d+)", self.expect(b" -> ").out)[0])
+
     def connect(self) -> socket.socket:
-        self.expect(b" -> ")
-        port = int(re.findall(rb"127\.0\.0\.1:(\d+)", self.out)[0])
+        port = self.local_port()
         with self._lab.inside("control"):
             return socket.create_connection(("127.0.0.1", port), timeout=60)
 
