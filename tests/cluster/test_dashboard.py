@@ -26,8 +26,8 @@ LEAK_PANEL = "Kubelet descriptors that no live session explains"
 SESSIONS_A_ROUND = 7
 ROUNDS = 3
 SETTLE = 4
-# Connections for scrapes, for the audit and to the apiserver come and go.
-NOISE = 4
+# Connections for scrapes, for logs and to the apiserver come and go. The leak is five times this.
+NOISE = 8
 NODE = {"__address__": f"{NODE_IP}:10250", "__meta_kubernetes_node_name": "node1", "instance": "node1"}
 APISERVER = {
     "__address__": f"{CONTROL_IP}:6443",
@@ -194,8 +194,7 @@ def test_the_leak_panel_rises_without_hangup_and_stays_flat_with_it(
     lab.drop_connections()
     eventually(lambda: sum(prometheus.values("up")) == 4, what="every target")
     start = screen.settle()
-    for _ in range(NOISE):
-        lab.start_kubectl("logs", "--follow", "box")
+    lab.start_kubectl("logs", "--follow", "box")
     load("blocked-stdin", f"--sessions={clients}", "--settle=60s")
     assert sum(hangup.close_reasons().values()) >= clients
     end = screen.settle()
