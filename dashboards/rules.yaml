@@ -32,6 +32,11 @@ groups:
               kubelet_http_inflight_requests{path="containerLogs"}))
             * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info)
           or 0 * hangup:kubelet:info
+      # hangup gives each log a connection of its own to the kubelet, where the apiserver would share one.
+      - record: hangup:log_connections:sum
+        expr: |
+          hangup:kubelet_log_requests:sum and on (cluster, node) hangup_active_sessions
+          or 0 * group by (cluster, node) (hangup:kubelet:info or hangup_active_sessions)
       - record: hangup:unowned_streams:sum
         expr: |
           clamp_min(hangup:kubelet_streams:sum - max by (cluster, node) (hangup_active_sessions), 0)
@@ -65,8 +70,9 @@ groups:
       - record: hangup:unexplained_fds:sum
         labels: {component: kubelet}
         expr: |
-          hangup:open_fds:max{component="kubelet"} - on (cluster, node)
-          2 * (hangup:kubelet_streams:sum - hangup:unowned_streams:sum + hangup:kubelet_log_requests:sum)
+          hangup:open_fds:max{component="kubelet"} - on (cluster, node) (
+            2 * (hangup:kubelet_streams:sum - hangup:unowned_streams:sum + hangup:kubelet_log_requests:sum)
+            + hangup:log_connections:sum)
       - record: hangup:unexplained_fds:sum
         labels: {component: containerd}
         expr: |
@@ -79,7 +85,9 @@ groups:
               * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info))
       - record: hangup:unexplained_fds:sum
         labels: {component: hangup}
-        expr: max by (cluster, node) (hangup_process_open_fds - 2 * hangup_active_sessions - hangup_connections)
+        expr: |
+          max by (cluster, node) (hangup_process_open_fds - 2 * hangup_active_sessions - hangup_connections)
+          - hangup:log_connections:sum
       - record: hangup:unexplained_fds:sum
         labels: {component: apiserver}
         expr: |

@@ -103,7 +103,7 @@ def leaks() -> list[Json]:
     return [
         graph(
             "Kubelet descriptors that no live session explains",
-            "Open descriptors, less two for each live session and followed log, on the ten highest nodes. "
+            "Open descriptors, less those of live sessions and followed logs, on the ten highest nodes. "
             f"A healthy kubelet is level. {without_hangup}",
             {"{{node}}": q.worst_nodes(q.UNEXPLAINED_FDS["kubelet"])},
             width=12,

@@ -67,8 +67,16 @@ FD_LIMIT = {
 }
 SHARE_OF_LIMIT = {name: f"({OPEN_FDS[name]} / {FD_LIMIT[name]})" for name in OPEN_FDS}
 
+LOGS = in_flight("containerLogs")
+# hangup gives each log a connection of its own to the kubelet, where the apiserver would share one.
+LOG_CONNECTIONS = or_zero(f"{LOGS} and {SESSIONS}")
 # Streams come from the scrape that gave the descriptors, so a burst that only hangup saw causes no dip.
-KUBELET_FDS_IN_USE = f"2*({or_zero(in_flight(f'{STREAM_PATHS}|containerLogs'))} - {UNOWNED_STREAMS})"
+KUBELET_FDS_IN_USE = (
+    f"(2*({or_zero(in_flight(f'{STREAM_PATHS}|containerLogs'))} - {UNOWNED_STREAMS}) + {LOG_CONNECTIONS})"
+)
+HANGUP_FDS_LEFT = per_node(
+    f"{ours('process_open_fds')} - 2*{ours('active_sessions')} - {ours('connections')}"
+)
 CONTAINERD_FDS_FOR_PODS = per_kubelet(
     f"4*kubelet_running_pods{{{KUBELET}}} + ignoring(container_state)"
     f' 8*kubelet_running_containers{{{KUBELET},container_state="running"}}'
@@ -77,7 +85,7 @@ UNEXPLAINED_FDS = {
     "kubelet": f"({OPEN_FDS['kubelet']} - {KUBELET_FDS_IN_USE})",
     "containerd": f"({OPEN_FDS['containerd']} - {CONTAINERD_FDS_FOR_PODS}"
     f" - 5*{or_zero(in_flight(STREAM_PATHS, lasting=True))})",
-    "hangup": per_node(f"{ours('process_open_fds')} - 2*{ours('active_sessions')} - {ours('connections')}"),
+    "hangup": f"({HANGUP_FDS_LEFT} - ({LOGS} or 0*{SESSIONS}))",
     # The apiserver does not say which node a stream goes to, so this one is for a whole cluster.
     "apiserver": f"(2*({APISERVER_STREAMS} - sum by(cluster)({in_flight(STREAM_PATHS, nodes=CLUSTER)})))",
 }

@@ -62,7 +62,11 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
     log_request = 'long_running="false",method="GET",path="containerLogs",server_type="readwrite"'
     kubelet = {
         f'kubelet_node_name{{node="{node.name}"}}': 1,
-        "process_open_fds": 22 + probes + 2 * (streams + logs) + lost("kubelet"),
+        "process_open_fds": 22
+        + probes
+        + 2 * streams
+        + (3 if node.hangup(minute) else 2) * logs
+        + lost("kubelet"),
         "process_max_fds": node.kubelet_fd_limit,
         "go_goroutines": 150 + 3 * streams,
         "kubelet_running_pods": pods,
@@ -87,7 +91,7 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
         "hangup_redirect_active": int(minute > 0),
         "hangup_draining": 0,
         "hangup_client_ca_bundle_stale": 0,
-        "hangup_process_open_fds": 22 + 2 * sessions + lost("hangup"),
+        "hangup_process_open_fds": 22 + 2 * sessions + logs + lost("hangup"),
         "hangup_process_max_fds": 1_048_576,
         "hangup_process_start_time_seconds": 0,
         'hangup_sessions{state="open"}': sessions,

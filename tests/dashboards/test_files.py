@@ -51,6 +51,13 @@ def test_grafanas_schema_accepts_the_dashboard_and_refuses_mistakes(tmp_path):
     assert refused == set(MISTAKES), done.stdout + done.stderr
 
 
+def test_kubectl_apply_can_hold_the_dashboard_in_its_annotation():
+    text = (FOLDER / "hangup.json").read_text()
+    # Go writes each of these characters as six.
+    escaped = len(json.dumps(text)) + 5 * sum(map(text.count, "<>&"))
+    assert escaped < 255 << 10
+
+
 def test_ids_and_titles_are_unique():
     for key in ("id", "title"):
         values = [panel[key] for panel in PANELS]
