@@ -3,6 +3,7 @@
 //! Modules import only from those listed after them in `docs/architecture.md`.
 
 mod admin;
+mod allocator;
 mod cli;
 mod identity;
 mod load;

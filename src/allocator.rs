@@ -1,0 +1,46 @@
+//! The system's allocator, except that a block that shrinks moves.
+//!
+//! rustls grows each record buffer to 32 KiB and shrinks it to 4 KiB when its session goes quiet. glibc
+//! does that in place, which leaves a hole just too small for the next such buffer. Measured at 5,000
+//! idle sessions, the holes took as much memory as the sessions.
+
+#![expect(unsafe_code, reason = "an allocator cannot be written without it")]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+
+#[global_allocator]
+static ALLOCATOR: Compacting = Compacting;
+
+struct Compacting;
+
+// SAFETY: every block comes from `System` and goes back to it with the layout that it was made with.
+// Each method passes on what its own caller guarantees.
+unsafe impl GlobalAlloc for Compacting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        unsafe { System.dealloc(block, layout) }
+    }
+
+    unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
+        if new_size >= layout.size() {
+            return unsafe { System.realloc(block, layout, new_size) };
+        }
+        // SAFETY: `new_size` is not zero and is below the old size, so it makes a valid layout and both
+        // blocks hold that many bytes. If no new block can be had, the old one is left as it was.
+        unsafe {
+            let moved = System.alloc(Layout::from_size_align_unchecked(new_size, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, new_size);
+                System.dealloc(block, layout);
+            }
+            moved
+        }
+    }
+}
