@@ -1,16 +1,21 @@
-//! The system's allocator, except that a block that shrinks moves.
+//! The system's allocator, kept from holding on to the holes that bursts of traffic leave.
 //!
-//! rustls grows each record buffer to 32 KiB and shrinks it to 4 KiB when its session goes quiet. glibc
-//! does that in place, which leaves a hole just too small for the next such buffer. Measured at 5,000
-//! idle sessions, the holes took as much memory as the sessions.
+//! With 5,000 idle sessions that had each moved data, those holes took as much memory as the sessions.
 
 #![expect(unsafe_code, reason = "an allocator cannot be written without it")]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::time::{Duration, Instant};
+
+/// Trimming stops other threads from allocating for a moment, so it waits for this much growth, or this long.
+const TRIM_AFTER_PAGES: u64 = 512;
+const TRIM_AFTER: Duration = Duration::from_secs(60);
 
 #[global_allocator]
 static ALLOCATOR: Compacting = Compacting;
 
+/// Moves a block that shrinks. rustls shrinks each record buffer from 32 KiB to 4 KiB when its session
+/// goes quiet, and doing that in place leaves a hole just too small for the next such buffer.
 struct Compacting;
 
 // SAFETY: every block comes from `System` and goes back to it with the layout that it was made with.
@@ -43,4 +48,31 @@ unsafe impl GlobalAlloc for Compacting {
             moved
         }
     }
+}
+
+/// Gives the free pages between live blocks back to the kernel, which glibc does only when asked.
+#[derive(Default)]
+pub struct Trimmer {
+    /// When it last did, and the resident pages afterwards.
+    last: Option<(Instant, u64)>,
+}
+
+impl Trimmer {
+    pub fn trim_if_due(&mut self) {
+        let pages = resident_pages();
+        let (at, before) = *self.last.get_or_insert((Instant::now(), pages));
+        if pages >= before + TRIM_AFTER_PAGES || at.elapsed() >= TRIM_AFTER {
+            // SAFETY: it touches only memory that is free, under the allocator's own locks.
+            #[cfg(target_env = "gnu")]
+            unsafe {
+                libc::malloc_trim(0)
+            };
+            self.last = Some((Instant::now(), resident_pages()));
+        }
+    }
+}
+
+fn resident_pages() -> u64 {
+    let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
+    statm.split(' ').nth(1).and_then(|pages| pages.parse().ok()).unwrap_or(0)
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use crate::admin::endpoint::Status;
+use crate::allocator::Trimmer;
 use crate::cli::certificates::Located;
 use crate::identity::{Files, Store};
 use crate::redirect::{RENEWAL_INTERVAL, Redirect};
@@ -53,6 +54,7 @@ pub async fn await_identity(files: &Files) -> Store {
 
 pub async fn keep_house(identity: Arc<Store>, exporter: Exporter, folder: Option<Folder>) {
     let mut stale = false;
+    let mut trimmer = Trimmer::default();
     loop {
         tokio::time::sleep(HOUSEKEEPING).await;
         if let Some(folder) = &folder {
@@ -61,6 +63,7 @@ pub async fn keep_house(identity: Arc<Store>, exporter: Exporter, folder: Option
         }
         identity.reload();
         exporter.upkeep();
+        trimmer.trim_if_due();
     }
 }
 
