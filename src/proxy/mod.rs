@@ -167,8 +167,6 @@ impl Proxy {
         let sessions = self.registry.end(Reason::Shutdown, |_, _| true).len();
         tracing::warn!(sessions, "the drain is over; failing what is left");
         let _ = tokio::time::timeout(FAREWELL_TIME, done()).await;
-        // The rest are recorded with this reason when the runtime drops them.
-        self.registry.end(Reason::Shutdown, |_, _| true);
     }
 
     /// Whether traffic sent to us would work: the kubelet answers with our certificate and trusts the node's CA.

@@ -56,10 +56,10 @@ impl Record {
     }
 
     /// An order to end, if one has come. A later one wakes `waker`.
-    pub(super) fn take_order(&self, waker: &Waker) -> Option<Reason> {
+    pub(super) fn order(&self, waker: &Waker) -> Option<Reason> {
         let mut mailbox = lock(&self.entry.mailbox);
         mailbox.waker.clone_from(waker);
-        mailbox.order.take()
+        mailbox.order
     }
 
     pub(super) fn update(&self, progress: Progress) {

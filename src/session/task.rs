@@ -40,7 +40,7 @@ struct Driver<L> {
 impl<L: Leg> Driver<L> {
     fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Outcome> {
         let now = Instant::now().into_std();
-        if let Some(reason) = self.record.take_order(cx.waker()) {
+        if let Some(reason) = self.record.order(cx.waker()) {
             self.engine.end(reason, now);
         }
         let frugal = self.record.memory_is_tight();
