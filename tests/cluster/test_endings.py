@@ -13,6 +13,7 @@ import pytest
 from support import concurrently, direct, eventually
 from support.clients import CLIENTS, KUBE_RS, KUBECTLS, PYTHON_V4, SPDY
 from support.forward import PortForward, listen_in_pod
+from support.ops import command
 from support.runs import MB, Run, Terminal
 
 QUIET = "echo ready; exec sleep 2000"
@@ -138,6 +139,21 @@ class TestAServiceDiesMidCommand:
                 assert run.finish() != 0 and b"hangup: " in run.err, run
         finally:
             lab.signal("kubelet", "CONT")
+
+
+def start_slow_downloads(lab, pod, clients):
+    """Returns once every buffer on the way is full."""
+    runs = [client.exec(lab, pod, "cat /dev/zero", rate=2 * MB) for client in clients]
+    eventually(lambda: all(len(run.out) > 6 * MB for run in runs))
+    return runs
+
+
+def test_a_slow_reader_learns_why_it_was_killed(lab, pod, serve):
+    hangup = serve(lab)
+    runs = start_slow_downloads(lab, pod, [SPDY] * 4)
+    command(lab, "kill", f"--pod={pod}", f"--admin-socket={hangup.admin_socket}")
+    for run in runs:
+        assert_cut(run, "killed by the node's operator")
 
 
 def test_the_idle_timeout_ends_every_client(lab, pod, serve):

@@ -169,7 +169,7 @@ impl<L: Leg> Engine<L> {
                 }
                 Meaning::Status | Meaning::Goodbye => {
                     self.finished = true;
-                    for token in 0..hold.begin(patience, now) {
+                    for token in 0..hold.begin(patience, self.bytes_in, now) {
                         run.insert(&codec.ping(Side::Client, token));
                     }
                     if hold.holds_status() {

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use crate::model::Via;
 
 const MIB: f64 = (1 << 20) as f64;
-/// Below a client's first receive window, nothing stays queued.
-const RELAY_MIN_OUTPUT: u64 = 64 << 10;
+/// Below a first receive window, no output stays queued, and no input is left unread to draw a reset.
+const RELAY_MIN_BYTES: u64 = 64 << 10;
 /// A translator takes this much in without showing any sign of its reader's pace.
 const TRANSLATOR_MIN_OUTPUT: u64 = 1 << 20;
 /// The translator deals pings out to five queues in turn, so one of five follows stdout.
@@ -97,13 +97,13 @@ impl Hold {
     }
 
     /// The end has come. Returns how many pings to send ahead of it.
-    /// The client gets at least `patience` to answer.
-    pub fn begin(&mut self, patience: Duration, now: Instant) -> u32 {
+    /// The client gets at least `patience` to answer. It has sent `input` bytes.
+    pub fn begin(&mut self, patience: Duration, input: u64, now: Instant) -> u32 {
         if self.phase != Phase::Unused {
             return 0;
         }
         let pings = match self.via {
-            Via::Relay if self.recent >= RELAY_MIN_OUTPUT => 1,
+            Via::Relay if self.recent.max(input) >= RELAY_MIN_BYTES => 1,
             Via::Translator if self.recent >= TRANSLATOR_MIN_OUTPUT => TRANSLATOR_PINGS,
             Via::Direct | Via::Relay | Via::Translator => 0,
         };
@@ -135,6 +135,13 @@ impl Hold {
 
     pub fn release(&mut self) {
         self.phase = Phase::Released;
+    }
+
+    /// The session has been cut. Its user must not wait for the status, but the FIN delays nobody.
+    pub fn hurry(&mut self) {
+        if self.via == Via::Translator {
+            self.release();
+        }
     }
 
     pub fn holds_status(&self) -> bool {

@@ -49,8 +49,8 @@ pub enum Action {
     /// Send the kubelet a FIN, and keep reading.
     FinishUpstream,
     CloseUpstream,
-    /// Time is up: let the status and the FIN go.
-    StopHolding,
+    /// Time is up: let a held status go.
+    Hurry,
     /// Tell the client why, unless the kubelet has.
     SayFarewell(Reason),
     /// Send the client a FIN, and keep reading.
@@ -149,10 +149,6 @@ impl Lifecycle {
 
     pub fn last_progress(&self) -> Instant {
         self.progress
-    }
-
-    pub fn was_cut(&self) -> bool {
-        self.cut.is_some()
     }
 
     pub fn payload_moved(&mut self, now: Instant) {
@@ -351,7 +347,7 @@ impl Lifecycle {
                 // A reader that paused for one whole timeout may well need as long again to return.
                 self.cut_short(reason, self.policy.half_close.max(Some(timeout)), now);
                 if reason != Reason::HalfCloseTimeout || !self.upstream_is_closed() {
-                    return Some(Action::StopHolding);
+                    return Some(Action::Hurry);
                 }
                 self.cut = self.cut.map(|cut| Cut { late: false, ..cut });
                 self.close()

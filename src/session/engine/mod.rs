@@ -212,6 +212,7 @@ impl<L: Leg> Engine<L> {
             self.upstream.discard();
         }
         self.lifecycle.end(reason, now);
+        self.hold.hurry();
         self.again = true;
     }
 
@@ -299,7 +300,7 @@ impl<L: Leg> Engine<L> {
         let was_holding = self.hold.holds_close();
         self.hold.update(self.client.blocked, now);
         // A client that has left echoes nothing, and sends nothing that could draw a reset.
-        if self.client.hangup.is_some() || self.client.said_goodbye || self.lifecycle.was_cut() {
+        if self.client.hangup.is_some() || self.client.said_goodbye {
             self.hold.release();
         }
         self.again |= was_holding != self.hold.holds_close();
@@ -345,7 +346,7 @@ impl<L: Leg> Engine<L> {
                 self.upstream.finish(true);
             }
             Action::CloseUpstream => self.close_upstream(cx, now),
-            Action::StopHolding => self.hold.release(),
+            Action::Hurry => self.hold.hurry(),
             Action::SayFarewell(reason) => self.say_farewell(reason, now),
             Action::FinishClient => {
                 // With no frame to carry a failure, a missing close_notify is the last way to show one.
@@ -390,11 +391,9 @@ impl<L: Leg> Engine<L> {
         }
         self.upstream.close(cx);
         self.pacer.disable();
-        if self.lifecycle.was_cut() {
-            self.hold.release();
-        } else if self.upstream.at_boundary() {
+        if self.upstream.at_boundary() {
             // Our own failure must outlast a slow reader just as the kubelet's status would.
-            for token in 0..self.hold.begin(self.hold_patience(), now) {
+            for token in 0..self.hold.begin(self.hold_patience(), self.bytes_in, now) {
                 self.client.send(&self.codec.ping(Side::Client, token));
             }
         }

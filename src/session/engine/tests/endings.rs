@@ -187,3 +187,18 @@ fn short_commands_and_direct_callers_see_no_ping() {
     sim.send(Upstream, &sim.ending(SUCCESS));
     assert_eq!(sim.client.take(), sim.ending(SUCCESS));
 }
+
+#[test]
+fn behind_a_relay_the_fin_also_waits_after_a_cut_or_much_input() {
+    for from in [Upstream, Client] {
+        let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Policy::default());
+        stream(&mut sim, from, 2);
+        sim.engine.end(Reason::Killed, sim.now);
+        sim.pass(seconds(10));
+        let mut client = read(&sim, Client);
+        assert!(kubelet_is_free(&sim));
+        assert_eq!((status::exit_code(&client.status), sim.client.far().fin), (Some(255), None));
+        client.keep_up(&mut sim);
+        assert_eq!(sim.client.far().fin, Some(true));
+    }
+}
