@@ -5,6 +5,9 @@ use serde_json::{Value, json};
 /// The exit code of a session that we ended, as in ssh.
 pub const CUT_EXIT_CODE: u8 = 255;
 
+/// White space, which JSON allows ahead of a status and which is an error without one.
+pub const OPENING: &[u8] = b" ";
+
 /// A failure with a numeric cause: the Python client crashes on every other shape.
 pub fn failure(exit_code: u8, message: &str) -> Vec<u8> {
     json!({

@@ -13,7 +13,7 @@ import pytest
 from support import concurrently, direct, eventually
 from support.clients import CLIENTS, KUBE_RS, KUBECTLS, PYTHON_V4, SPDY
 from support.forward import PortForward, listen_in_pod
-from support.ops import command
+from support.ops import command, sessions
 from support.runs import MB, Run, Terminal
 
 QUIET = "echo ready; exec sleep 2000"
@@ -131,6 +131,16 @@ class TestAServiceDiesMidCommand:
                 # Older releases of kubectl exit 0 here, whatever the server does.
                 assert forward.finish() != 0 or lab.minor < 27, forward
 
+    def test_the_apiserver_is_killed(self, lab, serve, report):
+        stock = start_all(lab, "box", QUIET, KUBECTLS)
+        serve(lab)
+        guarded = start_all(lab, "box", QUIET, KUBECTLS)
+        lab.kill("apiserver")
+        lab.start("apiserver")
+        ours, theirs = ([run.finish() for run in runs] for runs in (guarded, stock))
+        report(f"the apiserver gets SIGKILL: SPDY and WebSocket exit {ours} with hangup; stock {theirs}")
+        assert (ours, theirs[0]) == ([1, 1], 0)
+
     def test_a_kubelet_that_does_not_answer(self, lab, serve):
         serve(lab, "--upgrade-timeout=2s", "--handshake-timeout=2s")
         lab.signal("kubelet", "STOP")
@@ -141,19 +151,47 @@ class TestAServiceDiesMidCommand:
             lab.signal("kubelet", "CONT")
 
 
-def start_slow_downloads(lab, pod, clients):
+def start_unread_downloads(hangup, pod, clients, **reading):
     """Returns once every buffer on the way is full."""
-    runs = [client.exec(lab, pod, "cat /dev/zero", rate=2 * MB) for client in clients]
-    eventually(lambda: all(len(run.out) > 6 * MB for run in runs))
+    runs = [client.exec(hangup.lab, pod, "cat /dev/zero", paused=True, **reading) for client in clients]
+    eventually(
+        lambda: sessions(hangup.lab, f"--admin-socket={hangup.admin_socket}"),
+        lambda listed: (
+            sum(it["waiting"] == "client_read" and it["idle_seconds"] > 1 for it in listed) == len(runs)
+        ),
+    )
     return runs
 
 
 def test_a_slow_reader_learns_why_it_was_killed(lab, pod, serve):
+    """At this rate the apiserver's send buffer outlasts the 5 s between kubectl's pings."""
     hangup = serve(lab)
-    runs = start_slow_downloads(lab, pod, [SPDY] * 4)
+    runs = start_unread_downloads(hangup, pod, [SPDY] * 2, rate=MB // 2)
     command(lab, "kill", f"--pod={pod}", f"--admin-socket={hangup.admin_socket}")
     for run in runs:
+        run.reading.set()
+    for run in runs:
         assert_cut(run, "killed by the node's operator")
+
+
+@pytest.mark.parametrize("require_status", ["on", "off"])
+def test_when_hangup_cannot_say_why_the_command_still_fails(lab, pod, serve, report, require_status):
+    """One hangup crashes, and another exits at the end of its drain while its clients are not reading."""
+    flag = f"--require-status={require_status}"
+    crashing = serve(lab, flag)
+    crashed = start_all(lab, pod, QUIET, CLIENTS if require_status == "on" else KUBECTLS)
+    draining = serve(lab, flag, "--drain-timeout=1ms")
+    drained = start_unread_downloads(draining, pod, KUBECTLS)
+    crashing.kill()
+    lab.kill(draining.name, "TERM")
+    for run in drained:
+        run.reading.set()
+    crash, drain = ([run.finish() for run in runs] for runs in (crashed, drained))
+    report(f"{flag}: a crash gives exit codes {crash}; a drain past paused readers {drain}")
+    if require_status == "on":
+        assert 0 not in crash + drain, crashed + drained
+    else:
+        assert crash == [0, 0] and drain[0] == 0, "kubectl no longer takes a missing status for success"
 
 
 def test_the_idle_timeout_ends_every_client(lab, pod, serve):

@@ -168,7 +168,7 @@ async fn behind_a_translator_the_status_waits_for_a_slow_reader() {
         kubelet.leave(End::CloseNotify).await;
         client.read_until("a ping", || client.pings() > 0).await;
         during(client.read_to_end(), rig.hangup.rests()).await;
-        assert_eq!(client.received(Error), 0);
+        assert_eq!(client.text(Error), " ");
 
         let echoed = Instant::now();
         client.echo_pings_so_far().await;
@@ -189,7 +189,7 @@ async fn behind_a_relay_only_the_close_waits_for_the_reader() {
         client.echoes.set(false);
         join!(kubelet.send(Stdout, pattern(MIB)), client.read(Stdout, MIB));
         kubelet.exit(3).await;
-        client.read(Error, 1).await;
+        client.read(Error, 2).await;
         during(async { panic!("closed early, with {:?}", client.read_to_end().await) }, rig.hangup.rests())
             .await;
         client.echo_pings_so_far().await;

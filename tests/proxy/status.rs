@@ -124,6 +124,29 @@ async fn a_real_status_is_never_replaced() {
 }
 
 #[tokio::test]
+async fn behind_an_apiserver_a_spdy_status_is_begun_at_once_so_that_a_crash_is_no_success() {
+    let (on, off) = join!(Rig::start(&[]), Rig::start(&["--require-status=off"]));
+    let mut sessions = Vec::new();
+    for (rig, wire, via, expected) in [
+        (&on, Wire::SPDY, Via::Relay, " "),
+        (&on, Wire::SPDY, Via::Translator, " "),
+        (&on, Wire::SPDY, Via::Direct, ""),
+        (&on, Wire::Spdy("v3.channel.k8s.io"), Via::Relay, ""),
+        (&on, Wire::V5, Via::Relay, ""),
+        (&off, Wire::SPDY, Via::Relay, ""),
+    ] {
+        let session = rig.open(Ask::exec(wire).via(via)).await;
+        session.assert_alive().await;
+        sessions.push((session, expected));
+    }
+    [&on, &off].iter().for_each(|rig| rig.hangup.signal(rustix::process::Signal::KILL));
+    for (Session { client, .. }, expected) in sessions {
+        client.read_to_end().await;
+        assert_eq!(client.text(Error), expected, "{:?}", client.wire);
+    }
+}
+
+#[tokio::test]
 async fn the_servers_opening_message_on_the_error_channel_is_no_status() {
     let rig = Rig::start(&[]).await;
     for wire in Wire::EXEC.into_iter().filter(|wire| wire.has_channels()) {

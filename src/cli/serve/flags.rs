@@ -39,6 +39,9 @@ pub struct Args {
     /// Keep the kubelet from blocking on unread stdin
     #[arg(long, env = "HANGUP_PACING", default_value = "on")]
     pub pacing: Switch,
+    /// Make kubectl fail when an exec loses its status, even to a crash of hangup
+    #[arg(long, env = "HANGUP_REQUIRE_STATUS", default_value = "on")]
+    pub require_status: Switch,
     /// Log and count idle and stall deadlines, but end nothing for them
     #[arg(long, env = "HANGUP_OBSERVE", value_parser = BoolishValueParser::new())]
     pub observe: bool,
@@ -177,6 +180,7 @@ impl Args {
             keepalive: deadlines.keepalive_interval.or(usual_keepalive).and_then(unless_zero),
             observe: self.observe,
             pacing: self.pacing == Switch::On,
+            require_status: self.require_status == Switch::On,
         };
         let limits = proxy::Limits {
             connections: limits.max_connections,

@@ -184,6 +184,15 @@ impl<L: Leg> Engine<L> {
             }
             run.extend(unit.len);
             hold.output(moved.count(unit.meaning, run.from.mid_frame));
+            // The reply that opens the last stream is such a frame.
+            if unit.meaning == Meaning::Other
+                && self.status_to_open
+                && !self.finished
+                && let Some(opening) = codec.open_status()
+            {
+                run.insert(&opening);
+                self.status_to_open = false;
+            }
         }
         run.send();
         self.client.owed_payload |= moved.payload > 0;

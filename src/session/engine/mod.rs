@@ -122,6 +122,8 @@ pub struct Engine<L> {
     next_sample: Option<Instant>,
     /// The pacer is holding back the next frame, or the end of the input.
     input_held: bool,
+    /// We have yet to send [`Codec::open_status`].
+    status_to_open: bool,
     finished: bool,
     failure_written: bool,
     /// Something changed that an earlier part of this turn depends on.
@@ -168,6 +170,8 @@ impl<L: Leg> Engine<L> {
             sample_interval: policy.sample_interval(idle),
             next_sample: None,
             input_held: false,
+            // Only client-go speaks SPDY to an apiserver. A program that dials the kubelet may be anything.
+            status_to_open: policy.require_status && via != Via::Direct,
             finished: false,
             failure_written: false,
             again: false,

@@ -17,6 +17,8 @@ pub struct Policy {
     /// Report idle and stall deadlines instead of acting on them.
     pub observe: bool,
     pub pacing: bool,
+    /// Begin the status early, so that a client fails if the rest never comes.
+    pub require_status: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +42,7 @@ impl Default for Policy {
             keepalive: seconds(15),
             observe: false,
             pacing: true,
+            require_status: true,
         }
     }
 }

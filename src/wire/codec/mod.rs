@@ -195,6 +195,16 @@ impl Codec {
         out
     }
 
+    /// A frame that begins the status, where and once the protocol allows one.
+    ///
+    /// client-go takes an empty SPDY error stream for success, however the connection ended. After this
+    /// frame, a session that is cut where we cannot say so fails too. A WebSocket shows its own cuts.
+    pub fn open_status(&self) -> Option<Vec<u8>> {
+        let Framing::Spdy(streams) = &self.framing else { return None };
+        let mut out = Vec::new();
+        (self.dialect.has_json_status() && streams.open_status(&mut out, status::OPENING)).then_some(out)
+    }
+
     /// Ends a session whose kubelet never did. Also says whether a failure status is in it.
     pub fn farewell(&self, why: &str) -> (Vec<u8>, bool) {
         let mut out = self.notice(why);

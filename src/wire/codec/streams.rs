@@ -155,6 +155,12 @@ impl Streams {
         self.write(out, role, false, line);
     }
 
+    /// Returns whether the error stream could take `bytes`. Until every stream is open, nobody reads it.
+    pub fn open_status(&self, out: &mut Vec<u8>, bytes: &[u8]) -> bool {
+        let opening = |role: &Stream| matches!(role, Stream::Expected | Stream::Requested(_));
+        !self.roles.iter().any(opening) && self.write(out, ERROR, false, bytes)
+    }
+
     /// Returns whether the error stream could take `status`.
     pub fn fail(&self, out: &mut Vec<u8>, status: &[u8]) -> bool {
         self.write(out, STDOUT, true, &[]);

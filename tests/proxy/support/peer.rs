@@ -243,7 +243,7 @@ impl Peer {
     /// Reads to the end, which must be the kubelet's own status and goodbye.
     pub async fn assert_exited(&self, code: u8) {
         self.assert_orderly_end().await;
-        assert_eq!(self.text(Stream::Error), status(self.wire, code), "{}", self.summary());
+        assert_eq!(self.text(Stream::Error).trim_start(), status(self.wire, code), "{}", self.summary());
         assert!(!self.text(Stream::Stderr).contains("hangup:"), "{}", self.text(Stream::Stderr));
     }
 

@@ -158,6 +158,8 @@ pub struct Sim {
     pub outcome: Option<Outcome>,
     pub notices: Vec<Notice>,
     deadline: Option<Instant>,
+    requests: headers::Writer,
+    replies: headers::Writer,
 }
 
 impl Sim {
@@ -176,25 +178,28 @@ impl Sim {
             outcome: None,
             notices: Vec::new(),
             deadline: None,
+            requests: headers::Writer::default(),
+            replies: headers::Writer::default(),
         }
     }
 
     /// A session whose streams are open, with nothing left on the wire.
     pub fn opened(setup: Setup, via: Via, policy: Policy) -> Self {
         let mut sim = Self::new(setup, via, policy);
-        let (mut requests, mut replies) = (headers::Writer::default(), headers::Writer::default());
         for (stream, role) in [(STDERR, "stderr"), (STDIN, "stdin"), (ERROR, "error"), (STDOUT, "stdout")] {
             if sim.protocol != Protocol::WebSocket {
-                sim.send(
-                    Side::Client,
-                    &encoded(|out| spdy::syn_stream(out, stream, &requests.write(&[("streamtype", role)]))),
-                );
-                sim.send(Side::Upstream, &encoded(|out| spdy::syn_reply(out, stream, &replies.write(&[]))));
+                sim.open_stream(stream, role);
             }
         }
         sim.settle();
         drop((sim.client.take(), sim.upstream.take()));
         sim
+    }
+
+    pub fn open_stream(&mut self, stream: u32, role: &str) {
+        let (request, reply) = (self.requests.write(&[("streamtype", role)]), self.replies.write(&[]));
+        self.send(Side::Client, &encoded(|out| spdy::syn_stream(out, stream, &request)));
+        self.send(Side::Upstream, &encoded(|out| spdy::syn_reply(out, stream, &reply)));
     }
 
     pub fn link(&self, side: Side) -> &Link {

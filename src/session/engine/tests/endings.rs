@@ -1,5 +1,6 @@
-use super::super::sim::{encoded, message};
+use super::super::sim::{ERROR, STDOUT, encoded, message};
 use super::*;
+use crate::wire::spdy;
 use crate::wire::websocket::{self, Opcode};
 
 #[test]
@@ -201,4 +202,16 @@ fn behind_a_relay_the_fin_also_waits_after_a_cut_or_much_input() {
         client.keep_up(&mut sim);
         assert_eq!(sim.client.far().fin, Some(true));
     }
+}
+
+#[test]
+fn the_status_is_begun_once_and_only_when_every_stream_is_open() {
+    let mut sim = Sim::new(Setup { query: "output=1", ..Setup::SPDY }, Via::Relay, Policy::default());
+    sim.open_stream(ERROR, "error");
+    assert_eq!(read(&sim, Client).status, b"");
+    sim.open_stream(STDOUT, "stdout");
+    sim.send(Upstream, &encoded(|out| spdy::data(out, STDOUT, true, &[])));
+    assert_eq!(read(&sim, Client).status, status::OPENING);
+    sim.send(Upstream, &sim.ending(SUCCESS));
+    assert_eq!(sim.client.take(), sim.ending(SUCCESS));
 }
