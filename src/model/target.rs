@@ -42,7 +42,10 @@ pub struct Target {
 
 impl Target {
     pub fn parse(path: &str, query: &str) -> Self {
-        let path = percent_decode_str(path).decode_utf8_lossy();
+        Self::parse_decoded(&percent_decode_str(path).decode_utf8_lossy(), query)
+    }
+
+    fn parse_decoded(path: &str, query: &str) -> Self {
         let segments: Vec<&str> = path.trim_matches('/').splitn(6, '/').collect();
         let (kind, namespace, pod, container) = match segments[..] {
             ["exec", ns, pod, container] | ["exec", ns, pod, _, container] => {
@@ -71,6 +74,15 @@ impl Target {
             stderr: flag("error") && !tty,
             tty,
         }
+    }
+
+    /// `/run` names its container as `/exec` does, and splits one `cmd` at spaces. `None` for any other path.
+    pub fn parse_run(path: &str, query: &str) -> Option<Self> {
+        let path = percent_decode_str(path).decode_utf8_lossy();
+        let container = path.trim_start_matches('/').strip_prefix("run/")?;
+        let command = values(query, "cmd").next().unwrap_or_default();
+        let command = command.split_terminator(' ').take(MAX_ARGUMENTS).map(printable).collect();
+        Some(Self { command, ..Self::parse_decoded(&format!("/exec/{container}"), "") })
     }
 }
 

@@ -9,11 +9,13 @@ use hyper::body::{Body as _, Incoming};
 use rustls::pki_types::UnixTime;
 use tower::{Service, ServiceBuilder};
 
+use super::attempt::{self, Attempt};
 use super::body::{Body, Refused};
 use super::connection::Client;
 use super::{Proxy, head, splice, upgrade, within};
 use crate::identity::Identity;
-use crate::model::Refusal;
+use crate::model::{Refusal, Target};
+use crate::telemetry::audit::Event;
 use crate::telemetry::catalog;
 
 pub fn service(
@@ -37,7 +39,9 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     let upgrade = head::requested_upgrade(&head);
     let last = upgrade.is_some() || client.overflowing || head.method == Method::CONNECT;
     let http1 = head.version != Version::HTTP_2;
-    let result = match (proxy.identity.identify(&client.presented, UnixTime::now()), upgrade) {
+    let identity = proxy.identity.identify(&client.presented, UnixTime::now());
+    let run = identity.as_ref().ok().and_then(|identity| audit_run(proxy, client, identity, &head));
+    let result = match (identity, upgrade) {
         (Err(error), _) => Err(Refused::new(Refusal::Internal, error.to_string())),
         (Ok(identity), Some(protocol)) => {
             upgrade::forward(proxy, client, &identity, protocol, head, body).await
@@ -45,6 +49,9 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
         (Ok(identity), None) => plain(proxy, client, &identity, head, body).await,
     };
     let mut response = result.unwrap_or_else(|refused| refused.into_response(upgrade.is_some()));
+    if let Some(mut run) = run {
+        run.event = Some(Event::Run { status: Some(response.status().as_u16()) });
+    }
     // What follows a refused upgrade was meant for a tunnel, and must not be read as a request.
     if http1
         && (last || proxy.draining.is_cancelled())
@@ -62,6 +69,23 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
             response.map(|_| Body::default())
         }
     }
+}
+
+/// `/run` executes a command with no upgrade, and so with no session to record it.
+fn audit_run<'a>(
+    proxy: &'a Proxy,
+    client: &Client,
+    identity: &Identity,
+    head: &request::Parts,
+) -> Option<Attempt<'a>> {
+    let (path, query) = (head.uri.path(), head.uri.query().unwrap_or_default());
+    let target = (head.method == Method::POST).then(|| Target::parse_run(path, query))??;
+    Some(Attempt {
+        audit: &proxy.registry.audit,
+        about: attempt::about(target, client, identity, &head.headers),
+        protocol: "http",
+        event: Some(Event::Run { status: None }),
+    })
 }
 
 async fn plain(

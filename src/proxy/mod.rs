@@ -1,5 +1,6 @@
 //! Carries all of the kubelet's traffic, and hands each upgraded connection to a session.
 
+mod attempt;
 mod body;
 mod capacity;
 mod connection;

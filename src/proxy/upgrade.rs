@@ -12,6 +12,7 @@ use hyper_util::rt::TokioIo;
 use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::attempt::{self, Attempt};
 use super::body::{Body, Refused};
 use super::connection::Client;
 use super::splice::Spliced;
@@ -21,7 +22,8 @@ use crate::identity::Identity;
 use crate::model::{About, Protocol, Refusal, Target};
 use crate::net::Socket;
 use crate::session::{Full, Handshake, Record, TlsLeg};
-use crate::telemetry::{Audit, audit, catalog};
+use crate::telemetry::audit::Event;
+use crate::telemetry::catalog;
 use crate::wire::dialect::Dialect;
 
 type Transport = TokioIo<Spliced<TlsStream<Socket>>>;
@@ -31,22 +33,6 @@ pub struct Accepted {
     pub client: OnUpgrade,
     pub upstream: TlsLeg,
     pub record: Record,
-}
-
-/// Writes the audit line of an upgrade that opens no session, even if its client leaves first.
-struct Attempt<'a> {
-    audit: &'a Audit,
-    about: Arc<About>,
-    protocol: Protocol,
-    refusal: Option<(&'static str, Option<u16>)>,
-}
-
-impl Drop for Attempt<'_> {
-    fn drop(&mut self) {
-        if let Some((reason, status)) = self.refusal {
-            self.audit.write(&self.about, self.protocol, audit::Event::Refused { reason, status });
-        }
-    }
 }
 
 pub async fn forward(
@@ -63,19 +49,22 @@ pub async fn forward(
     if !proxy.registry.audit.commands {
         target.command = Vec::new();
     }
-    let caller = head::caller(&identity.caller, &head.headers);
-    let about = Arc::new(About { target, caller, peer: client.peer, via: head::via(&head.headers) });
-    let mut attempt =
-        Attempt { audit: &proxy.registry.audit, about, protocol, refusal: Some(("client_lost", None)) };
+    let about = attempt::about(target, client, identity, &head.headers);
+    let refused = |reason, status| Some(Event::Refused { reason, status });
+    let mut attempt = Attempt {
+        audit: &proxy.registry.audit,
+        about: about.clone(),
+        protocol: protocol.label(),
+        event: refused("client_lost", None),
+    };
 
     let request = Request::from_parts(head, body);
-    let result =
-        within(proxy.policy.upgrade, ask(proxy, client, identity, &attempt, request, spliced_query)).await;
-    let result = result.unwrap_or_else(|| Err(Refused::silent()));
-    attempt.refusal = match &result {
+    let asking = ask(proxy, client, identity, about, protocol, request, spliced_query);
+    let result = within(proxy.policy.upgrade, asking).await.unwrap_or_else(|| Err(Refused::silent()));
+    attempt.event = match &result {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => None,
-        Ok(response) => Some(("kubelet", Some(response.status().as_u16()))),
-        Err(refused) => Some((refused.cause.label(), Some(refused.cause.status()))),
+        Ok(response) => refused("kubelet", Some(response.status().as_u16())),
+        Err(ours) => refused(ours.cause.label(), Some(ours.cause.status())),
     };
     result
 }
@@ -88,7 +77,8 @@ async fn ask(
     proxy: &Proxy,
     client: &Client,
     identity: &Identity,
-    attempt: &Attempt<'_>,
+    about: Arc<About>,
+    protocol: Protocol,
     mut request: Request<Incoming>,
     spliced_query: Option<String>,
 ) -> Result<Response<Body>, Refused> {
@@ -99,7 +89,8 @@ async fn ask(
     if body.frame().await.is_some() {
         return Err(Refused::new(Refusal::BadRequest, "an upgrade request must have no body"));
     }
-    let admission = proxy.registry.admit(attempt.about.clone()).map_err(|full| {
+    let kind = about.target.kind;
+    let admission = proxy.registry.admit(about).map_err(|full| {
         Refused::at_limit(match full {
             Full::Sessions => Refusal::TooManySessions,
             Full::Pod => Refusal::TooManySessionsForPod,
@@ -127,7 +118,6 @@ async fn ask(
     let mut response =
         sender.send_request(Request::from_parts(head, Body::default())).await.map_err(failed)?;
 
-    let protocol = attempt.protocol;
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         catalog::UPGRADES_REFUSED
             .counter([protocol.label(), catalog::status_class(response.status().as_u16())])
@@ -145,7 +135,6 @@ async fn ask(
     let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
     let (socket, tls) = stream.into_inner();
 
-    let kind = attempt.about.target.kind;
     let dialect = match head::subprotocol(protocol, response.headers()) {
         Some(name) => Dialect::negotiated(kind, protocol == Protocol::WebSocket, name),
         None => Dialect { protocol, version: None, base64: false },

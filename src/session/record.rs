@@ -37,7 +37,7 @@ impl Record {
         let entry = admission.registry.insert(admission.about.clone(), protocol);
         catalog::SESSIONS_OPENED.counter([entry.about.target.kind.label(), protocol.label()]).increment(1);
         catalog::UPGRADE_DURATION.histogram([]).record(entry.opened - handshake.requested_at);
-        admission.registry.audit.write(&entry.about, protocol, audit::Event::Open { id: entry.id });
+        admission.registry.audit.write(&entry.about, protocol.label(), audit::Event::Open { id: entry.id });
         let [bytes_in, bytes_out] =
             ["in", "out"].map(|direction| catalog::SESSION_BYTES.counter([direction]));
         Self { entry, handshake, bytes_in, bytes_out, outcome: None, admission }
@@ -148,6 +148,6 @@ impl Drop for Record {
             bytes_out: progress.bytes_out,
             duration_seconds: duration.as_secs_f64(),
         };
-        registry.audit.write(about, *protocol, event);
+        registry.audit.write(about, protocol.label(), event);
     }
 }

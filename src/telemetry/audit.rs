@@ -1,11 +1,11 @@
-//! One JSON line when a session opens, closes or is refused. `docs/audit.md` describes the format.
+//! One JSON line when a session opens, closes or is refused, and for `/run`. `docs/audit.md` describes the format.
 
 use std::net::SocketAddr;
 
 use serde::Serialize;
 
 use super::Spool;
-use crate::model::{About, Protocol};
+use crate::model::About;
 
 /// Fields may be added within a version, but never removed or given a new meaning.
 const VERSION: u32 = 1;
@@ -40,6 +40,9 @@ pub enum Event {
         reason: &'static str,
         status: Option<u16>,
     },
+    Run {
+        status: Option<u16>,
+    },
 }
 
 #[derive(Serialize)]
@@ -63,7 +66,7 @@ struct Line<'a> {
 }
 
 impl Audit {
-    pub fn write(&self, about: &About, protocol: Protocol, event: Event) {
+    pub fn write(&self, about: &About, protocol: &'static str, event: Event) {
         let Some(spool) = &self.spool else { return };
         let target = &about.target;
         let line = Line {
@@ -75,7 +78,7 @@ impl Audit {
             peer: about.peer,
             via: about.via.label(),
             kind: target.kind.label(),
-            protocol: protocol.label(),
+            protocol,
             namespace: &target.namespace,
             pod: &target.pod,
             container: &target.container,

@@ -8,6 +8,7 @@ import pytest
 from support import direct, eventually
 from support.clients import SPDY
 from support.direct import KUBELET_PORT
+from support.ops import audit_lines
 from support.runs import MB, Run
 
 REQUESTS = [
@@ -41,6 +42,8 @@ def test_answers_are_the_kubelets_own(lab, serve, ask):
     stock, ours = ({it: ask(port, *it) for it in REQUESTS} for port in (KUBELET_PORT, hangup.port))
     assert ours == stock
     assert stock["POST", "/run/default/box/main?cmd=echo+a%20b"] == (200, b"a b\n")
+    [run] = eventually(lambda: audit_lines(hangup.log(), "run"))
+    assert (run["pod"], run["status"]) == ("box", 200)
 
 
 def test_large_and_compressed_bodies(lab, serve, ask):

@@ -35,6 +35,26 @@ async fn every_field_of_version_1_is_still_written() {
     assert_fields(&rig.closed("box").await, json!({"id": open["id"], "peer": peer}));
 }
 
+#[tokio::test]
+async fn a_command_run_without_an_upgrade_is_recorded_even_if_its_caller_leaves() {
+    let rig = Rig::start(&["--audit-commands"]).await;
+    let client = rig.client(Version::Http2, Some(&rig.pki.cluster.client("alice"))).await;
+    let call = client.call("POST", "/%72un/default/box/1234/main?cmd=cat+%2Fsecret", &[]).await;
+    rig.kubelet.request().await.answer(200, "output").await;
+    assert_eq!(call.answer().await, (200, "output".into()));
+    let expected = json!({
+        "status": 200, "caller": "alice", "kind": "exec", "protocol": "http", "container": "main",
+        "command": ["cat", "/secret"],
+    });
+    assert_fields(&rig.hangup.audited("run", "box").await, expected);
+
+    let leaving = rig.connect(None).await;
+    leaving.write("POST /run/default/left/main?cmd=id HTTP/1.1\r\nHost: node\r\n\r\n").await;
+    let _unanswered = rig.kubelet.request().await;
+    drop(leaving);
+    assert_fields(&rig.hangup.audited("run", "left").await, json!({"status": null, "command": ["id"]}));
+}
+
 /// opencontainers/runc#3359.
 #[tokio::test]
 async fn when_a_shells_client_is_killed_the_line_says_that_the_shell_may_live_on() {
