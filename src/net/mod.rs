@@ -1,5 +1,6 @@
 //! TCP sockets that can be watched while another part of the task reads and writes them.
 
+pub mod diag;
 mod info;
 
 use std::io::{self, IoSlice, Read, Write};

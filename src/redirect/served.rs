@@ -3,14 +3,13 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use netlink_packet_core::{NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload};
+use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
-use netlink_sys::Socket;
-use netlink_sys::protocols::NETLINK_SOCK_DIAG;
 
 use super::expression::Family;
+use crate::net::diag;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Served {
@@ -49,30 +48,12 @@ fn listeners(family: u8, mut socket_id: SocketId, port: u16) -> io::Result<Vec<S
     let (protocol, extensions, states) = (IPPROTO_TCP, ExtensionFlags::empty(), StateFlags::LISTEN);
     let question =
         SockDiagMessage::InetRequest(InetRequest { family, protocol, extensions, states, socket_id });
-    let mut request = NetlinkMessage::new(NetlinkHeader::default(), question.into());
-    request.header.flags = NLM_F_REQUEST | NLM_F_DUMP;
-    request.finalize();
-    let mut bytes = vec![0; request.buffer_len()];
-    request.serialize(&mut bytes);
-    let socket = Socket::new(NETLINK_SOCK_DIAG)?;
-    socket.send(&bytes, 0)?;
-
     let mut found = Vec::new();
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = &datagram[..];
-        while !rest.is_empty() {
-            let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest).map_err(io::Error::other)?;
-            rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
-            match message.payload {
-                NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(socket)) => {
-                    found.extend((socket.header.socket_id.source_port == port).then(|| Served::of(&socket)));
-                }
-                NetlinkPayload::Error(error) => return Err(error.to_io()),
-                _ => return Ok(found),
-            }
-        }
-    }
+    diag::exchange(question, NLM_F_DUMP, |socket, _| {
+        found.extend((socket.header.socket_id.source_port == port).then(|| Served::of(socket)));
+        Ok(())
+    })?;
+    Ok(found)
 }
 
 #[cfg(test)]

@@ -4,16 +4,14 @@ use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
-    Nla as _,
-};
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla as _};
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
 use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_TCP, SockDiagDestroy, SockDiagMessage, TCP_ESTABLISHED, TCP_LISTEN,
 };
-use netlink_sys::protocols::NETLINK_SOCK_DIAG;
+
+use crate::net::diag::exchange;
 
 const INET_DIAG_CGROUP_ID: u16 = 21;
 
@@ -120,43 +118,6 @@ pub fn destroy(handle: &Handle) -> io::Result<bool> {
             Some(libc::EOPNOTSUPP) => Err(io::Error::other("this kernel lacks CONFIG_INET_DIAG_DESTROY")),
             _ => Err(error),
         },
-    }
-}
-
-fn exchange(
-    request: impl NetlinkSerializable,
-    flags: u16,
-    mut each: impl FnMut(&InetResponse, Instant) -> io::Result<()>,
-) -> io::Result<()> {
-    let mut header = NetlinkHeader::default();
-    header.flags = NLM_F_REQUEST | flags;
-    let mut message = NetlinkMessage::new(header, NetlinkPayload::InnerMessage(request));
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-
-    let kernel = netlink_sys::Socket::new(NETLINK_SOCK_DIAG)?;
-    kernel.connect(&netlink_sys::SocketAddr::new(0, 0))?;
-    kernel.send(&bytes, 0)?;
-    loop {
-        let (batch, _) = kernel.recv_from_full()?;
-        let now = Instant::now();
-        let mut rest = &batch[..];
-        while !rest.is_empty() {
-            let message = NetlinkMessage::<SockDiagMessage>::deserialize(rest).map_err(io::Error::other)?;
-            match message.payload {
-                NetlinkPayload::InnerMessage(SockDiagMessage::InetResponse(response)) => {
-                    each(&response, now)?
-                }
-                NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
-                NetlinkPayload::Done(done) if done.code < 0 => {
-                    return Err(io::Error::from_raw_os_error(-done.code));
-                }
-                NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(()),
-                _ => return Err(io::Error::other("unexpected netlink message")),
-            }
-            rest = rest.get((message.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
-        }
     }
 }
 
