@@ -17,7 +17,7 @@ DEADLINES = [
     f"--idle-timeout-tty={IDLE}",
 ]
 # Output is lost when a ping meets a closed socket, so quick pings stand in for a long download.
-SIZES = ["--sessions=5", "--size=6MB", "--read-rate=2MB", "--ping-interval=300ms", f"--idle-timeout={IDLE}"]
+SHORT_DOWNLOAD = ["--size=6MB", "--read-rate=2MB", "--ping-interval=300ms"]
 
 
 @pytest.fixture
@@ -62,7 +62,10 @@ def at_kubelet(lab):
 )
 def test_finds_the_faults_only_without_hangup(lab, serve, start_load, report, target, protocol):
     expected = {"blocked-stdin": "leak", "slow-download": "lost_output", "idle-pings": "no_idle_timeout"}
-    flags = [*SIZES, f"--protocol={protocol}", *(at_kubelet(lab) if target == "kubelet" else [])]
+    flags = ["--sessions=5", f"--idle-timeout={IDLE}", f"--protocol={protocol}"]
+    flags += at_kubelet(lab) if target == "kubelet" else []
+    # Behind a translating apiserver hangup must judge the reader's pace, which a short download hides.
+    flags += [] if (target, protocol) == ("apiserver", "websocket") else SHORT_DOWNLOAD
 
     without = finish(load := start_load(*expected, *flags, "--settle=3s"))
     for _ in range(3):  # the loss is a race, which all five readers may win
@@ -77,11 +80,7 @@ def test_finds_the_faults_only_without_hangup(lab, serve, start_load, report, ta
     for name in expected:
         details = f"{without[name]['detail']}; with hangup: {guarded[name]['detail']}"
         report(f"load {name}, {target}, {protocol}: {details}")
-    if (target, protocol) == ("apiserver", "websocket"):
-        # A translating apiserver loses output on its own hop, where hangup can only guess the reader's pace.
-        del guarded["slow-download"]
-    else:
-        assert load.returncode == 0, guarded
+    assert load.returncode == 0, guarded
     assert set(verdicts(guarded).values()) == {"ok"}, guarded
     assert hangup.opened() >= 15
 

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from support import CONTROL_IP, NODE_IP, Lab, eventually
+from support.clients import KUBECTLS
 from support.ops import ExecLoop, Shell, command, doctor, exec_works, sessions
 
 NODE_IP6 = "fd00:250::2"
@@ -144,18 +145,31 @@ def test_a_stop_fails_no_exec_and_ends_a_long_session_with_a_reason(lab, redirec
 
 @pytest.mark.parametrize("signal", ["KILL", "STOP"])
 def test_execs_work_again_after(signal, lab, redirecting, report):
-    hangup = redirecting(lab)
-    assert exec_works(lab) and hangup.opened() == 1
+    hangup, began = redirecting(lab), {}
+
+    def keep_starting_execs(until):
+        """An open loop: one that waited for each exec would hang with the first that hangup had taken."""
+        for kubectl in KUBECTLS * 60:
+            began[kubectl.exec(lab, "box", "echo hi")] = time.monotonic()
+            time.sleep(0.25)
+            if until():
+                return
+        pytest.fail(f"execs do not work: {list(began)}")
+
+    def recovered():
+        return [at - signalled for run, at in began.items() if at > signalled and run.process.poll() == 0]
+
+    keep_starting_execs(lambda: hangup.opened() >= 4)
     hangup.signal(signal)
-    started = time.monotonic()
-    eventually(lambda: curl(lab, "control", f"{NODE_IP}:10250", seconds=0.5) == 0)
-    assert exec_works(lab)
-    report(f"after SIG{signal}, an exec had succeeded within {time.monotonic() - started:.1f} s")
+    signalled = time.monotonic()
+    keep_starting_execs(lambda: len(recovered()) >= 8)
+    report(f"after SIG{signal}, the first exec to work began {min(recovered()):.1f} s later")
     if signal == "KILL":
         eventually(lambda: "hangup" not in lab.node("nft", "list", "tables").stdout)
     else:
         hangup.signal("CONT")
         eventually(lambda: goes_through(hangup, "control", f"{NODE_IP}:10250"))
+    assert all(run.finish() != 0 or run.out == b"hi\n" for run in began), "a cut exec looked successful"
 
 
 def test_out_of_fds_it_keeps_its_sessions_and_steps_aside(lab, redirecting):
