@@ -151,25 +151,13 @@ class TestAServiceDiesMidCommand:
             lab.signal("kubelet", "CONT")
 
 
-def start_unread_downloads(hangup, pod, clients, **reading):
-    """Returns once every buffer on the way is full."""
-    runs = [client.exec(hangup.lab, pod, "cat /dev/zero", paused=True, **reading) for client in clients]
-    eventually(
-        lambda: sessions(hangup.lab, f"--admin-socket={hangup.admin_socket}"),
-        lambda listed: (
-            sum(it["waiting"] == "client_read" and it["idle_seconds"] > 1 for it in listed) == len(runs)
-        ),
-    )
-    return runs
-
-
-def test_a_slow_reader_learns_why_it_was_killed(lab, pod, serve):
-    """At this rate the apiserver's send buffer outlasts the 5 s between kubectl's pings."""
-    hangup = serve(lab)
-    runs = start_unread_downloads(hangup, pod, [SPDY] * 2, rate=MB // 2)
+def test_slow_readers_learn_why_they_were_killed(lab, pod, serve):
+    """The reason is lost when a ping meets the apiserver's closed socket, so the pings are spread out."""
+    hangup, runs = serve(lab), []
+    for _ in range(8):
+        runs.append(SPDY.exec(lab, pod, "cat /dev/zero", rate=MB).expect())
+        time.sleep(1)
     command(lab, "kill", f"--pod={pod}", f"--admin-socket={hangup.admin_socket}")
-    for run in runs:
-        run.reading.set()
     for run in runs:
         assert_cut(run, "killed by the node's operator")
 
@@ -181,7 +169,13 @@ def test_when_hangup_cannot_say_why_the_command_still_fails(lab, pod, serve, rep
     crashing = serve(lab, flag)
     crashed = start_all(lab, pod, QUIET, CLIENTS if require_status == "on" else KUBECTLS)
     draining = serve(lab, flag, "--drain-timeout=1ms")
-    drained = start_unread_downloads(draining, pod, KUBECTLS)
+    drained = [kubectl.exec(lab, pod, "cat /dev/zero", paused=True) for kubectl in KUBECTLS]
+
+    def stalled():
+        listed = sessions(lab, f"--admin-socket={draining.admin_socket}")
+        return sum(it["waiting"] == "client_read" and it["idle_seconds"] > 1 for it in listed)
+
+    eventually(stalled, lambda count: count == len(drained))
     crashing.kill()
     lab.kill(draining.name, "TERM")
     for run in drained:
