@@ -37,7 +37,8 @@ def test_control_characters_reach_no_terminal_or_log(lab, serve):
     upgrade = ["--http1.1", "-H", "connection: Upgrade", "-H", "upgrade: SPDY/3.1"]
     url = f"https://{NODE_IP}:10250/exec/default/%1b%5b2J%0a%c2%9b/main"
     lab.control("curl", "-sk", "--noproxy", "*", *upgrade, url)
-    refused = eventually(lambda: audit_lines(hangup.log(), "refused"))
+    # On 1.29 kubectl's own first try, over WebSocket, is refused too.
+    refused = eventually(lambda: [it for it in audit_lines(hangup.log(), "refused") if it["via"] == "direct"])
 
     assert refused[0]["pod"] == r"\u{1b}[2J\n\u{9b}"
     assert audit_lines(hangup.log(), "open")[0]["command"][3] == r"\u{1b}[2J\n\u{9b}\u{202e}"
