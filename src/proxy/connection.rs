@@ -30,6 +30,8 @@ use crate::telemetry::catalog;
 const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long a client that is still sending gets to read our last answer before a close resets it.
 const LINGER: Duration = Duration::from_secs(2);
+/// The same past `--max-connections`, where the next client needs the place to be told so too.
+const OVERFLOW_LINGER: Duration = Duration::from_millis(50);
 const DRAINING_TICK: Duration = Duration::from_millis(100);
 /// hyper's default of 100 is below what the kubelet takes; the size limit bounds them anyway.
 const MAX_HEADERS: usize = 256;
@@ -89,7 +91,9 @@ pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflo
     let accepted = lock(&client.accepted).take();
     match accepted {
         Some(accepted) => start_session(proxy, *accepted).await,
-        None if orderly => linger(client.socket.clone()).await,
+        None if orderly => {
+            linger(client.socket.clone(), if overflowing { OVERFLOW_LINGER } else { LINGER }).await
+        }
         None => client.socket.reset_on_close(),
     }
 }
@@ -221,9 +225,9 @@ async fn start_session(proxy: &Proxy, accepted: Accepted) {
     tokio::spawn(session::run((TlsLeg::new(socket, tls, early), upstream), proxy.policy.clone(), record));
 }
 
-async fn linger(mut socket: Socket) {
+async fn linger(mut socket: Socket, time: Duration) {
     if socket.raw().shutdown(Shutdown::Write).is_ok() {
-        let _ = tokio::time::timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
+        let _ = tokio::time::timeout(time, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
     }
 }
 
