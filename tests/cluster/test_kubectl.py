@@ -40,8 +40,10 @@ def test_kubectl_speaks_the_protocol_that_the_tests_ask_for(lab):
 def test_stdin_arrives_whole_and_then_ends(lab, serve, kubectl):
     hangup = serve(lab)
     for data in (b"", b"x", random.Random(1).randbytes(3 * MB)):
-        run = kubectl.exec(lab, "box", "md5sum", stdin=subprocess.PIPE).feed(data)
-        assert (run.finish(), run.out[:32].decode()) == (0, hashlib.md5(data).hexdigest())
+        # containerd can miss an end of stdin that comes before the command has started.
+        run = kubectl.exec(lab, "box", "echo ready; md5sum", stdin=subprocess.PIPE).expect(b"ready")
+        assert run.feed(data).finish() == 0
+        assert run.out.decode() == f"ready\n{hashlib.md5(data).hexdigest()}  -\n"
     assert hangup.close_reasons() == {"completed": 3}
 
 
