@@ -2,7 +2,10 @@
 
 import json
 
+from cryptography import x509
+
 from support import LeakMeter, eventually
+from support.direct import Caller
 from support.ops import (
     ExecLoop,
     Installed,
@@ -128,6 +131,11 @@ def test_waits_for_the_kubelets_certificate_and_follows_its_rotation(new_lab, sc
         before = target()
         eventually(lambda: target() != before or approve(), what="a new serving certificate")
 
+    def serves_the_current_certificate():
+        with Caller().connect(lab) as stream:
+            served = x509.load_der_x509_certificate(stream.getpeercert(True))
+        return served == x509.load_pem_x509_certificate((link.parent / target().name).read_bytes())
+
     rotate()
     hangup.wait_until_ready()
     eventually(lambda: exec_works(lab))
@@ -135,6 +143,7 @@ def test_waits_for_the_kubelets_certificate_and_follows_its_rotation(new_lab, sc
     with ExecLoop(lab) as loop:
         for _ in range(rotations):
             rotate()
+            eventually(serves_the_current_certificate, what="hangup to take up the new certificate")
             loop.go_on(6)
     assert shell.answers() and not loop.failures
     assert hangup.opened() - before == loop.passed
