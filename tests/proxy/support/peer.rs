@@ -26,6 +26,8 @@ pub struct Peer {
     pub wire: Wire,
     /// Whether it answers the pings that it reads.
     pub echoes: Cell<bool>,
+    /// What hangup writes ahead of the kubelet's status.
+    pub status_opening: &'static str,
     /// The SPDY stream or WebSocket channel of each [`Stream`].
     ids: [u32; 5],
     codec: RefCell<Codec>,
@@ -43,6 +45,7 @@ impl Peer {
             connection,
             wire,
             echoes: Cell::new(true),
+            status_opening: "",
             ids,
             codec: RefCell::new(Codec::new(wire, is_client)),
             deflater: RefCell::default(),
@@ -243,7 +246,8 @@ impl Peer {
     /// Reads to the end, which must be the kubelet's own status and goodbye.
     pub async fn assert_exited(&self, code: u8) {
         self.assert_orderly_end().await;
-        assert_eq!(self.text(Stream::Error).trim_start(), status(self.wire, code), "{}", self.summary());
+        let expected = self.status_opening.to_owned() + &status(self.wire, code);
+        assert_eq!(self.text(Stream::Error), expected, "{}", self.summary());
         assert!(!self.text(Stream::Stderr).contains("hangup:"), "{}", self.text(Stream::Stderr));
     }
 

@@ -257,7 +257,11 @@ impl Ask {
         if self.forwards_ports() {
             ids[Stream::Stdout as usize] = ids[Stream::Stdin as usize];
         }
-        Peer::new(connection, self.wire, is_client, ids)
+        let mut peer = Peer::new(connection, self.wire, is_client, ids);
+        if self.wire == Wire::SPDY && self.via != Via::Direct {
+            peer.status_opening = " ";
+        }
+        peer
     }
 
     fn upgrade_headers(&self) -> String {
