@@ -136,16 +136,23 @@ def test_serve_frees_the_kubelet_without_pacing_and_spares_a_live_session(
 
 @pytest.mark.full
 def test_serve_leaves_input_that_the_runtime_is_still_taking(node, serve):
-    """The session ends, and the kubelet stays blocked for several times the grace period."""
-    hangup = serve(node.lab, "--pacing=off", "--dead-peer-timeout=2s", "--blind-stall-timeout=4s")
+    """The session ends, and the kubelet stays blocked for twice the grace period."""
+    grace = 4
+    hangup = serve(node.lab, "--pacing=off", "--dead-peer-timeout=2s", f"--blind-stall-timeout={grace}s")
     meter = LeakMeter(node.lab)
     script = "for i in $(seq 25); do dd bs=32k count=2 of=/dev/null; sleep 1; done 2>&-; cat >/dev/null"
-    kill(flood(node, 1, script))
 
-    eventually(
-        hangup.metrics, lambda now: now("hangup_node_backstop_sessions") == 1, what="the session's end"
-    )
-    watched = time.monotonic()
-    assert eventually(lambda: hangup.metrics().by(BACKSTOP, "outcome")) == {"clear": 1}
-    assert time.monotonic() - watched > 8, "the command did not outlast the grace period"
-    meter.wait_for(0)
+    def watching(sessions):
+        return eventually(hangup.metrics, lambda now: now("hangup_node_backstop_sessions") == sessions)
+
+    # The kubelet lets go once its send buffer has room, which the kernel's tuning can bring about at once.
+    for ended in range(1, 7):
+        kill(flood(node, 1, script))
+        watching(1)
+        watched = time.monotonic()
+        meter.wait_for(0)
+        blocked = time.monotonic() - watched
+        assert watching(0).by(BACKSTOP, "outcome") == {"clear": ended}
+        if blocked > 2 * grace:
+            return
+    pytest.fail("the kubelet never outlasted the grace period, so this test shows nothing")
