@@ -20,6 +20,7 @@ _pods = itertools.count(1)
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--full", action="store_true", help="full counts and sizes, and the slow tests")
+    parser.addoption("--without-net-admin", action="store_true", help="start hangup without CAP_NET_ADMIN")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -104,8 +105,11 @@ def new_lab() -> Iterator[Callable[..., Lab]]:
 
 
 @pytest.fixture
-def serve(new_lab: object) -> Iterator[Callable[..., Hangup]]:
+def serve(new_lab: object, pytestconfig: pytest.Config) -> Iterator[Callable[..., Hangup]]:
     """`serve(lab, "--idle-timeout=3s")` starts hangup and sends the kubelet's new connections to it.
+
+    `net_admin=False` takes CAP_NET_ADMIN away. True says that the test needs it, as --redirect does, so a
+    run with --without-net-admin skips that test.
 
     It depends on `new_lab` so as to end before those labs do.
     """
@@ -117,8 +121,13 @@ def serve(new_lab: object) -> Iterator[Callable[..., Hangup]]:
         redirect: bool = True,
         port: int | None = None,
         env: Mapping[str, str] | None = None,
+        net_admin: bool | None = None,
     ) -> Hangup:
-        started.append(hangup := Hangup(lab, *flags, port=port, env=env))
+        allowed = not pytestconfig.getoption("--without-net-admin")
+        if not allowed and (net_admin or "--redirect" in flags):
+            pytest.skip("needs NET_ADMIN")
+        net_admin = allowed if net_admin is None else net_admin
+        started.append(hangup := Hangup(lab, *flags, port=port, env=env, net_admin=net_admin))
         hangup.wait_until_ready()
         if redirect:
             lab.redirect(hangup.port)

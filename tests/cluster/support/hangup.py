@@ -12,6 +12,9 @@ from .waiting import eventually
 
 BINARY = Path(os.environ.get("HANGUP_BIN", Path(__file__).parents[3] / "target/debug/hangup"))
 
+WITHOUT_NET_ADMIN = ("setpriv", "--bounding-set=-net_admin", "--inh-caps=-net_admin")
+CAP_NET_ADMIN = 12
+
 _serial = itertools.count(1)
 
 
@@ -38,7 +41,7 @@ class Hangup:
     """Each one has ports of its own, so several can run on a node. `flags` replace the defaults they name."""
 
     def __init__(
-        self, lab: Lab, *flags: Word, port: int | None = None, env: Mapping[str, str] | None = None
+        self, lab: Lab, *flags: Word, port: int | None = None, env: Mapping[str, str] | None = None, net_admin: bool = True
     ) -> None:
         serial = next(_serial)
         self.lab = lab
@@ -60,7 +63,8 @@ class Hangup:
         self.admin_socket = lab.dir / "run" / f"{self.name}.sock"
         variables = {"HANGUP_ADMIN_SOCKET": str(self.admin_socket), **(env or {})}
         assignments = [f"{name}={value}" for name, value in variables.items()]
-        lab.spawn("node", self.name, "env", *assignments, BINARY, "serve", *kept, *flags)
+        limits = () if net_admin else WITHOUT_NET_ADMIN
+        lab.spawn("node", self.name, *limits, "env", *assignments, BINARY, "serve", *kept, *flags)
 
     def wait_until_ready(self) -> None:
         def ready() -> bool:
@@ -103,6 +107,10 @@ class Hangup:
 
     def fds(self) -> int:
         return len(os.listdir(self.lab.proc(self.name) / "fd"))
+
+    def has_net_admin(self) -> bool:
+        status = (self.lab.proc(self.name) / "status").read_text()
+        return bool(int(re.findall(r"CapEff:\s*(\w+)", status)[0], 16) >> CAP_NET_ADMIN & 1)
 
     def log(self) -> str:
         return self.lab.log(self.name)

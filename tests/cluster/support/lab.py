@@ -34,6 +34,8 @@ class Lab:
         self._kubectls: dict[str, str] = {}
         self.version = self._environment.get("LAB_K8S", "1.34.3")
         self.minor = int(self.version.split(".")[1])
+        self.containerd = self._environment.get("LAB_CONTAINERD", "1.6")
+        self.websocket_to_node = bool(self._environment.get("LAB_WEBSOCKET_TO_NODE"))
         self.dir = Path(self.script("dir").stdout.strip())
         self.pki = self.dir / "pki"
         self.kubeconfig = self.dir / "admin.kubeconfig"
@@ -108,7 +110,8 @@ class Lab:
 
     def proc(self, name: str) -> Path:
         """The /proc folder of a service, or of something spawned on the node."""
-        return self.path("control" if name in ("etcd", "apiserver") else "node", f"/proc/{self.pid(name)}")
+        host: Host = "control" if name in ("etcd", "apiserver", "apiserver2") else "node"
+        return self.path(host, f"/proc/{self.pid(name)}")
 
     def running(self, name: str) -> bool:
         return self.proc(name).exists()
@@ -116,6 +119,10 @@ class Lab:
     def redirect(self, port: int | None) -> None:
         """Sends new connections for the kubelet's port to `port`, or with None to the kubelet."""
         self.script("redirect", port or "off")
+
+    def steer(self, port: int | None) -> None:
+        """Like `redirect`, for the second apiserver's connections alone."""
+        self.script("steer", port or "off")
 
     def drop_connections(self) -> None:
         """Resets all of control's connections to the kubelet's port, such as the apiserver's pooled one."""
