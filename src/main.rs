@@ -1,22 +1,7 @@
-//! hangup: a sidecar for the kubelet's streaming port.
-//!
-//! Modules import only from those listed after them in `docs/architecture.md`.
+//! The `hangup` binary. The allocator is chosen here, so that other users of the library keep their own.
 
-mod admin;
 mod allocator;
-mod cli;
-mod identity;
-mod load;
-mod model;
-mod net;
-mod node;
-mod proxy;
-mod redirect;
-mod session;
-mod setup;
-mod telemetry;
-mod wire;
 
 fn main() -> std::process::ExitCode {
-    cli::run()
+    hangup::run()
 }

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|data: &[u8]| hangup_fuzz::websocket(data));
+libfuzzer_sys::fuzz_target!(|data: &[u8]| hangup::fuzzing::websocket(data));

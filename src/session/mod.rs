@@ -1,6 +1,6 @@
 //! An upgraded connection from its 101 to its end.
 
-mod engine;
+pub(crate) mod engine;
 mod record;
 mod registry;
 mod task;

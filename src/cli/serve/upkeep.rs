@@ -7,12 +7,12 @@ use std::time::Duration;
 use anyhow::Context;
 
 use crate::admin::endpoint::Status;
-use crate::allocator::Trimmer;
 use crate::cli::certificates::Located;
 use crate::identity::{Files, Store};
 use crate::redirect::{RENEWAL_INTERVAL, Redirect};
 use crate::setup::{self, Folder};
 use crate::telemetry::{Exporter, catalog};
+use crate::trim::Trimmer;
 
 /// How often certificate files are compared with the ones in use.
 const HOUSEKEEPING: Duration = Duration::from_secs(1);

@@ -11,7 +11,7 @@ mod lifecycle;
 mod pacer;
 mod peer;
 mod policy;
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub mod sim;
 #[cfg(test)]
 mod tests;

@@ -1,20 +1,10 @@
-//! The fuzzers' checks. They compile the proxy's I/O-free modules from its own source, which keeps
-//! those out of any public interface and the build short.
+//! The checks that run whole sessions in the engine's simulator.
 
-#![allow(dead_code, unused_imports, reason = "each included module serves more than the fuzzers")]
-
-#[path = "../../src/session/engine/mod.rs"]
-mod engine;
-#[path = "../../src/model/mod.rs"]
-mod model;
-#[path = "../../src/wire/mod.rs"]
-mod wire;
-
-use engine::sim::{Setup, Sim, encoded, properties};
-use engine::{End, Policy};
-use model::{Target, Via};
-use wire::codec::Side;
-use wire::{headers, spdy, tunnel};
+use crate::model::Via;
+use crate::session::engine::sim::{Setup, Sim, encoded, properties};
+use crate::session::engine::{End, Policy};
+use crate::wire::codec::Side;
+use crate::wire::{self, headers, spdy, tunnel};
 
 /// SPDY frames and their compressed headers.
 pub fn spdy(data: &[u8]) {
@@ -53,18 +43,6 @@ pub fn websocket(data: &[u8]) {
     split_makes_no_difference(&[Setup::WEBSOCKET, base64, channels], &[], data);
     for side in [Side::Client, Side::Upstream] {
         relayed(Setup::TUNNEL, &[], side, data, 7);
-    }
-}
-
-/// Request paths and queries.
-pub fn target(data: &[u8]) {
-    let text = String::from_utf8_lossy(data);
-    let (path, query) = text.split_once('?').unwrap_or((&text, ""));
-    for target in Target::parse_run(path, query).into_iter().chain([Target::parse(path, query)]) {
-        assert!(target.command.len() <= 64);
-        for field in [&target.namespace, &target.pod, &target.container].into_iter().chain(&target.command) {
-            assert!(field.len() < 4096 && !field.chars().any(char::is_control));
-        }
     }
 }
 

@@ -1,0 +1,28 @@
+//! hangup: a sidecar for the kubelet's streaming port.
+//!
+//! The library exists for the `hangup` binary and the fuzzers, and promises no interface to others.
+//! Modules import only from those listed after them in `docs/architecture.md`.
+
+#![cfg_attr(feature = "fuzzing", allow(dead_code, unused_imports, reason = "the fuzzers use only a part"))]
+
+mod admin;
+mod cli;
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub mod fuzzing;
+mod identity;
+mod load;
+mod model;
+mod net;
+mod node;
+mod proxy;
+mod redirect;
+mod session;
+mod setup;
+mod telemetry;
+mod trim;
+mod wire;
+
+// Without this, the fuzzers' build generates code only for what they reach.
+#[cfg(not(fuzzing))]
+pub use cli::run;
