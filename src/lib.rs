@@ -7,6 +7,8 @@
 
 mod admin;
 mod cli;
+mod daemon;
+mod doctor;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -20,7 +22,7 @@ mod redirect;
 mod session;
 mod setup;
 mod telemetry;
-mod trim;
+mod usage;
 mod wire;
 
 // Without this, the fuzzers' build generates code only for what they reach.

@@ -8,6 +8,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use anyhow::Context;
 use rustix::fs::{CWD, Mode, RenameFlags, fchmod, renameat_with};
 use rustix::process::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
@@ -17,8 +18,13 @@ const SLOTS: usize = 64;
 const BACKLOG: i32 = 64;
 const ROOTS_PATH: &str = "/run/hangup/admin.sock";
 
-/// The path without `--admin-socket`. Another user may have made a folder of that name first.
-pub fn default_path() -> io::Result<PathBuf> {
+/// The path that `--admin-socket` gives, or else this user's default.
+pub fn path(given: Option<&Path>) -> anyhow::Result<PathBuf> {
+    given.map_or_else(default_path, |path| Ok(path.into())).context("--admin-socket")
+}
+
+/// Another user may have made a folder of that name first.
+fn default_path() -> io::Result<PathBuf> {
     let user = geteuid();
     if user.is_root() {
         return Ok(ROOTS_PATH.into());

@@ -1,15 +1,8 @@
-//! The certificate flags, and what `hangup setup` recorded for those that are not given.
+//! The flags that say where the certificates are.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use anyhow::Context;
-
-use super::Usage;
-use crate::identity::Files;
-use crate::setup::{Folder, ROTATING_CERTIFICATE, State};
-
-pub const DEFAULT_UPSTREAM: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10250);
+use crate::setup::{Folder, Sources};
 
 #[derive(clap::Args)]
 pub struct StateDir {
@@ -46,56 +39,15 @@ pub struct Certificates {
     state_dir: StateDir,
 }
 
-pub struct Located {
-    pub files: Files,
-    /// Absent when the flags name every file.
-    pub setup: Option<(Folder, State)>,
-    /// The serving certificate is one that the kubelet writes, so its absence is no mistake.
-    pub kubelet_writes_serving: bool,
-}
-
 impl Certificates {
-    pub fn locate(&self) -> anyhow::Result<Located> {
-        let needed = [
-            ("--tls-cert", &self.tls_cert),
-            ("--client-ca", &self.client_ca),
-            ("--node-ca-cert", &self.node_ca_cert),
-        ];
-        let missing: Vec<_> =
-            needed.iter().filter(|(_, given)| given.is_none()).map(|(flag, _)| *flag).collect();
-        let setup = if missing.is_empty() { None } else { Some(self.recorded(&missing.join(", "))?) };
-        let recorded = setup.as_ref().map(|(folder, state)| folder.files(state)).unwrap_or_default();
-        let pick = |given: &Option<PathBuf>, or: &Option<PathBuf>, recorded| {
-            given.clone().or(or.clone()).unwrap_or(recorded)
-        };
-        let files = Files {
-            tls_cert: pick(&self.tls_cert, &None, recorded.tls_cert),
-            tls_key: pick(&self.tls_key, &self.tls_cert, recorded.tls_key),
-            client_ca: pick(&self.client_ca, &None, recorded.client_ca),
-            node_ca_cert: pick(&self.node_ca_cert, &None, recorded.node_ca_cert),
-            node_ca_key: pick(&self.node_ca_key, &self.node_ca_cert, recorded.node_ca_key),
-        };
-        let kubelet_writes_serving = [&self.tls_cert, &self.tls_key]
-            .into_iter()
-            .flatten()
-            .all(|path| path.ends_with(ROTATING_CERTIFICATE));
-        Ok(Located { files, setup, kubelet_writes_serving })
-    }
-
-    fn recorded(&self, missing: &str) -> anyhow::Result<(Folder, State)> {
-        let folder = self.state_dir.folder()?;
-        let state = folder.state().with_context(|| format!("{missing}: not given"))?.ok_or_else(|| {
-            Usage(format!(
-                "{missing}: not given, and `hangup setup` has not prepared {}",
-                folder.path().display()
-            ))
-        })?;
-        Ok((folder, state))
-    }
-}
-
-impl Located {
-    pub fn upstream(&self, given: Option<SocketAddr>) -> SocketAddr {
-        given.or(self.setup.as_ref().map(|(_, state)| state.upstream)).unwrap_or(DEFAULT_UPSTREAM)
+    pub fn sources(&self) -> Sources {
+        Sources {
+            tls_cert: self.tls_cert.clone(),
+            tls_key: self.tls_key.clone(),
+            client_ca: self.client_ca.clone(),
+            node_ca_cert: self.node_ca_cert.clone(),
+            node_ca_key: self.node_ca_key.clone(),
+            state_dir: self.state_dir.state_dir.clone(),
+        }
     }
 }

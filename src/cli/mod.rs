@@ -10,6 +10,7 @@ mod node;
 mod serve;
 mod sessions;
 mod setup;
+mod values;
 
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -22,6 +23,7 @@ use clap::{Parser, Subcommand};
 
 use crate::admin;
 use crate::model::text;
+use crate::usage::Usage;
 
 #[derive(Parser)]
 #[command(name = "hangup", version, about)]
@@ -57,12 +59,12 @@ pub struct AdminSocket {
     /// The proxy's socket for `sessions`, `kill` and upgrades [default: /run/hangup/admin.sock for root, else
     /// /tmp/hangup-UID/admin.sock]
     #[arg(long, env = "HANGUP_ADMIN_SOCKET", value_name = "FILE")]
-    admin_socket: Option<PathBuf>,
+    pub admin_socket: Option<PathBuf>,
 }
 
 impl AdminSocket {
     fn path(&self) -> anyhow::Result<PathBuf> {
-        self.admin_socket.clone().map_or_else(admin::socket::default_path, Ok).context("--admin-socket")
+        admin::socket::path(self.admin_socket.as_deref())
     }
 }
 
@@ -81,7 +83,7 @@ pub fn run() -> ExitCode {
         Command::Demo(args) => demo::run(args),
         Command::Setup(args) => setup::run(&args),
         Command::Doctor(args) => doctor::run(&args),
-        Command::Serve(args) => serve::run(*args),
+        Command::Serve(args) => serve::run(&args),
         Command::Sessions(args) => sessions::run(&args),
         Command::Kill(args) => kill::run(&args),
         Command::Load(args) => load::run(*args),
@@ -133,8 +135,3 @@ fn address(text: &str) -> Result<SocketAddr, String> {
         .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:10250 or [::1]:10250"))?;
     addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
 }
-
-/// A mistake in the command line that clap cannot see.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-struct Usage(String);

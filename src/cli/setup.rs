@@ -10,9 +10,7 @@ use super::certificates::StateDir;
 use super::print;
 use crate::model::text::escaped;
 use crate::setup::kubelet::Kubelet;
-use crate::setup::{self, Change, Folder};
-
-pub const RESTART: &str = "systemctl restart kubelet";
+use crate::setup::{self, Change, Folder, RESTART};
 
 #[derive(clap::Args)]
 #[group(id = "setup")]
@@ -36,11 +34,11 @@ pub struct Args {
 pub struct KubeletConfig {
     /// The kubelet's configuration file [default: that of the running kubelet]
     #[arg(long, env = "HANGUP_KUBELET_CONFIG", value_name = "FILE")]
-    kubelet_config: Option<PathBuf>,
+    pub kubelet_config: Option<PathBuf>,
 }
 
 impl KubeletConfig {
-    pub fn find(&self) -> anyhow::Result<Kubelet> {
+    fn find(&self) -> anyhow::Result<Kubelet> {
         Kubelet::find(self.kubelet_config.as_deref())
     }
 }

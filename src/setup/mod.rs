@@ -5,6 +5,7 @@ pub mod config;
 mod files;
 pub mod firewall;
 pub mod kubelet;
+mod locate;
 mod state;
 
 use std::path::Path;
@@ -12,6 +13,7 @@ use std::path::Path;
 use anyhow::{Context, bail, ensure};
 
 pub use authority::expiry;
+pub use locate::{DEFAULT_UPSTREAM, Located, Sources};
 pub use state::{Folder, State};
 
 use config::Edit;
@@ -19,6 +21,9 @@ use kubelet::{Kubelet, Source};
 
 /// The link that a kubelet with `serverTLSBootstrap` keeps pointing at its newest certificate and key.
 pub const ROTATING_CERTIFICATE: &str = "kubelet-server-current.pem";
+
+/// The command after which the kubelet uses a changed configuration.
+pub const RESTART: &str = "systemctl restart kubelet";
 
 /// What stands between the kubelet's configuration and a given client CA file.
 pub enum Change {

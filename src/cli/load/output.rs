@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Access, access};
 
-use crate::cli::Usage;
 use crate::load::record::Run;
 use crate::load::report;
 use crate::model::text;
+use crate::usage::Usage;
 
 #[derive(clap::Args)]
 #[group(id = "output")]

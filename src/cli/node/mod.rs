@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use super::values::unless_zero;
 use crate::model::duration;
 use crate::node::{self, Check, Config, Outcome, Reclaimer};
 pub use places::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
@@ -67,7 +68,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Command::Audit(audit) => show(&audit.config(), audit.output, "")?,
         Command::Reclaim(reclaim) => {
             let config = Config {
-                stall_timeout: Some(reclaim.stall_timeout).filter(|timeout| !timeout.is_zero()),
+                stall_timeout: unless_zero(reclaim.stall_timeout),
                 cni_bin_dirs: reclaim.cni_bin_dir,
                 ..reclaim.audit.config()
             };

@@ -1,166 +1,249 @@
-//! `hangup serve`: starts the proxy, and keeps everything but traffic off its threads.
+//! The flags of `hangup serve`. Each is also a `HANGUP_*` variable.
 
-mod audit;
-mod flags;
-mod listen;
 mod node;
-mod upkeep;
 
-use std::net::TcpListener;
+use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::process::ExitCode;
-use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Context;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::runtime::{Builder, Handle};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, oneshot};
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 
-pub use flags::Args;
-use listen::Sockets;
+use super::certificates::Certificates;
+use super::values::{Switch, unless_zero};
+use super::{AdminSocket, address};
+use crate::daemon::{self, AuditLog};
+use crate::model::duration;
+use crate::proxy;
+use crate::session::{self, Idle, Policy};
+use crate::telemetry::log;
 
-use crate::admin::endpoint::Status;
-use crate::proxy::Proxy;
-use crate::redirect::Redirect;
-use crate::session::Registry;
-use crate::telemetry::{Audit, Exporter, log};
+#[derive(clap::Args)]
+#[group(id = "serve")]
+pub struct Args {
+    /// Where to accept the kubelet's traffic
+    #[arg(long, env = "HANGUP_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:10260", value_parser = address)]
+    listen: SocketAddr,
+    /// The kubelet [default: as `hangup setup` found it, else 127.0.0.1:10250]
+    #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
+    upstream: Option<SocketAddr>,
+    /// While ready, steer the kubelet's new connections to --listen, and refuse direct ones (needs CAP_NET_ADMIN)
+    #[arg(long, env = "HANGUP_REDIRECT", value_parser = BoolishValueParser::new())]
+    redirect: bool,
+    /// Where to serve /metrics, /healthz and /readyz [default: 127.0.0.1:10261]
+    #[arg(long, env = "HANGUP_METRICS_LISTEN", value_name = "ADDR", value_parser = address)]
+    metrics_listen: Option<SocketAddr>,
+    #[command(flatten)]
+    admin_socket: AdminSocket,
+    /// Threads that move bytes
+    #[arg(long, env = "HANGUP_THREADS", value_name = "N", default_value_t = 1, value_parser = count(1, 256))]
+    threads: usize,
+    /// After SIGTERM, how long sessions may go on before they are failed with a reason (0: no limit)
+    #[arg(long, env = "HANGUP_DRAIN_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
+    drain_timeout: Duration,
+    /// Keep the kubelet from blocking on unread stdin
+    #[arg(long, env = "HANGUP_PACING", default_value = "on")]
+    pacing: Switch,
+    /// Make kubectl fail when an exec loses its status, even to a crash of hangup
+    #[arg(long, env = "HANGUP_REQUIRE_STATUS", default_value = "on")]
+    require_status: Switch,
+    /// Log and count idle and stall deadlines, but end nothing for them
+    #[arg(long, env = "HANGUP_OBSERVE", value_parser = BoolishValueParser::new())]
+    observe: bool,
 
-/// Closing the listener at once would reset the connections that were steered to it a moment ago.
-const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
-const READINESS_POLL: Duration = Duration::from_millis(50);
-const UNGUARDED_QUEUE: usize = 1024;
-const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
-
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let log = log::install(args.logs.log_format, args.logs.log_level).context("cannot start the log")?;
-    let exporter = Exporter::install().context("cannot start the metrics")?;
-    let audit = audit::start(&args.logs)?;
-    raise_descriptor_limit();
-
-    let data_plane = DataPlane::start(args.threads).context("--threads: cannot start them")?;
-    let control = Builder::new_current_thread().enable_all().build().context("cannot start the runtime")?;
-    let result = control.block_on(serve(&args, exporter, audit.clone(), &data_plane.handle));
-    data_plane.stop();
-    // Drops the tasks, and so removes the admin socket.
-    control.shutdown_background();
-    audit.spool.iter().chain([&log]).for_each(|spool| spool.flush(FLUSH_PATIENCE));
-    result.map(|()| ExitCode::SUCCESS)
+    #[command(flatten)]
+    certificates: Certificates,
+    #[command(flatten, next_help_heading = "Deadlines (0 turns one off)")]
+    deadlines: Deadlines,
+    #[command(flatten, next_help_heading = "Limits")]
+    limits: Limits,
+    #[command(flatten, next_help_heading = "Logs")]
+    logs: Logs,
+    #[command(flatten, next_help_heading = "Node")]
+    node: node::Args,
 }
 
-async fn serve(args: &Args, exporter: Exporter, audit: Audit, data_plane: &Handle) -> anyhow::Result<()> {
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // Log rotation and closing terminals send it. Dying of it would fail every session in silence.
-    let _ignored = signal(SignalKind::hangup())?;
-    let mut stop_signal = async || {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+#[derive(clap::Args)]
+struct Deadlines {
+    /// TLS and the request head are incomplete
+    #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value = "10s", value_parser = duration::parse)]
+    handshake_timeout: Duration,
+    /// The kubelet has not answered, or an exec has opened no stream
+    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D", default_value = "30s", value_parser = duration::parse)]
+    upgrade_timeout: Duration,
+    /// A peer's host acknowledges nothing
+    #[arg(long, env = "HANGUP_DEAD_PEER_TIMEOUT", value_name = "D", default_value = "60s", value_parser = duration::parse)]
+    dead_peer_timeout: Duration,
+    /// One side has closed, nothing is left to deliver, and the other has not closed
+    #[arg(long, env = "HANGUP_HALF_CLOSE_TIMEOUT", value_name = "D", default_value = "30s", value_parser = duration::parse)]
+    half_close_timeout: Duration,
+    /// Input waits and no payload moves, behind a translating apiserver or after the client has gone
+    #[arg(long, env = "HANGUP_BLIND_STALL_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
+    blind_stall_timeout: Duration,
+    /// Any bytes wait and no payload moves
+    #[arg(long, env = "HANGUP_STALL_TIMEOUT", value_name = "D", default_value = "0", value_parser = duration::parse)]
+    stall_timeout: Duration,
+    /// No payload moves; pings do not count
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value = "4h", value_parser = duration::parse)]
+    idle_timeout: Duration,
+    /// --idle-timeout for exec and attach with a terminal
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_TTY", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_tty: Option<Duration>,
+    /// --idle-timeout for exec without a terminal
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_EXEC", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_exec: Option<Duration>,
+    /// --idle-timeout for attach without a terminal
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_ATTACH", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_attach: Option<Duration>,
+    /// --idle-timeout for port-forward
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT_PORT_FORWARD", value_name = "D", value_parser = duration::parse)]
+    idle_timeout_port_forward: Option<Duration>,
+    /// How often a quiet session sends something each way [default: a quarter of --dead-peer-timeout, 15s at most]
+    #[arg(long, env = "HANGUP_KEEPALIVE_INTERVAL", value_name = "D", value_parser = duration::parse)]
+    keepalive_interval: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+struct Limits {
+    /// Sessions in all; past it, 503
+    #[arg(long, env = "HANGUP_MAX_SESSIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = session::Limits::default().sessions)]
+    max_sessions: usize,
+    /// Sessions for one pod; past it, 429
+    #[arg(long, env = "HANGUP_MAX_SESSIONS_PER_POD", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = session::Limits::default().sessions_per_pod)]
+    max_sessions_per_pod: usize,
+    /// Bytes in all sessions' buffers; past it, new sessions get 503
+    #[arg(long, env = "HANGUP_MAX_BUFFERED_BYTES", value_name = "N", value_parser = count(1, 1 << 40))]
+    #[arg(default_value_t = session::Limits::default().buffered_bytes)]
+    max_buffered_bytes: usize,
+    /// Client connections that are not sessions; past it, 503
+    #[arg(long, env = "HANGUP_MAX_CONNECTIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = proxy::Limits::default().connections)]
+    max_connections: usize,
+    /// Plain requests in flight, `logs -f` among them; past it, 503
+    #[arg(long, env = "HANGUP_MAX_REQUESTS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = proxy::Limits::default().requests)]
+    max_requests: usize,
+    /// Bytes in one request's head; past it, 431
+    #[arg(long, env = "HANGUP_MAX_HEADER_BYTES", value_name = "N", value_parser = count(1024, 1 << 30))]
+    #[arg(default_value_t = proxy::Limits::default().header_bytes)]
+    max_header_bytes: usize,
+    /// Streams on one HTTP/2 connection
+    #[arg(long, env = "HANGUP_MAX_HTTP2_STREAMS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(default_value_t = proxy::Limits::default().http2_streams)]
+    max_http2_streams: u32,
+    /// Streams that an HTTP/2 client may reset before we have read them; past it, its connection ends
+    #[arg(long, env = "HANGUP_MAX_HTTP2_RESETS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = proxy::Limits::default().http2_resets)]
+    max_http2_resets: usize,
+}
+
+#[derive(clap::Args)]
+struct Logs {
+    /// The form of the log on stderr
+    #[arg(long, env = "HANGUP_LOG_FORMAT", default_value = "json")]
+    log_format: log::Format,
+    /// error, warn, info or debug
+    #[arg(long, env = "HANGUP_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = log::level)]
+    log_level: tracing::Level,
+    /// A file to append audit lines to, `-` for stdout, or `off`
+    #[arg(long, env = "HANGUP_AUDIT_LOG", value_name = "FILE", default_value = "-")]
+    audit_log: PathBuf,
+    /// Record command arguments in audit lines; they may hold secrets
+    #[arg(long, env = "HANGUP_AUDIT_COMMANDS", value_parser = BoolishValueParser::new())]
+    audit_commands: bool,
+}
+
+const MAX_COUNT: u64 = 1 << 28;
+
+pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    daemon::run(&args.config()).map(|()| ExitCode::SUCCESS)
+}
+
+impl Args {
+    fn config(&self) -> daemon::Config {
+        daemon::Config {
+            listen: self.listen,
+            upstream: self.upstream,
+            redirect: self.redirect,
+            metrics_listen: self.metrics_listen,
+            admin_socket: self.admin_socket.admin_socket.clone(),
+            threads: self.threads,
+            drain_timeout: unless_zero(self.drain_timeout),
+            certificates: self.certificates.sources(),
+            handshake_timeout: unless_zero(self.deadlines.handshake_timeout),
+            policy: self.policy(),
+            proxy_limits: self.limits.of_proxy(),
+            session_limits: self.limits.of_sessions(),
+            logs: self.logs.config(),
+            backstop: self.node.backstop == Switch::On,
+            node_audit: self.node.audit(),
         }
-    };
-    let located = args.certificates.locate()?;
-    let identity = upkeep::load_identity(&located)?;
-    let upstream = located.upstream(args.upstream);
-    let sockets = Sockets::open(args, upstream).await?;
-    let (socket, asked) = (sockets.proxy.try_clone()?, sockets.addresses.listen);
-    let status = Status::new(exporter.clone(), data_plane.clone());
-    let redirect =
-        args.redirect.then(|| Redirect::install(&socket, upstream)).transpose().context("--redirect")?;
-    if redirect.is_some() {
-        status.set_redirect(Err("the redirect is not on yet".into()));
     }
-    if identity.is_some() {
-        listen::listen(&socket, asked)?;
-    }
-    let (unguarded, backstop) = mpsc::channel(UNGUARDED_QUEUE);
-    let config = args.proxy_config(upstream);
-    node::start(&args.node, &config.policy, backstop)?;
 
-    // Start-up has succeeded, so the log may begin.
-    let registry = Registry::new(args.session_limits(), audit, Some(unguarded));
-    let (offer, mut predecessors) = sockets.start(&registry, &status)?;
-    let prepare = async {
-        let identity = Arc::new(match identity {
-            Some(identity) => identity,
-            None => upkeep::await_identity(&located.files).await,
-        });
-        listen::listen(&socket, asked)?;
-        let proxy = status.proxy.get_or_init(|| Proxy::new(config, identity.clone(), registry));
-        tokio::spawn(upkeep::keep_house(identity, exporter, located.setup.map(|(folder, _)| folder)));
-        // While a predecessor serves, a process that does not work must take none of its traffic.
-        tokio::select! {
-            biased;
-            () = predecessors.retired() => {}
-            () = until_it_works(&status) => {}
+    fn policy(&self) -> Policy {
+        let deadlines = &self.deadlines;
+        let idle = |own: Option<Duration>| unless_zero(own.unwrap_or(deadlines.idle_timeout));
+        let dead_peer = unless_zero(deadlines.dead_peer_timeout);
+        let usual_keepalive =
+            [dead_peer.map(|timeout| timeout / 4), Policy::default().keepalive].into_iter().flatten().min();
+        Policy {
+            upgrade: unless_zero(deadlines.upgrade_timeout),
+            dead_peer,
+            half_close: unless_zero(deadlines.half_close_timeout),
+            blind_stall: unless_zero(deadlines.blind_stall_timeout),
+            stall: unless_zero(deadlines.stall_timeout),
+            idle: Idle {
+                tty: idle(deadlines.idle_timeout_tty),
+                exec: idle(deadlines.idle_timeout_exec),
+                attach: idle(deadlines.idle_timeout_attach),
+                port_forward: idle(deadlines.idle_timeout_port_forward),
+            },
+            keepalive: deadlines.keepalive_interval.or(usual_keepalive).and_then(unless_zero),
+            observe: self.observe,
+            pacing: self.pacing == Switch::On,
+            require_status: self.require_status == Switch::On,
         }
-        anyhow::Ok(proxy)
-    };
-    let proxy = tokio::select! {
-        proxy = prepare => proxy?,
-        () = stop_signal() => return Ok(()),
-    };
-    let listener = TcpListener::from(socket);
-    let address = listener.local_addr()?;
-    let mut accepting = data_plane.spawn(proxy.clone().serve(listener));
-    let holding = redirect.map(|redirect| tokio::spawn(upkeep::hold_redirect(redirect, status.clone())));
-    tracing::info!(%address, %upstream, version = env!("CARGO_PKG_VERSION"), "listening");
-
-    tokio::select! {
-        () = stop_signal() => {}
-        result = &mut accepting => return result?.context("--listen: cannot accept connections"),
-    }
-    tracing::info!("draining");
-    offer.withdraw();
-    status.draining.cancel();
-    if let Some(holding) = holding {
-        let redirect = holding.await;
-        tokio::time::sleep(HANDSHAKES_IN_FLIGHT).await;
-        // The table refuses direct connections for as long as we would accept them.
-        tokio::spawn(async move { drop((accepting.await, redirect)) });
-    }
-    let timeout = flags::unless_zero(args.drain_timeout).unwrap_or(Duration::MAX);
-    // A second signal cuts the drain short.
-    proxy.drain(async { drop(tokio::time::timeout(timeout, stop_signal()).await) }).await;
-    Ok(())
-}
-
-async fn until_it_works(status: &Status) {
-    while status.works().await.is_err() {
-        tokio::time::sleep(READINESS_POLL).await;
     }
 }
 
-/// Each session takes two descriptors, and the usual soft limit is 1024.
-fn raise_descriptor_limit() {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    // If this fails we make do, and `hangup_process_max_fds` shows with what.
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-}
-
-/// The runtime that moves bytes.
-struct DataPlane {
-    handle: Handle,
-    stop: oneshot::Sender<()>,
-    thread: std::thread::JoinHandle<()>,
-}
-
-impl DataPlane {
-    fn start(threads: usize) -> std::io::Result<Self> {
-        let mut builder =
-            if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
-        let runtime = builder.worker_threads(threads).thread_name("proxy").enable_all().build()?;
-        let handle = runtime.handle().clone();
-        let (stop, stopped) = oneshot::channel();
-        let thread = std::thread::Builder::new()
-            .name("proxy".into())
-            .spawn(move || drop(runtime.block_on(stopped)))?;
-        Ok(Self { handle, stop, thread })
+impl Limits {
+    fn of_proxy(&self) -> proxy::Limits {
+        proxy::Limits {
+            connections: self.max_connections,
+            requests: self.max_requests,
+            header_bytes: self.max_header_bytes,
+            http2_streams: self.max_http2_streams,
+            http2_resets: self.max_http2_resets,
+        }
     }
 
-    /// Drops every task, so that each session that is left records its close.
-    fn stop(self) {
-        drop(self.stop);
-        // A panic there has been logged.
-        let _ = self.thread.join();
+    fn of_sessions(&self) -> session::Limits {
+        session::Limits {
+            sessions: self.max_sessions,
+            sessions_per_pod: self.max_sessions_per_pod,
+            buffered_bytes: self.max_buffered_bytes,
+        }
     }
+}
+
+impl Logs {
+    fn config(&self) -> daemon::Logs {
+        let audit = match self.audit_log.to_str() {
+            Some("off") => AuditLog::Off,
+            Some("-") => AuditLog::Stdout,
+            Some(_) | None => AuditLog::File(self.audit_log.clone()),
+        };
+        daemon::Logs {
+            format: self.log_format,
+            level: self.log_level,
+            audit,
+            audit_commands: self.audit_commands,
+        }
+    }
+}
+
+fn count(min: u64, max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(min..=max)
 }

@@ -1,20 +1,12 @@
-//! The parts of `hangup serve` that look after the node rather than the traffic.
+//! The flags of `hangup serve` that concern the node rather than the traffic.
 
-use std::thread;
 use std::time::Duration;
 
-use anyhow::Context;
-use tokio::sync::mpsc;
-
-use super::flags::{Switch, unless_zero};
 use crate::cli::node::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
-use crate::model::{Unguarded, duration};
-use crate::node::backstop::Backstop;
-use crate::node::{self, Check};
-use crate::session::Policy;
-
-/// How long a backstop that only counts waits, when --blind-stall-timeout is off.
-const COUNTING_GRACE: Duration = Duration::from_secs(300);
+use crate::cli::values::{Switch, unless_zero};
+use crate::daemon::NodeAudit;
+use crate::model::duration;
+use crate::node::Check;
 
 #[derive(clap::Args)]
 #[group(id = "node")]
@@ -22,7 +14,7 @@ pub struct Args {
     /// Destroy the kubelet's socket for an ended session once the runtime has read nothing from it for
     /// --blind-stall-timeout. Needs NET_ADMIN
     #[arg(long, env = "HANGUP_BACKSTOP", default_value = "on")]
-    backstop: Switch,
+    pub backstop: Switch,
     /// Audit the node this often, read-only, and export hangup_node_* gauges (0 = off)
     #[arg(long, env = "HANGUP_NODE_AUDIT_INTERVAL", value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
     node_audit_interval: Duration,
@@ -36,22 +28,9 @@ pub struct Args {
     places: Places,
 }
 
-/// Both jobs block, so each gets a thread, which ends with the process.
-pub fn start(args: &Args, policy: &Policy, ended: mpsc::Receiver<Unguarded>) -> anyhow::Result<()> {
-    let destroys = args.backstop == Switch::On && !policy.observe && policy.blind_stall.is_some();
-    let backstop = Backstop::new(policy.blind_stall.unwrap_or(COUNTING_GRACE), destroys);
-    spawn("backstop", move || backstop.run(ended))?;
-    if let Some(interval) = unless_zero(args.node_audit_interval) {
-        let config = args.places.config(args.node_audit_checks.clone(), args.node_audit_min_age);
-        spawn("node-audit", move || node::periodic::run(&config, interval))?;
+impl Args {
+    pub fn audit(&self) -> Option<NodeAudit> {
+        let config = self.places.config(self.node_audit_checks.clone(), self.node_audit_min_age);
+        unless_zero(self.node_audit_interval).map(|interval| NodeAudit { interval, config })
     }
-    Ok(())
-}
-
-fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
-    thread::Builder::new()
-        .name(name.into())
-        .spawn(job)
-        .map(drop)
-        .with_context(|| format!("cannot start the {name} thread"))
 }

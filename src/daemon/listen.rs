@@ -10,14 +10,14 @@ use socket2::{Domain, Socket, Type};
 use tokio::net::UnixListener;
 use tokio::time::Instant;
 
-use super::Args;
+use super::config::Config;
 use crate::admin::endpoint::{self, Status};
 use crate::admin::handover::{Inheritance, Offer, Predecessors};
 use crate::admin::protocol::Addresses;
 use crate::admin::server::Server;
-use crate::admin::socket::Slot;
-use crate::cli::Usage;
+use crate::admin::socket::{self, Slot};
 use crate::session::Registry;
+use crate::usage::Usage;
 
 const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 10261);
 /// The kernel lowers this to `net.core.somaxconn`.
@@ -36,22 +36,22 @@ pub struct Sockets {
 
 impl Sockets {
     /// An address that was asked for must work. A default may be taken or forbidden, and then we go without.
-    pub async fn open(args: &Args, upstream: SocketAddr) -> anyhow::Result<Self> {
-        let address = if args.redirect { for_both_families(args.listen) } else { args.listen };
+    pub async fn open(config: &Config, upstream: SocketAddr) -> anyhow::Result<Self> {
+        let address = if config.redirect { for_both_families(config.listen) } else { config.listen };
         if reaches(upstream, address) {
             let mistake = format!("--upstream: {upstream} is hangup itself, which listens on {address}");
             return Err(Usage(mistake).into());
         }
-        if args.redirect && address.port() == upstream.port() {
+        if config.redirect && address.port() == upstream.port() {
             let mistake = format!(
                 "--redirect: --listen has the kubelet's port, {}, so there is nothing to redirect",
                 address.port()
             );
             return Err(Usage(mistake).into());
         }
-        let metrics = args.metrics_listen.unwrap_or(DEFAULT_METRICS);
+        let metrics = config.metrics_listen.unwrap_or(DEFAULT_METRICS);
         let addresses = Addresses { listen: address, upstream, metrics };
-        let path = args.admin_socket.path();
+        let path = socket::path(config.admin_socket.as_deref());
         let inherited = match &path {
             // Port 0 asks for a port of one's own.
             Ok(path) if address.port() != 0 => Inheritance::collect(path, addresses),
@@ -66,11 +66,11 @@ impl Sockets {
         let metrics = (inherited.metrics.map_or_else(|| bind(metrics), Ok))
             .and_then(|socket| socket.listen(BACKLOG).map(|()| socket))
             .with_context(|| format!("--metrics-listen: cannot listen on {metrics}"));
-        let metrics = required_if(args.metrics_listen.is_some(), metrics)?;
+        let metrics = required_if(config.metrics_listen.is_some(), metrics)?;
         let admin = path.and_then(|path| {
             Slot::claim(&path).with_context(|| format!("--admin-socket: cannot listen at {}", path.display()))
         });
-        let admin = required_if(args.admin_socket.admin_socket.is_some(), admin)?;
+        let admin = required_if(config.admin_socket.is_some(), admin)?;
         Ok(Self { addresses, proxy, predecessors: inherited.predecessors, metrics, admin })
     }
 

@@ -7,14 +7,12 @@ use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::{Check, Finding};
-use crate::cli::certificates::Located;
-use crate::cli::setup::RESTART;
+use super::finding::{Check, Finding};
 use crate::identity::{Files, Store};
 use crate::proxy::{self, Proxy};
 use crate::session::{Limits, Registry};
 use crate::setup::kubelet::Kubelet;
-use crate::setup::{self, Folder, State};
+use crate::setup::{self, Folder, Located, RESTART, State};
 use crate::{redirect, telemetry};
 
 const SETUP: Check = Check("setup");

@@ -1,11 +1,11 @@
 //! Checks that the kubelet's traffic reaches hangup, and that no firewall rule is slipped past.
 
 use std::net::SocketAddr;
+use std::path::Path;
 
-use super::{Check, Finding};
-use crate::admin::client;
+use super::finding::{Check, Finding};
 use crate::admin::protocol::Process;
-use crate::cli::AdminSocket;
+use crate::admin::{client, socket};
 use crate::setup::firewall::{self, Rule};
 
 const PROXY: Check = Check("proxy");
@@ -15,10 +15,10 @@ const PACING: Check = Check("pacing");
 /// From this release, the kubelet answers the pings of WebSocket sessions itself.
 const FIRST_UNPACED_MINOR: u32 = 36;
 
-pub fn check(admin_socket: &AdminSocket, upstream: SocketAddr) -> Vec<Finding> {
+pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr) -> Vec<Finding> {
     let start = "start the DaemonSet or `systemctl start hangup`; if it is running, see its log";
     let mut findings = Vec::new();
-    match admin_socket.path().and_then(|path| client::processes(&path)) {
+    match socket::path(admin_socket).and_then(|path| client::processes(&path)) {
         Err(error) => findings.push(PROXY.fail(format!("{error:#}"), start)),
         Ok(answers) => {
             let hung = |error| PROXY.fail(format!("{error:#}"), "restart that process");

@@ -1,4 +1,4 @@
-//! What `hangup serve` keeps doing besides traffic: following files and holding the redirect.
+//! What the daemon keeps doing besides traffic: following files and holding the redirect.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -6,13 +6,12 @@ use std::time::Duration;
 
 use anyhow::Context;
 
+use super::trim::Trimmer;
 use crate::admin::endpoint::Status;
-use crate::cli::certificates::Located;
 use crate::identity::{Files, Store};
 use crate::redirect::{RENEWAL_INTERVAL, Redirect};
-use crate::setup::{self, Folder};
+use crate::setup::{self, Folder, Located};
 use crate::telemetry::{Exporter, catalog};
-use crate::trim::Trimmer;
 
 /// How often certificate files are compared with the ones in use.
 const HOUSEKEEPING: Duration = Duration::from_secs(1);

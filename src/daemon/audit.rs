@@ -7,21 +7,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::flags::Logs;
+use super::config::{AuditLog, Logs};
 use crate::telemetry::{Audit, Spool};
 
-pub fn start(flags: &Logs) -> anyhow::Result<Audit> {
-    let path = &flags.audit_log;
-    let spool = match path.to_str() {
-        Some("off") => None,
-        Some("-") => Some(Spool::start("audit", io::stdout())?),
-        Some(_) | None => {
+pub fn start(logs: &Logs) -> anyhow::Result<Audit> {
+    let spool = match &logs.audit {
+        AuditLog::Off => None,
+        AuditLog::Stdout => Some(Spool::start("audit", io::stdout())?),
+        AuditLog::File(path) => {
             let file = Followed::open(path)
                 .with_context(|| format!("--audit-log: cannot open {}", path.display()))?;
             Some(Spool::start("audit", file)?)
         }
     };
-    Ok(Audit { spool, commands: flags.audit_commands })
+    Ok(Audit { spool, commands: logs.audit_commands })
 }
 
 /// Appends to whichever file has this name now, so that rotation needs no signal.

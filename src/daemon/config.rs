@@ -1,0 +1,64 @@
+//! All that the daemon is told at its start.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::session::{self, Policy};
+use crate::setup::Sources;
+use crate::telemetry::log;
+use crate::{node, proxy, redirect};
+
+pub struct Config {
+    pub listen: SocketAddr,
+    /// `None` takes the address that `hangup setup` found.
+    pub upstream: Option<SocketAddr>,
+    pub redirect: bool,
+    /// `None` tries the default address, and goes without metrics if that is taken.
+    pub metrics_listen: Option<SocketAddr>,
+    /// `None` tries the default path, and goes without an admin socket if that is forbidden.
+    pub admin_socket: Option<PathBuf>,
+    pub threads: usize,
+    /// `None` waits for as long as any session lasts.
+    pub drain_timeout: Option<Duration>,
+    pub certificates: Sources,
+    pub handshake_timeout: Option<Duration>,
+    pub policy: Policy,
+    pub proxy_limits: proxy::Limits,
+    pub session_limits: session::Limits,
+    pub logs: Logs,
+    /// Whether the kubelet's stranded sockets may be destroyed, rather than only counted.
+    pub backstop: bool,
+    pub node_audit: Option<NodeAudit>,
+}
+
+pub struct Logs {
+    pub format: log::Format,
+    pub level: tracing::Level,
+    pub audit: AuditLog,
+    pub audit_commands: bool,
+}
+
+pub enum AuditLog {
+    Off,
+    Stdout,
+    File(PathBuf),
+}
+
+#[derive(Clone)]
+pub struct NodeAudit {
+    pub interval: Duration,
+    pub config: node::Config,
+}
+
+impl Config {
+    pub(super) fn proxy(&self, upstream: SocketAddr) -> proxy::Config {
+        proxy::Config {
+            upstream,
+            upstream_mark: self.redirect.then_some(redirect::MARK),
+            handshake_timeout: self.handshake_timeout,
+            policy: self.policy,
+            limits: self.proxy_limits,
+        }
+    }
+}

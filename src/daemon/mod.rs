@@ -1,0 +1,143 @@
+//! The life of a serving process: its start, readiness, handover, upkeep and drain.
+//!
+//! Everything but traffic runs on a control thread, so that it cannot delay a session.
+
+mod audit;
+mod config;
+mod data_plane;
+mod listen;
+mod node;
+mod trim;
+mod upkeep;
+
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::runtime::{Builder, Handle};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+
+pub use config::{AuditLog, Config, Logs, NodeAudit};
+use data_plane::DataPlane;
+use listen::Sockets;
+
+use crate::admin::endpoint::Status;
+use crate::proxy::Proxy;
+use crate::redirect::Redirect;
+use crate::session::Registry;
+use crate::telemetry::{Audit, Exporter, log};
+
+/// Closing the listener at once would reset the connections that were steered to it a moment ago.
+const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
+const READINESS_POLL: Duration = Duration::from_millis(50);
+const UNGUARDED_QUEUE: usize = 1024;
+const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Serves until a signal comes and the drain is over. A process can call this only once.
+pub fn run(config: &Config) -> anyhow::Result<()> {
+    let log = log::install(config.logs.format, config.logs.level).context("cannot start the log")?;
+    let exporter = Exporter::install().context("cannot start the metrics")?;
+    let audit = audit::start(&config.logs)?;
+    raise_descriptor_limit();
+
+    let data_plane = DataPlane::start(config.threads).context("--threads: cannot start them")?;
+    let control = Builder::new_current_thread().enable_all().build().context("cannot start the runtime")?;
+    let result = control.block_on(serve(config, exporter, audit.clone(), &data_plane.handle));
+    data_plane.stop();
+    // Drops the tasks, and so removes the admin socket.
+    control.shutdown_background();
+    audit.spool.iter().chain([&log]).for_each(|spool| spool.flush(FLUSH_PATIENCE));
+    result
+}
+
+async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &Handle) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // Log rotation and closing terminals send it. Dying of it would fail every session in silence.
+    let _ignored = signal(SignalKind::hangup())?;
+    let mut stop_signal = async || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    let located = config.certificates.locate()?;
+    let identity = upkeep::load_identity(&located)?;
+    let upstream = located.upstream(config.upstream);
+    let sockets = Sockets::open(config, upstream).await?;
+    let (socket, asked) = (sockets.proxy.try_clone()?, sockets.addresses.listen);
+    let status = Status::new(exporter.clone(), data_plane.clone());
+    let redirect =
+        config.redirect.then(|| Redirect::install(&socket, upstream)).transpose().context("--redirect")?;
+    if redirect.is_some() {
+        status.set_redirect(Err("the redirect is not on yet".into()));
+    }
+    if identity.is_some() {
+        listen::listen(&socket, asked)?;
+    }
+    let (unguarded, backstop) = mpsc::channel(UNGUARDED_QUEUE);
+    node::start(config, backstop)?;
+
+    // Start-up has succeeded, so the log may begin.
+    let registry = Registry::new(config.session_limits, audit, Some(unguarded));
+    let (offer, mut predecessors) = sockets.start(&registry, &status)?;
+    let prepare = async {
+        let identity = Arc::new(match identity {
+            Some(identity) => identity,
+            None => upkeep::await_identity(&located.files).await,
+        });
+        listen::listen(&socket, asked)?;
+        let proxy =
+            status.proxy.get_or_init(|| Proxy::new(config.proxy(upstream), identity.clone(), registry));
+        tokio::spawn(upkeep::keep_house(identity, exporter, located.setup.map(|(folder, _)| folder)));
+        // While a predecessor serves, a process that does not work must take none of its traffic.
+        tokio::select! {
+            biased;
+            () = predecessors.retired() => {}
+            () = until_it_works(&status) => {}
+        }
+        anyhow::Ok(proxy)
+    };
+    let proxy = tokio::select! {
+        proxy = prepare => proxy?,
+        () = stop_signal() => return Ok(()),
+    };
+    let listener = TcpListener::from(socket);
+    let address = listener.local_addr()?;
+    let mut accepting = data_plane.spawn(proxy.clone().serve(listener));
+    let holding = redirect.map(|redirect| tokio::spawn(upkeep::hold_redirect(redirect, status.clone())));
+    tracing::info!(%address, %upstream, version = env!("CARGO_PKG_VERSION"), "listening");
+
+    tokio::select! {
+        () = stop_signal() => {}
+        result = &mut accepting => return result?.context("--listen: cannot accept connections"),
+    }
+    tracing::info!("draining");
+    offer.withdraw();
+    status.draining.cancel();
+    if let Some(holding) = holding {
+        let redirect = holding.await;
+        tokio::time::sleep(HANDSHAKES_IN_FLIGHT).await;
+        // The table refuses direct connections for as long as we would accept them.
+        tokio::spawn(async move { drop((accepting.await, redirect)) });
+    }
+    let timeout = config.drain_timeout.unwrap_or(Duration::MAX);
+    // A second signal cuts the drain short.
+    proxy.drain(async { drop(tokio::time::timeout(timeout, stop_signal()).await) }).await;
+    Ok(())
+}
+
+async fn until_it_works(status: &Status) {
+    while status.works().await.is_err() {
+        tokio::time::sleep(READINESS_POLL).await;
+    }
+}
+
+/// Each session takes two descriptors, and the usual soft limit is 1024.
+fn raise_descriptor_limit() {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    // If this fails we make do, and `hangup_process_max_fds` shows with what.
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
