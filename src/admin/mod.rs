@@ -3,6 +3,7 @@
 pub mod client;
 pub mod endpoint;
 pub mod handover;
+pub mod kill;
 pub mod protocol;
 pub mod server;
 pub mod socket;

@@ -85,6 +85,16 @@ pub struct Session {
 }
 
 impl Session {
+    /// `pod` is `NAME` or `NAMESPACE/NAME`.
+    pub fn is_in_pod(&self, pod: &str) -> bool {
+        match pod.split_once('/') {
+            Some((namespace, name)) => self.namespace == namespace && self.pod == name,
+            None => self.pod == pod,
+        }
+    }
+}
+
+impl Session {
     pub fn new(listing: &Listing, process_draining: bool) -> Self {
         let (about, target) = (&listing.about, &listing.about.target);
         Self {

@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let redraw = args.watch && args.output == Output::Table && std::io::stdout().is_terminal();
     loop {
         let mut answers = client::sessions(&path)?;
-        answers.found.retain(|session| args.pod.as_ref().is_none_or(|pod| is_in_pod(session, pod)));
+        answers.found.retain(|session| args.pod.as_ref().is_none_or(|pod| session.is_in_pod(pod)));
         let listing = match args.output {
             Output::Table => table(&answers.found),
             Output::Json => String::from_utf8(protocol::encode(Response::Sessions(answers.found))?)?,
@@ -50,13 +50,6 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             return Ok(ExitCode::from(u8::from(!answers.failures.is_empty())));
         }
         std::thread::sleep(WATCH_INTERVAL);
-    }
-}
-
-pub fn is_in_pod(session: &Session, pod: &str) -> bool {
-    match pod.split_once('/') {
-        Some((namespace, name)) => session.namespace == namespace && session.pod == name,
-        None => session.pod == pod,
     }
 }
 

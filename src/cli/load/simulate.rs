@@ -1,13 +1,11 @@
 //! `hangup load simulate`.
 
-use std::fs::{DirBuilder, OpenOptions};
 use std::io::Write;
 use std::net::SocketAddr;
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use crate::load::sim::{Node, Pki, Relay};
 
@@ -31,24 +29,9 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let (pki, interrupted) = (Arc::new(Pki::generate()?), super::interruption()?);
     let node = Node::start(args.listen, args.relay, pki.clone()).context("--listen")?;
-    save(&pki, &args.pki_dir).with_context(|| format!("--pki-dir {}", args.pki_dir.display()))?;
+    pki.save(&args.pki_dir).with_context(|| format!("--pki-dir {}", args.pki_dir.display()))?;
     writeln!(std::io::stdout(), "{}", node.address)?;
     interrupted.await;
-    Ok(())
-}
-
-fn save(pki: &Pki, folder: &Path) -> Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    // A real node keeps files of the same names.
-    ensure!(folder.read_dir()?.next().is_none(), "it is not empty, and nothing is overwritten");
-    for (name, pem) in pki.files() {
-        OpenOptions::new()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(folder.join(name))?
-            .write_all(pem.as_bytes())?;
-    }
     Ok(())
 }
 

@@ -4,9 +4,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 
-use crate::load::client::{Address, Credentials, Endpoint, Pod, unquoted};
+use crate::load::client::{Address, Credentials, Endpoint, Pod, kubeconfig, unquoted};
 use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
 
 const KUBELET_PORT: u16 = 10250;
@@ -86,7 +85,8 @@ impl Args {
                 Pod::at_kubelet(Endpoint::kubelet(kubelet, self.credentials()?)?, address("default")).await?
             }
             None => {
-                let config = self.kubeconfig().await.map_err(unquoted).context("reading the kubeconfig")?;
+                let config = kubeconfig::load(self.kubeconfig.as_deref(), self.context.as_deref()).await;
+                let config = config.map_err(unquoted).context("reading the kubeconfig")?;
                 Pod::through_apiserver(Endpoint::apiserver(&config)?, address(&config.default_namespace))
                     .await?
             }
@@ -97,30 +97,6 @@ impl Args {
     pub fn label(&self) -> String {
         let simulated = if self.with_hangup { "simulated, with hangup" } else { "simulated" };
         self.pod.as_deref().unwrap_or(simulated).into()
-    }
-
-    async fn kubeconfig(&self) -> Result<kube::Config, KubeconfigError> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-        // Like kubectl, pass over the files of the list that do not exist.
-        let list = std::env::var_os("KUBECONFIG");
-        let listed: Vec<_> =
-            list.iter().flat_map(std::env::split_paths).filter(|path| path.exists()).collect();
-        let file = match &self.kubeconfig {
-            Some(path) => Kubeconfig::read_from(path),
-            None if listed.is_empty() => Kubeconfig::read(),
-            None => listed
-                .iter()
-                .try_fold(Kubeconfig::default(), |all, path| all.merge(Kubeconfig::read_from(path)?)),
-        };
-        // Use the pod's service account only when no kubeconfig has been asked for.
-        let asked = self.kubeconfig.is_some() || self.context.is_some() || list.is_some();
-        if file.is_err()
-            && !asked
-            && let Ok(config) = kube::Config::incluster()
-        {
-            return Ok(config);
-        }
-        kube::Config::from_custom_kubeconfig(file?, &options).await
     }
 
     fn credentials(&self) -> Result<Credentials> {

@@ -1,6 +1,7 @@
 //! Clients that behave as kubectl does, until a scenario tells them not to.
 
 mod endpoint;
+pub mod kubeconfig;
 mod pod;
 mod session;
 

@@ -1,6 +1,11 @@
 //! A throwaway cluster's certificates, as PEM in memory.
 
-use anyhow::Result;
+use std::fs::{DirBuilder, OpenOptions};
+use std::io::Write;
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use anyhow::{Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DistinguishedName, DnType, ExtendedKeyUsagePurpose,
     IsCa, KeyPair, KeyUsagePurpose,
@@ -50,7 +55,23 @@ impl Pki {
         }
     }
 
-    pub fn files(&self) -> [(&'static str, &str); 7] {
+    /// Writes the files into a new or empty folder.
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+        // A real node keeps files of the same names.
+        ensure!(folder.read_dir()?.next().is_none(), "it is not empty, and nothing is overwritten");
+        for (name, pem) in self.files() {
+            OpenOptions::new()
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(folder.join(name))?
+                .write_all(pem.as_bytes())?;
+        }
+        Ok(())
+    }
+
+    fn files(&self) -> [(&'static str, &str); 7] {
         [
             ("ca.crt", &self.ca),
             ("node-ca.crt", &self.node_ca.certificate),

@@ -1,0 +1,51 @@
+//! Ends sessions, in whichever of the node's processes holds them.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use anyhow::{anyhow, ensure};
+
+use super::client;
+use super::protocol::{MAX_IDS, Session};
+use crate::usage::Usage;
+
+#[derive(Default)]
+pub struct Killed {
+    pub ids: BTreeSet<u64>,
+    pub failures: Vec<anyhow::Error>,
+}
+
+/// An id that no session has is a failure.
+pub fn by_id(socket: &Path, ids: &[u64]) -> anyhow::Result<Killed> {
+    let mut killed = kill(socket, ids)?;
+    let unknown = ids.iter().filter(|id| !killed.ids.contains(id));
+    killed.failures.extend(unknown.map(|id| anyhow!("no session has the id {id}; see `hangup sessions`")));
+    Ok(killed)
+}
+
+/// A session that ends by itself meanwhile is no failure.
+pub fn in_pod(socket: &Path, pod: &str) -> anyhow::Result<Killed> {
+    kill(socket, &ids_in_pod(&client::sessions(socket)?.found, pod)?)
+}
+
+fn kill(socket: &Path, ids: &[u64]) -> anyhow::Result<Killed> {
+    let mut killed = Killed::default();
+    for ids in ids.chunks(MAX_IDS) {
+        let answers = client::kill(socket, ids)?;
+        killed.ids.extend(answers.found);
+        killed.failures.extend(answers.failures);
+    }
+    Ok(killed)
+}
+
+fn ids_in_pod(sessions: &[Session], pod: &str) -> anyhow::Result<Vec<u64>> {
+    let chosen: Vec<_> = sessions.iter().filter(|session| session.is_in_pod(pod)).collect();
+    ensure!(!chosen.is_empty(), "no session is open for the pod {pod}");
+    if let Some(other) = chosen.iter().find(|session| session.namespace != chosen[0].namespace) {
+        let (one, other) = (&chosen[0].namespace, &other.namespace);
+        return Err(
+            Usage(format!("--pod: {one} and {other} each have a pod {pod}; write NAMESPACE/{pod}")).into()
+        );
+    }
+    Ok(chosen.iter().map(|session| session.id).collect())
+}
