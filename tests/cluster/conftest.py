@@ -21,6 +21,11 @@ _pods = itertools.count(1)
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--full", action="store_true", help="full counts and sizes, and the slow tests")
     parser.addoption("--without-net-admin", action="store_true", help="start hangup without CAP_NET_ADMIN")
+    parser.addoption(
+        "--parity-seed", type=int, default=1, help="what the parity suite's cases are drawn from"
+    )
+    parser.addoption("--parity-sessions", type=int, help="how many to play: 100, or 2,000 with --full")
+    parser.addoption("--parity-case", type=int, action="append", help="play only this case; may be repeated")
 
 
 def pytest_configure(config: pytest.Config) -> None:

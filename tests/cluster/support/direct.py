@@ -37,7 +37,9 @@ class Caller:
     def headers(self) -> Headers:
         return [("authorization", f"Bearer {self.token}")] if self.token else []
 
-    def connect(self, lab: Lab, port: int = KUBELET_PORT, alpn: str = "http/1.1") -> ssl.SSLSocket:
+    def connect(
+        self, lab: Lab, port: int = KUBELET_PORT, alpn: str = "http/1.1", host: str = NODE_IP
+    ) -> ssl.SSLSocket:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = False
         context.verify_mode = ssl.CERT_NONE
@@ -47,7 +49,7 @@ class Caller:
         if self.certificate:
             context.load_cert_chain(f"{self.certificate}.crt", f"{self.certificate}.key")
         with lab.inside("control"):
-            plain = socket.create_connection((NODE_IP, port), timeout=60)
+            plain = socket.create_connection((host, port), timeout=60)
         plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return context.wrap_socket(plain)
 

@@ -41,7 +41,12 @@ class Hangup:
     """Each one has ports of its own, so several can run on a node. `flags` replace the defaults they name."""
 
     def __init__(
-        self, lab: Lab, *flags: Word, port: int | None = None, env: Mapping[str, str] | None = None, net_admin: bool = True
+        self,
+        lab: Lab,
+        *flags: Word,
+        port: int | None = None,
+        env: Mapping[str, str] | None = None,
+        net_admin: bool = True,
     ) -> None:
         serial = next(_serial)
         self.lab = lab
