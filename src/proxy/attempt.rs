@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::HeaderMap;
 
-use super::connection::Client;
+use super::client::Client;
 use super::head;
 use crate::identity::Identity;
 use crate::model::{About, Target};

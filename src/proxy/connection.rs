@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{Shutdown, SocketAddr};
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::server::conn::{http1, http2};
@@ -15,19 +15,16 @@ use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::body::Refused;
+use super::client::{Accepted, Client, Greeting, IDLE_TIMEOUT, Verdict};
 use super::splice::Spliced;
-use super::upgrade::Accepted;
 use super::upstream::HTTP2;
 use super::{Proxy, SMALL_HEAD, forward, within};
 use crate::identity::Presented;
-use crate::model::{Refusal, lock};
+use crate::model::Refusal;
 use crate::net::Socket;
 use crate::session::{self, TlsLeg};
 use crate::telemetry::catalog;
 
-/// The kubelet's own limit on a connection with no request.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 /// How long a client that is still sending gets to read our last answer before a close resets it.
 const LINGER: Duration = Duration::from_secs(2);
 /// The same past `--max-connections`, where the next client needs the place to be told so too.
@@ -42,41 +39,6 @@ const STREAM_BUFFER: u32 = 128 << 10;
 
 type Transport = TokioIo<Spliced<TlsStream<Socket>>>;
 
-/// What a connection's requests share.
-pub struct Client {
-    pub peer: SocketAddr,
-    pub presented: Presented,
-    /// Accepted past `--max-connections`, only to be told so.
-    pub overflowing: bool,
-    multiplexed: bool,
-    header_bytes: usize,
-    socket: Socket,
-    activity: Mutex<Activity>,
-    spliced_query: Mutex<Option<String>>,
-    accepted: Mutex<Option<Box<Accepted>>>,
-}
-
-struct Activity {
-    in_flight: usize,
-    served: bool,
-    idle_since: Instant,
-    /// More bytes than this, with no request in flight, are the start of a head.
-    received_when_idle: u64,
-    head_since: Option<Instant>,
-}
-
-/// A request, until its response has been sent or abandoned.
-pub struct InFlight(Arc<Client>);
-
-/// Why a connection is being ended.
-#[derive(Clone, Copy)]
-enum Verdict {
-    /// In good order, after what is under way.
-    Retire,
-    /// At once. The label is for the count of connection errors.
-    Drop(&'static str),
-}
-
 pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflowing: bool) {
     let (client, transport, _large_head) =
         match within(proxy.handshake_timeout, Box::pin(greet(proxy, socket, peer, overflowing))).await {
@@ -88,8 +50,7 @@ pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflo
         true => Box::pin(serve_http2(proxy, &client, transport)).await,
         false => Box::pin(serve_http1(proxy, &client, transport)).await,
     };
-    let accepted = lock(&client.accepted).take();
-    match accepted {
+    match client.take_accepted() {
         Some(accepted) => start_session(proxy, *accepted).await,
         None if orderly => {
             linger(client.socket.clone(), if overflowing { OVERFLOW_LINGER } else { LINGER }).await
@@ -125,24 +86,8 @@ async fn greet(
             Spliced::without_awkward_query(stream, header_bytes).await.map_err(|error| ("http", error))?
         }
     };
-    let activity = Activity {
-        in_flight: 0,
-        served: false,
-        idle_since: started,
-        received_when_idle: 0,
-        head_since: Some(started),
-    };
-    let client = Client {
-        peer,
-        presented,
-        overflowing,
-        multiplexed,
-        header_bytes,
-        socket,
-        activity: Mutex::new(activity),
-        spliced_query: Mutex::new(spliced_query),
-        accepted: Mutex::default(),
-    };
+    let greeting = Greeting { peer, presented, overflowing, multiplexed, header_bytes, spliced_query };
+    let client = Client::new(socket, greeting, started);
     Ok((Arc::new(client), TokioIo::new(stream), large_head))
 }
 
@@ -235,67 +180,4 @@ async fn linger(mut socket: Socket, time: Duration) {
 fn failed(peer: SocketAddr, cause: &'static str, error: &dyn std::fmt::Display) {
     catalog::CONNECTION_ERRORS.counter([cause]).increment(1);
     tracing::debug!(%peer, cause, error = ?error.to_string(), "a connection failed");
-}
-
-impl Client {
-    pub fn begin_request(self: &Arc<Self>) -> InFlight {
-        let mut activity = lock(&self.activity);
-        activity.in_flight += 1;
-        (activity.served, activity.head_since) = (true, None);
-        InFlight(self.clone())
-    }
-
-    pub fn check_room(&self) -> Result<(), Refused> {
-        if self.overflowing { Err(Refused::at_limit(Refusal::TooManyConnections)) } else { Ok(()) }
-    }
-
-    /// The query that was cut out of this connection's first request, if it was.
-    pub fn take_spliced_query(&self) -> Option<String> {
-        lock(&self.spliced_query).take()
-    }
-
-    pub fn accept(&self, accepted: Accepted) {
-        *lock(&self.accepted) = Some(Box::new(accepted));
-    }
-
-    fn judge(&self, proxy: &Proxy) -> Option<Verdict> {
-        let health = self.socket.health().unwrap_or_default();
-        if proxy.policy.dead_peer.is_some_and(|timeout| health.is_dead(timeout)) {
-            return Some(Verdict::Drop("dead_peer"));
-        }
-        let mut activity = lock(&self.activity);
-        // HTTP/2 has traffic between requests, and a response that is still being read is not idleness.
-        if activity.in_flight > 0 || health.unsent > 0 {
-            activity.idle_since = Instant::now();
-        } else if !self.multiplexed && self.socket.received() > activity.received_when_idle {
-            activity.head_since.get_or_insert_with(Instant::now);
-        }
-        if activity
-            .head_since
-            .zip(proxy.handshake_timeout)
-            .is_some_and(|(since, timeout)| since.elapsed() >= timeout)
-        {
-            return Some(Verdict::Drop("handshake_timeout"));
-        }
-        let idle = activity.idle_since.elapsed();
-        // An HTTP/2 client can ignore being asked to leave.
-        if idle >= IDLE_TIMEOUT * 2 {
-            return Some(Verdict::Drop("http"));
-        }
-        // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.
-        let between_requests =
-            activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
-        let unwanted = proxy.draining.is_cancelled() || self.overflowing;
-        (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (self.multiplexed || between_requests)))
-            .then_some(Verdict::Retire)
-    }
-}
-
-impl Drop for InFlight {
-    fn drop(&mut self) {
-        let mut activity = lock(&self.0.activity);
-        activity.in_flight -= 1;
-        activity.idle_since = Instant::now();
-        activity.received_when_idle = self.0.socket.received();
-    }
 }

@@ -11,7 +11,7 @@ use tower::{Service, ServiceBuilder};
 
 use super::attempt::{self, Attempt};
 use super::body::{Body, Refused};
-use super::connection::Client;
+use super::client::Client;
 use super::{Proxy, head, splice, upgrade, within};
 use crate::identity::Identity;
 use crate::model::{Refusal, Target};

@@ -3,6 +3,7 @@
 mod attempt;
 mod body;
 mod capacity;
+mod client;
 mod connection;
 mod forward;
 mod head;

@@ -1,5 +1,9 @@
 //! Asks the kubelet for an upgrade, on a connection of its own. Only its 101 makes a tunnel.
+//!
+//! An upgrade takes three steps: [`admit`] finds room for the session, [`connect`] asks the kubelet,
+//! and [`answer`] passes the kubelet's reply on to the client.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -14,27 +18,38 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::attempt::{self, Attempt};
 use super::body::{Body, Refused};
-use super::connection::Client;
+use super::client::{Accepted, Client};
 use super::splice::Spliced;
 use super::upstream::HTTP1;
 use super::{Proxy, head, within};
 use crate::identity::Identity;
-use crate::model::{About, Protocol, Refusal, Target};
+use crate::model::{About, Kind, Protocol, Refusal, Target};
 use crate::net::Socket;
-use crate::session::{Full, Handshake, Record, TlsLeg};
+use crate::session::{Admission, Full, Handshake, Record, TlsLeg};
 use crate::telemetry::audit::Event;
 use crate::telemetry::catalog;
 use crate::wire::dialect::Dialect;
 
 type Transport = TokioIo<Spliced<TlsStream<Socket>>>;
 
-/// A session whose kubelet has switched, waiting for our 101 to reach the client.
-pub struct Accepted {
-    pub client: OnUpgrade,
-    pub upstream: TlsLeg,
-    pub record: Record,
+/// An upgrade that has room, and that the kubelet has yet to answer.
+struct Admitted {
+    admission: Admission,
+    kind: Kind,
+    /// What the client asked for.
+    protocol: Protocol,
+    /// Yields the client's connection once our 101 has been written.
+    on_upgrade: OnUpgrade,
+    at: Instant,
 }
 
+/// The kubelet's reply to one request. Dropping it closes that request's connection.
+enum Reply {
+    Switched { response: Response<()>, upstream: Box<TlsLeg>, local: SocketAddr },
+    Declined(Response<Body>),
+}
+
+/// Takes one upgrade through its steps, and writes the audit line if it opens no session.
 pub async fn forward(
     proxy: &Proxy,
     client: &Client,
@@ -58,9 +73,12 @@ pub async fn forward(
         event: refused("client_lost", None),
     };
 
-    let request = Request::from_parts(head, body);
-    let asking = ask(proxy, client, identity, about, protocol, request, spliced_query);
-    let result = within(proxy.policy.upgrade, asking).await.unwrap_or_else(|| Err(Refused::silent()));
+    let steps = async {
+        let (admitted, head) = admit(proxy, client, about, protocol, Request::from_parts(head, body)).await?;
+        let reply = connect(proxy, identity, protocol, head, spliced_query.as_deref()).await?;
+        Ok(answer(proxy, client, admitted, reply))
+    };
+    let result = within(proxy.policy.upgrade, steps).await.unwrap_or_else(|| Err(Refused::silent()));
     attempt.event = match &result {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => None,
         Ok(response) => refused("kubelet", Some(response.status().as_u16())),
@@ -73,18 +91,17 @@ pub fn unasked() -> Refused {
     Refused::new(Refusal::BadUpgrade, "the kubelet switched to a protocol that was not asked for")
 }
 
-async fn ask(
+/// Checks the request against our limits. It comes first because a command may run from the kubelet's 101 on.
+async fn admit(
     proxy: &Proxy,
     client: &Client,
-    identity: &Identity,
     about: Arc<About>,
     protocol: Protocol,
     mut request: Request<Incoming>,
-    spliced_query: Option<String>,
-) -> Result<Response<Body>, Refused> {
+) -> Result<(Admitted, request::Parts), Refused> {
     client.check_room()?;
     let on_upgrade = hyper::upgrade::on(&mut request);
-    let (mut head, mut body) = request.into_parts();
+    let (head, mut body) = request.into_parts();
     // An empty chunked body is common, and must be read or its end would be taken for the first frame.
     if body.frame().await.is_some() {
         return Err(Refused::new(Refusal::BadRequest, "an upgrade request must have no body"));
@@ -97,14 +114,26 @@ async fn ask(
             Full::Buffers => Refusal::TooManyBufferedBytes,
         })
     })?;
+    Ok((Admitted { admission, kind, protocol, on_upgrade, at: Instant::now() }, head))
+}
+
+/// Sends `head`, which asks for `protocol`, to the kubelet on a new connection.
+///
+/// It neither touches the client nor counts a refusal, so one admitted upgrade may make several attempts.
+async fn connect(
+    proxy: &Proxy,
+    identity: &Identity,
+    protocol: Protocol,
+    mut head: request::Parts,
+    spliced_query: Option<&str>,
+) -> Result<Reply, Refused> {
     head::strip_framing(&mut head.headers);
     head::address(&mut head, Version::HTTP_11);
 
-    let requested_at = Instant::now();
     let stream = proxy.upstream.connect(&identity.tls, &[HTTP1]).await?;
     let local = stream.get_ref().0.raw().local_addr().ok().and_then(|address| address.as_socket());
     let stream = match spliced_query {
-        Some(query) => Spliced::with_query(stream, &head.method, head.uri.path(), &query),
+        Some(query) => Spliced::with_query(stream, &head.method, head.uri.path(), query),
         None => Spliced::new(stream),
     };
     let failed = |error: hyper::Error| Refused::unreachable(&error);
@@ -119,11 +148,8 @@ async fn ask(
         sender.send_request(Request::from_parts(head, Body::default())).await.map_err(failed)?;
 
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        catalog::UPGRADES_REFUSED
-            .counter([protocol.label(), catalog::status_class(response.status().as_u16())])
-            .increment(1);
         head::strip_hop_by_hop(response.headers_mut());
-        return Ok(response.map(|body| Body::relaying(body).holding(connection)));
+        return Ok(Reply::Declined(response.map(|body| Body::relaying(body).holding(connection))));
     }
     if head::upgrade_protocol(response.headers()) != Some(protocol) {
         return Err(unasked());
@@ -134,16 +160,32 @@ async fn ask(
         .map_err(|_| Refused::new(Refusal::Internal, "lost the kubelet's connection"))?;
     let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
     let (socket, tls) = stream.into_inner();
+    Ok(Reply::Switched {
+        response: response.map(drop),
+        upstream: Box::new(TlsLeg::new(socket, tls, early)),
+        local: local.unwrap_or(proxy.upstream.address),
+    })
+}
 
-    let dialect = match head::subprotocol(protocol, response.headers()) {
-        Some(name) => Dialect::negotiated(kind, protocol == Protocol::WebSocket, name),
-        None => Dialect { protocol, version: None, base64: false },
-    };
-    let kubelet = proxy.upstream.address;
-    let record = Record::open(
-        admission,
-        Handshake { dialect, local: local.unwrap_or(kubelet), kubelet, requested_at },
-    );
-    client.accept(Accepted { client: on_upgrade, upstream: TlsLeg::new(socket, tls, early), record });
-    Ok(response.map(|_| Body::default()))
+/// Makes the client's response. A 101 also opens the session, which starts once that has been written.
+fn answer(proxy: &Proxy, client: &Client, admitted: Admitted, reply: Reply) -> Response<Body> {
+    let Admitted { admission, kind, protocol, on_upgrade, at } = admitted;
+    match reply {
+        Reply::Declined(response) => {
+            catalog::UPGRADES_REFUSED
+                .counter([protocol.label(), catalog::status_class(response.status().as_u16())])
+                .increment(1);
+            response
+        }
+        Reply::Switched { response, upstream, local } => {
+            let dialect = match head::subprotocol(protocol, response.headers()) {
+                Some(name) => Dialect::negotiated(kind, protocol == Protocol::WebSocket, name),
+                None => Dialect { protocol, version: None, base64: false },
+            };
+            let handshake = Handshake { dialect, local, kubelet: proxy.upstream.address, requested_at: at };
+            let record = Record::open(admission, handshake);
+            client.accept(Accepted { client: on_upgrade, upstream: *upstream, record });
+            response.map(|()| Body::default())
+        }
+    }
 }

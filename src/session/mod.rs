@@ -8,6 +8,6 @@ mod tls;
 
 pub use engine::{Idle, Policy};
 pub use record::{Handshake, Record};
-pub use registry::{Full, Limits, Listing, Registry};
+pub use registry::{Admission, Full, Limits, Listing, Registry};
 pub use task::run;
 pub use tls::TlsLeg;

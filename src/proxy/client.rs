@@ -1,0 +1,161 @@
+//! The state that one connection shares with its requests, and the deadlines that are judged from it.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use hyper::upgrade::OnUpgrade;
+use tokio::time::Instant;
+
+use super::Proxy;
+use super::body::Refused;
+use crate::identity::Presented;
+use crate::model::{Refusal, lock};
+use crate::net::Socket;
+use crate::session::{Record, TlsLeg};
+
+/// The kubelet's own limit on a connection with no request.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// What a connection's requests share.
+pub struct Client {
+    pub peer: SocketAddr,
+    pub presented: Presented,
+    /// Accepted past `--max-connections`, only to be told so.
+    pub overflowing: bool,
+    pub multiplexed: bool,
+    pub header_bytes: usize,
+    pub socket: Socket,
+    activity: Mutex<Activity>,
+    spliced_query: Mutex<Option<String>>,
+    accepted: Mutex<Option<Box<Accepted>>>,
+}
+
+/// What is known of a client once TLS is complete and, on HTTP/1.1, its first line has been read.
+pub struct Greeting {
+    pub peer: SocketAddr,
+    pub presented: Presented,
+    pub overflowing: bool,
+    pub multiplexed: bool,
+    pub header_bytes: usize,
+    pub spliced_query: Option<String>,
+}
+
+/// A session whose kubelet has switched, waiting for our 101 to reach the client.
+pub struct Accepted {
+    pub client: OnUpgrade,
+    pub upstream: TlsLeg,
+    pub record: Record,
+}
+
+struct Activity {
+    in_flight: usize,
+    served: bool,
+    idle_since: Instant,
+    /// More bytes than this, with no request in flight, are the start of a head.
+    received_when_idle: u64,
+    head_since: Option<Instant>,
+}
+
+/// A request, until its response has been sent or abandoned.
+pub struct InFlight(Arc<Client>);
+
+/// Why a connection is being ended.
+#[derive(Clone, Copy)]
+pub enum Verdict {
+    /// In good order, after what is under way.
+    Retire,
+    /// At once. The label is for the count of connection errors.
+    Drop(&'static str),
+}
+
+impl Client {
+    /// The deadline for the first request's head counts from `started`.
+    pub fn new(socket: Socket, greeting: Greeting, started: Instant) -> Self {
+        let Greeting { peer, presented, overflowing, multiplexed, header_bytes, spliced_query } = greeting;
+        let activity = Activity {
+            in_flight: 0,
+            served: false,
+            idle_since: started,
+            received_when_idle: 0,
+            head_since: Some(started),
+        };
+        Self {
+            peer,
+            presented,
+            overflowing,
+            multiplexed,
+            header_bytes,
+            socket,
+            activity: Mutex::new(activity),
+            spliced_query: Mutex::new(spliced_query),
+            accepted: Mutex::default(),
+        }
+    }
+
+    pub fn begin_request(self: &Arc<Self>) -> InFlight {
+        let mut activity = lock(&self.activity);
+        activity.in_flight += 1;
+        (activity.served, activity.head_since) = (true, None);
+        InFlight(self.clone())
+    }
+
+    pub fn check_room(&self) -> Result<(), Refused> {
+        if self.overflowing { Err(Refused::at_limit(Refusal::TooManyConnections)) } else { Ok(()) }
+    }
+
+    /// The query that was cut out of this connection's first request, if it was.
+    pub fn take_spliced_query(&self) -> Option<String> {
+        lock(&self.spliced_query).take()
+    }
+
+    pub fn accept(&self, accepted: Accepted) {
+        *lock(&self.accepted) = Some(Box::new(accepted));
+    }
+
+    pub fn take_accepted(&self) -> Option<Box<Accepted>> {
+        lock(&self.accepted).take()
+    }
+
+    /// Whether the connection should end now, and how.
+    pub fn judge(&self, proxy: &Proxy) -> Option<Verdict> {
+        let health = self.socket.health().unwrap_or_default();
+        if proxy.policy.dead_peer.is_some_and(|timeout| health.is_dead(timeout)) {
+            return Some(Verdict::Drop("dead_peer"));
+        }
+        let mut activity = lock(&self.activity);
+        // HTTP/2 has traffic between requests, and a response that is still being read is not idleness.
+        if activity.in_flight > 0 || health.unsent > 0 {
+            activity.idle_since = Instant::now();
+        } else if !self.multiplexed && self.socket.received() > activity.received_when_idle {
+            activity.head_since.get_or_insert_with(Instant::now);
+        }
+        if activity
+            .head_since
+            .zip(proxy.handshake_timeout)
+            .is_some_and(|(since, timeout)| since.elapsed() >= timeout)
+        {
+            return Some(Verdict::Drop("handshake_timeout"));
+        }
+        let idle = activity.idle_since.elapsed();
+        // An HTTP/2 client can ignore being asked to leave.
+        if idle >= IDLE_TIMEOUT * 2 {
+            return Some(Verdict::Drop("http"));
+        }
+        // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.
+        let between_requests =
+            activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
+        let unwanted = proxy.draining.is_cancelled() || self.overflowing;
+        (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (self.multiplexed || between_requests)))
+            .then_some(Verdict::Retire)
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        let mut activity = lock(&self.0.activity);
+        activity.in_flight -= 1;
+        activity.idle_since = Instant::now();
+        activity.received_when_idle = self.0.socket.received();
+    }
+}
