@@ -10,7 +10,7 @@ use x509_parser::extensions::ParsedExtension;
 use x509_parser::oid_registry::OID_X509_EXT_NAME_CONSTRAINTS;
 use x509_parser::prelude::{FromDer, X509Certificate, X509Version};
 
-use super::tls::ALGORITHMS;
+use super::provider::ALGORITHMS;
 use crate::model::text::printable;
 
 /// Bounds the search for a path, which a stranger can otherwise make very long.

@@ -7,6 +7,7 @@
 mod chain;
 mod material;
 mod mint;
+mod provider;
 mod reload;
 #[cfg(test)]
 mod tests;

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, Resumption};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, ring};
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::NoServerSessionStorage;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -17,24 +16,13 @@ use rustls::{
 
 use super::chain;
 use super::material::{Error, Material};
+use super::provider::{ALGORITHMS, PROVIDER};
 use crate::model::lock;
 
 /// A kubelet may go on serving a certificate for a while after its file has been replaced.
 const MAX_PINS: usize = 4;
 /// For each identity. rustls needs more than 8 to keep any.
 const MAX_TLS_SESSIONS: usize = 16;
-
-static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
-    let mut provider = aws_lc_rs::default_provider();
-    // Go's first choice as well. It is ring's, because aws-lc uses vector AES only where there is AVX-512.
-    let preferred = ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
-    provider.cipher_suites.retain(|suite| suite.suite() != preferred.suite());
-    provider.cipher_suites.insert(0, preferred);
-    Arc::new(provider)
-});
-
-pub static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> =
-    LazyLock::new(|| PROVIDER.signature_verification_algorithms);
 
 pub fn server_config(material: &Material) -> Result<Arc<ServerConfig>, Error> {
     let hints = material.roots.subjects().into_iter().map(DistinguishedName::from).collect();

@@ -1,11 +1,9 @@
-//! What an audit finds, what can be done about it, and how that went.
+//! What an audit finds, and how the attempt to reclaim it went.
 
 use std::path::Path;
 use std::time::Duration;
 
-use super::network::Teardown;
-use super::pods::Removal;
-use super::sockets::diag::Handle;
+use super::remedy::Remedy;
 use crate::model::labels;
 
 labels! {
@@ -74,27 +72,6 @@ impl Finding {
 
     pub(super) fn is_same(&self, other: &Self) -> bool {
         (self.kind, &self.subject, self.progress) == (other.kind, &other.subject, other.progress)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Remedy {
-    /// Do nothing, for this reason.
-    Leave(String),
-    DestroySocket(Handle),
-    TearDownNetwork(Teardown),
-    RemoveVolumes(Removal),
-}
-
-impl Remedy {
-    /// What `reclaim` would do, or why it would not.
-    pub fn plan(&self) -> Result<String, &str> {
-        match self {
-            Self::Leave(why) => Err(why),
-            Self::DestroySocket(_) => Ok("destroy the socket".into()),
-            Self::TearDownNetwork(teardown) => Ok(teardown.to_string()),
-            Self::RemoveVolumes(removal) => Ok(removal.to_string()),
-        }
     }
 }
 

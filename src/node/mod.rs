@@ -4,11 +4,13 @@
 //! their own remedy. A check that cannot read all that it needs is unknown, and finds nothing.
 
 pub mod backstop;
+mod cni;
 mod finding;
 mod host;
 mod network;
 pub mod periodic;
 mod pods;
+mod remedy;
 mod runtime;
 mod sockets;
 
@@ -18,8 +20,9 @@ use std::time::Duration;
 
 use anyhow::Context;
 
-pub use finding::{Check, Finding, Kind, Outcome, Remedy};
+pub use finding::{Check, Finding, Kind, Outcome};
 pub use network::Pool;
+pub use remedy::Remedy;
 use runtime::Runtime;
 
 /// A finding counts only if a second look shows it unchanged. The longer pause outlasts one round of
@@ -124,7 +127,7 @@ impl<'a> Reclaimer<'a> {
             Remedy::Leave(why) => Ok(Outcome::Left(why.clone())),
             Remedy::DestroySocket(socket) => sockets::reclaim(socket),
             Remedy::TearDownNetwork(teardown) => network::reclaim(self.config, teardown),
-            Remedy::RemoveVolumes(removal) => removal.apply(),
+            Remedy::RemoveVolumes(removal) => pods::reclaim(removal),
         }
     }
 }

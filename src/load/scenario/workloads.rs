@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Trial, faults};
+use super::Trial;
 use crate::load::client::{STEP_TIMEOUT, Session};
 use crate::load::program::{BLOCK, GREETING, Program};
 use crate::load::stream::{CHUNK, ZEROS};
@@ -16,9 +16,6 @@ use crate::load::stream::{CHUNK, ZEROS};
 const WARMING_AT_ONCE: usize = 16;
 /// The most that a held session has in flight.
 const ECHO_BURST: u64 = 256 << 10;
-/// More than the socket buffers on the way can hold.
-const SOAK_FLOOD: u64 = 64 << 20;
-const SOAK_FREEZE: Duration = Duration::from_secs(1);
 
 pub async fn greet(trial: &Trial<'_>) -> Result<Session> {
     let mut session = trial.exec(Program::Greet).await?;
@@ -134,22 +131,4 @@ pub async fn hold(trial: &Trial<'_>) {
         Ok(())
     };
     trial.together(&held).await;
-}
-
-/// Of every 100 sessions, 4 have a fault, 6 move data and the rest are short execs.
-pub async fn soak_session(trial: &Trial<'_>, index: u64, due: Instant) -> Result<()> {
-    match index % 100 {
-        5 => faults::block_stdin(trial).await,
-        30 => faults::half_close(trial).await,
-        55 => faults::upgrade_silently(trial).await,
-        80 => {
-            let _frozen_then_killed = ask_for_zeros(trial, SOAK_FLOOD).await?;
-            sleep(SOAK_FREEZE).await;
-            Ok(())
-        }
-        10 | 60 => download(trial).await,
-        20 | 70 => upload(trial).await,
-        40 | 90 => trial.exec(Program::Cat).await?.echo(&ZEROS).await,
-        _ => timed_exec(trial, due).await,
-    }
 }

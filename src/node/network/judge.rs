@@ -1,23 +1,16 @@
 //! Whether a sandbox's claim on the network is a leak, and whether it is safe to undo.
 
-use std::fmt;
 use std::time::{Duration, SystemTime};
 
 use super::namespaces::Namespaces;
-use super::store::Claim;
+use crate::node::cni::Claim;
 use crate::node::host::{age, some_of};
+use crate::node::remedy::Teardown;
 use crate::node::runtime::{Detail, Sandbox};
 use crate::node::{Finding, Kind, Remedy};
 
 /// The kubelet gives up on starting a sandbox after four minutes.
 const LONGEST_SET_UP: Duration = Duration::from_secs(300);
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Teardown {
-    pub(super) sandbox: String,
-    pub(super) through_runtime: bool,
-    pub(super) claim: Claim,
-}
 
 /// A claim whose sandbox is not running, and all that we know around it.
 pub struct Suspect<'a> {
@@ -140,17 +133,6 @@ pub fn in_use(
     Some(format!("its interface {link} still leads to a network namespace"))
 }
 
-impl fmt::Display for Teardown {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match (self.through_runtime, self.claim.attachments.is_empty()) {
-            (true, _) => "have the runtime stop the sandbox, then free what it leaves",
-            _ if self.claim.leases.is_empty() => "remove its network namespace and cache entries",
-            (false, false) => "run CNI DEL from the cached configuration",
-            (false, true) => "remove the lease under host-local's lock",
-        })
-    }
-}
-
 #[cfg(test)]
 pub mod tests {
     use std::time::UNIX_EPOCH;
@@ -158,8 +140,8 @@ pub mod tests {
     use serde_json::json;
 
     use super::super::namespaces::Namespace;
-    use super::super::store::{Attachment, Lease};
     use super::*;
+    use crate::node::cni::{Attachment, Lease};
     use crate::node::runtime::Container;
 
     const ADDRESS: [u8; 4] = [10, 0, 0, 2];

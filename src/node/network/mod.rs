@@ -4,7 +4,6 @@ mod judge;
 mod namespaces;
 mod plugins;
 mod pool;
-mod store;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -12,14 +11,14 @@ use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 
+use super::cni::{Attachment, Claim, Store};
 use super::host::process::Process;
 use super::host::{age, files};
+use super::remedy::Teardown;
 use super::runtime::{Runtime, Sandbox};
 use super::{Config, Finding, Outcome};
 use judge::Suspect;
-pub use judge::Teardown;
 pub use pool::Pool;
-use store::{Attachment, Claim, Store};
 
 const USUAL_PLUGIN_DIR: &str = "/opt/cni/bin";
 

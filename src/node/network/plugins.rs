@@ -9,8 +9,8 @@ use serde_json::{Map, Value};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
-use super::store::Attachment;
 use crate::model::text;
+use crate::node::cni::Attachment;
 use crate::node::runtime::within;
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(60);

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde_json::Value;
 
-use super::store::{Attachment, Store, parse_cidr};
+use crate::node::cni::{Attachment, Store, parse_cidr};
 
 /// One of a network's range sets, from each of which a pod gets one address.
 #[derive(Debug, PartialEq)]

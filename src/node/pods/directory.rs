@@ -5,7 +5,6 @@
 //! pods/UID/volume-subpaths/VOLUME/CONTAINER/INDEX    a bind mount of part of that volume
 //! ```
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -14,6 +13,7 @@ use anyhow::Context;
 use crate::node::Outcome;
 use crate::node::host::files::{self, Confined};
 use crate::node::host::some_of;
+use crate::node::remedy::Removal;
 
 pub struct Directory {
     pub uid: String,
@@ -23,17 +23,6 @@ pub struct Directory {
     pub volumes: Vec<PathBuf>,
     /// Our own removals are deeper down, so they do not make a half-cleared directory young again.
     pub changed: SystemTime,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Removal {
-    pub(super) parent: PathBuf,
-    pub(super) uid: String,
-    /// In order, and relative to the pod's directory. A point appears once for each mount on it.
-    pub(super) unmount: Vec<PathBuf>,
-    pub(super) volumes: Vec<PathBuf>,
-    /// What stays, and why.
-    pub(super) kept: Vec<String>,
 }
 
 impl Directory {
@@ -58,38 +47,21 @@ impl Directory {
     }
 }
 
-impl Removal {
-    /// The rest of the directory is the kubelet's to remove, which it does once these are gone.
-    pub fn apply(&self) -> anyhow::Result<Outcome> {
-        let root = Confined::open(&self.parent)?;
-        let act =
-            |verb: &str, path: &Path, action: fn(&Confined, &std::ffi::OsStr) -> std::io::Result<()>| {
-                let (dir, name) = path.parent().zip(path.file_name()).context("the path has no parent")?;
-                files::unless_missing(
-                    root.enter(&Path::new(&self.uid).join(dir)).and_then(|dir| action(&dir, name)),
-                )
-                .with_context(|| format!("cannot {verb} {}", path.display()))
-            };
-        for point in &self.unmount {
-            act("unmount", point, Confined::unmount)?;
-        }
-        for volume in &self.volumes {
-            act("remove", volume, Confined::remove_tree)?;
-        }
-        Ok(if self.kept.is_empty() { Outcome::Reclaimed } else { Outcome::Partial(some_of(&self.kept)) })
+/// The rest of the directory is the kubelet's to remove, which it does once these are gone.
+pub fn reclaim(removal: &Removal) -> anyhow::Result<Outcome> {
+    let root = Confined::open(&removal.parent)?;
+    let act = |verb: &str, path: &Path, action: fn(&Confined, &std::ffi::OsStr) -> std::io::Result<()>| {
+        let (dir, name) = path.parent().zip(path.file_name()).context("the path has no parent")?;
+        files::unless_missing(
+            root.enter(&Path::new(&removal.uid).join(dir)).and_then(|dir| action(&dir, name)),
+        )
+        .with_context(|| format!("cannot {verb} {}", path.display()))
+    };
+    for point in &removal.unmount {
+        act("unmount", point, Confined::unmount)?;
     }
-}
-
-impl fmt::Display for Removal {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "unmount and remove {}",
-            some_of(self.volumes.iter().map(|volume| volume.display()))
-        )?;
-        match self.kept.len() {
-            0 => Ok(()),
-            _ => write!(formatter, "; leave the rest: {}", some_of(&self.kept)),
-        }
+    for volume in &removal.volumes {
+        act("remove", volume, Confined::remove_tree)?;
     }
+    Ok(if removal.kept.is_empty() { Outcome::Reclaimed } else { Outcome::Partial(some_of(&removal.kept)) })
 }

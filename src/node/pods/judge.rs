@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::api::Pod;
-use super::directory::{Directory, Removal};
+use super::directory::Directory;
 use crate::node::host::mounts::{self, Mount};
 use crate::node::host::{age, some_of};
+use crate::node::remedy::Removal;
 use crate::node::runtime::Sandbox;
 use crate::node::{Finding, Kind, Remedy};
 

@@ -15,7 +15,7 @@ use super::runtime::Runtime;
 use super::sockets::table::Table;
 use super::{Config, Finding, Freshness, sockets};
 use directory::Directory;
-pub use directory::Removal;
+pub use directory::reclaim;
 use judge::Surroundings;
 
 /// Directories are listed first, so that a pod which arrives meanwhile is not taken for gone.
