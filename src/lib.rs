@@ -9,6 +9,7 @@ mod admin;
 mod cli;
 mod daemon;
 mod doctor;
+mod file;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -17,6 +18,7 @@ mod load;
 mod model;
 mod net;
 mod node;
+mod pem;
 mod proxy;
 mod redirect;
 mod session;

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
-use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 use x509_parser::prelude::X509Certificate;
 
 use super::chain::{self, Roots};
+use crate::pem;
 
 /// One of something for each certificate flag.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -112,11 +112,7 @@ fn pair(
     (key_flag, key): (&'static str, &[u8]),
 ) -> Result<Pair, Error> {
     let mut chain = certificates(cert_flag, cert)?;
-    let encrypted = key.windows(9).any(|word| word == b"ENCRYPTED");
-    let key = PrivateKeyDer::from_pem_slice(without_bom(key)).map_err(|error| match error {
-        _ if encrypted => unusable(key_flag, "the key is encrypted; hangup needs it without a passphrase"),
-        error => unusable(key_flag, pem_fault(&error, "private key")),
-    })?;
+    let key = pem::private_key(key).map_err(|error| unusable(key_flag, error))?;
     let key = any_supported_type(&key).map_err(|_| {
         unusable(key_flag, "the key is damaged, or is not RSA of 2048 bits or more, ECDSA or Ed25519")
     })?;
@@ -138,26 +134,10 @@ fn pair(
     Ok(Pair { keys, names: [subject.clone(), issuer], subject, not_after, may_issue })
 }
 
-fn certificates(flag: &'static str, pem: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
-    let chain: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(without_bom(pem)).collect();
-    chain
-        .and_then(|chain| if chain.is_empty() { Err(pem::Error::NoItemsFound) } else { Ok(chain) })
-        .map_err(|error| unusable(flag, pem_fault(&error, "certificate")))
+fn certificates(flag: &'static str, text: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {
+    pem::certificates(text).map_err(|error| unusable(flag, error))
 }
 
 fn parse<'a>(flag: &'static str, der: &'a CertificateDer<'_>) -> Result<X509Certificate<'a>, Error> {
     chain::parse(der).ok_or_else(|| unusable(flag, "the file holds a certificate that is not valid X.509"))
-}
-
-fn without_bom(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
-}
-
-/// The library's own messages can quote the file, which may hold a key.
-fn pem_fault(error: &pem::Error, wanted: &str) -> String {
-    match error {
-        pem::Error::NoItemsFound => format!("the file holds no PEM {wanted}"),
-        pem::Error::MissingSectionEnd { .. } => "the file ends in the middle of a PEM block".into(),
-        _ => "the file holds a damaged PEM block".into(),
-    }
 }

@@ -1,17 +1,14 @@
 //! Follows the certificate files. Comparing contents survives every way of replacing a file.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use super::material::{self, Error, FLAGS, Inputs, Material, Pem};
 use super::{Generation, Store};
+use crate::file;
 use crate::model::{lock, text};
 use crate::telemetry::catalog;
-
-/// Far above any CA bundle, and keeps a wrong path such as a device from filling memory.
-const MAX_FILE: u64 = 4 << 20;
 
 pub type Files = Inputs<PathBuf>;
 
@@ -120,17 +117,9 @@ fn publish_expiry(material: &Material) {
 }
 
 fn read(flag: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
-    let mut contents = Vec::new();
-    let result = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_end(&mut contents));
-    let error = match result {
-        Ok(len) if len as u64 <= MAX_FILE => return Ok(contents),
-        Ok(_) => io::Error::other("it is over 4 MiB"),
-        Err(error) => error,
-    };
-    let path = text::printable(&path.to_string_lossy());
-    Err(Error::Unreadable {
+    file::read(path).map_err(|error| Error::Unreadable {
         flag,
-        path,
+        path: text::printable(&path.to_string_lossy()),
         cause: error.to_string(),
         missing: error.kind() == io::ErrorKind::NotFound,
     })

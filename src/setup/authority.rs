@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use rcgen::{
@@ -10,10 +10,10 @@ use rcgen::{
     KeyUsagePurpose, PublicKeyData,
 };
 use rustls::pki_types::CertificateDer;
-use rustls::pki_types::pem::PemObject;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{Folder, files};
+use crate::pem;
 
 /// As long as kubeadm's own CA.
 const LIFE_YEARS: i16 = 10;
@@ -74,7 +74,7 @@ pub fn overlap(one: &Path, other: &Path) -> anyhow::Result<bool> {
 }
 
 fn summaries(path: &Path) -> anyhow::Result<Vec<Summary>> {
-    parse(path, files::read(path)?.trim_start_matches('\u{feff}'))
+    parse(path, &files::read(path)?)
 }
 
 /// Never empty.
@@ -84,11 +84,11 @@ fn parse(path: &Path, text: &str) -> anyhow::Result<Vec<Summary>> {
         let not_after = certificate.validity().not_after.timestamp();
         Some(Summary { public_key: certificate.public_key().raw.into(), not_after })
     };
-    let found: Option<Vec<_>> =
-        CertificateDer::pem_slice_iter(text.as_bytes()).map(|der| summary(der.ok()?)).collect();
-    let found = found.with_context(|| format!("{} holds a damaged certificate", path.display()))?;
-    ensure!(!found.is_empty(), "{} holds no PEM certificate", path.display());
-    Ok(found)
+    let found: Option<Vec<_>> = match pem::certificates(text.as_bytes()) {
+        Err(pem::Error::Missing(_)) => bail!("{} holds no PEM certificate", path.display()),
+        read => read.ok().and_then(|all| all.into_iter().map(summary).collect()),
+    };
+    found.with_context(|| format!("{} holds a damaged certificate", path.display()))
 }
 
 fn parameters(name: &str) -> anyhow::Result<CertificateParams> {

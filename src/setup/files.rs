@@ -1,21 +1,18 @@
 //! Reads small files, and replaces them so that no reader sees half of one.
 
 use std::fs::{self, File, Metadata, OpenOptions};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
 use std::path::Path;
 
 use anyhow::Context;
 
-const MAX_FILE: u64 = 4 << 20;
+use crate::file;
 
 pub fn read(path: &Path) -> anyhow::Result<String> {
-    let mut text = String::new();
-    let len = File::open(path).and_then(|file| file.take(MAX_FILE + 1).read_to_string(&mut text));
-    let checked = len.and_then(|len| {
-        if len as u64 > MAX_FILE { Err(io::Error::other("it is over 4 MiB")) } else { Ok(text) }
-    });
-    checked.with_context(|| format!("cannot read {}", path.display()))
+    file::read(path)
+        .and_then(|bytes| io::read_to_string(bytes.as_slice()))
+        .with_context(|| format!("cannot read {}", path.display()))
 }
 
 pub fn is_missing(error: &anyhow::Error) -> bool {

@@ -14,7 +14,8 @@ use super::config;
 /// kubeadm's and EKS's, for a kubelet that is not running.
 const USUAL_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet/config.json"];
 const DEFAULT_CERT_DIR: &str = "/var/lib/kubelet/pki";
-const DEFAULT_PORT: u16 = 10250;
+/// Where a kubelet listens unless it is told otherwise.
+pub const DEFAULT_PORT: u16 = 10250;
 
 pub struct Kubelet {
     /// Its serving certificate and key, which it may not have written yet.

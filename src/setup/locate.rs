@@ -5,11 +5,13 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
+use super::kubelet::DEFAULT_PORT;
 use super::{Folder, ROTATING_CERTIFICATE, State};
 use crate::identity::Files;
 use crate::usage::Usage;
 
-pub const DEFAULT_UPSTREAM: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 10250);
+pub const DEFAULT_UPSTREAM: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), DEFAULT_PORT);
 
 /// The files that the operator has named, and the folder in which to look up the others.
 pub struct Sources {

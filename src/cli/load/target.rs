@@ -7,8 +7,7 @@ use anyhow::{Context, Result};
 
 use crate::load::client::{Address, Credentials, Endpoint, Pod, kubeconfig, unquoted};
 use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
-
-const KUBELET_PORT: u16 = 10250;
+use crate::setup::kubelet;
 
 #[derive(clap::Args)]
 #[group(id = "target")]
@@ -137,7 +136,7 @@ fn host_and_port(text: &str) -> Result<String, &'static str> {
     match authority.port_u16() {
         _ if authority.host().is_empty() || authority.as_str().contains('@') => Err(USAGE),
         Some(_) => Ok(authority.to_string()),
-        None if authority == authority.host() => Ok(format!("{authority}:{KUBELET_PORT}")),
+        None if authority == authority.host() => Ok(format!("{authority}:{}", kubelet::DEFAULT_PORT)),
         None => Err(USAGE),
     }
 }

@@ -7,6 +7,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::model::duration;
 use crate::node::{Check, Config};
+use crate::setup::kubelet;
 
 pub const DEFAULT_MIN_AGE: &str = "10m";
 pub const ALL_CHECKS: &str = "sockets,network,pods";
@@ -26,7 +27,7 @@ pub struct Places {
     #[arg(long, env = "HANGUP_KUBELET_DIR", value_name = "DIR", default_value = "/var/lib/kubelet")]
     kubelet_dir: PathBuf,
     /// The port on which the kubelet listens
-    #[arg(long, env = "HANGUP_KUBELET_PORT", value_name = "PORT", default_value_t = 10250)]
+    #[arg(long, env = "HANGUP_KUBELET_PORT", value_name = "PORT", default_value_t = kubelet::DEFAULT_PORT)]
     kubelet_port: u16,
     /// With which to list this node's pods [default: the kubelet's own, or our service account]
     #[arg(long, env = "HANGUP_KUBECONFIG", value_name = "FILE")]

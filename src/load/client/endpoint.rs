@@ -9,8 +9,7 @@ use kube::client::ConfigExt;
 use kube::client::middleware::{AuthLayer, BaseUriLayer, ExtraHeadersLayer};
 use rustls::client::Resumption;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
+use rustls::pki_types::ServerName;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{CipherSuite, ClientConfig, RootCertStore};
 use tokio::io::BufReader;
@@ -20,6 +19,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 
 use crate::load::stream::CHUNK;
 use crate::load::stream::http::{Answer, exchange};
+use crate::pem;
 
 /// What to trust and to show when dialling a kubelet. Certificates and keys are PEM.
 #[derive(Default)]
@@ -63,9 +63,11 @@ impl Endpoint {
         config.auth_info.token = credentials.token.map(Into::into);
         let provider = Arc::new(go_provider());
         let mut tls = match credentials.ca {
-            Some(pem) => {
+            Some(bundle) => {
                 let mut roots = RootCertStore::empty();
-                roots.add_parsable_certificates(certificates(&pem).context("--certificate-authority")?);
+                roots.add_parsable_certificates(
+                    pem::certificates(&bundle).context("--certificate-authority")?,
+                );
                 ClientConfig::builder_with_provider(provider.clone())
                     .with_safe_default_protocol_versions()?
                     .with_root_certificates(roots)
@@ -78,9 +80,8 @@ impl Endpoint {
             }
         };
         if let Some((chain, key)) = credentials.certificate_and_key {
-            let chain = certificates(&chain).context("--client-certificate")?;
-            let key =
-                PrivateKeyDer::from_pem_slice(&key).ok().context("--client-key holds no PEM private key")?;
+            let chain = pem::certificates(&chain).context("--client-certificate")?;
+            let key = pem::private_key(&key).ok().context("--client-key holds no PEM private key")?;
             let pair = CertifiedKey::from_der(chain, key, &provider)
                 .context("--client-key does not fit --client-certificate")?;
             tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(pair));
@@ -146,10 +147,4 @@ pub fn go_provider() -> CryptoProvider {
     let mut provider = rustls::crypto::aws_lc_rs::default_provider();
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     provider
-}
-
-fn certificates(pem: &[u8]) -> Result<Vec<CertificateDer<'static>>> {
-    let chain: Vec<_> = CertificateDer::pem_slice_iter(pem).collect::<Result<_, _>>()?;
-    ensure!(!chain.is_empty(), "it holds no PEM certificate");
-    Ok(chain)
 }

@@ -12,8 +12,6 @@ use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
 use serde_json::json;
@@ -28,6 +26,7 @@ use crate::load::client::go_provider;
 use crate::load::stream::CHUNK;
 use crate::load::stream::http::{Answer, exchange};
 use crate::model::duration;
+use crate::pem;
 
 /// How long Go's TLS waits to write its close_notify.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -128,18 +127,18 @@ async fn copy(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin)
 }
 
 fn acceptor(pki: &Pki) -> Result<TlsAcceptor> {
-    let certificate = |pem: &str| CertificateDer::from_pem_slice(pem.as_bytes());
     let provider = Arc::new(go_provider());
     let mut roots = RootCertStore::empty();
-    roots.add(certificate(&pki.ca)?)?;
-    roots.add(certificate(&pki.node_ca.certificate)?)?;
+    for root in pem::certificates([&*pki.ca, &pki.node_ca.certificate].concat().as_bytes())? {
+        roots.add(root)?;
+    }
     let verifier =
         WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated();
-    let key = PrivateKeyDer::from_pem_slice(pki.kubelet.key.as_bytes())?;
+    let key = pem::private_key(pki.kubelet.key.as_bytes())?;
     let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier.build()?)
-        .with_single_cert(vec![certificate(&pki.kubelet.certificate)?], key)?;
+        .with_single_cert(pem::certificates(pki.kubelet.certificate.as_bytes())?, key)?;
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     // One stateless ticket for each connection, as Go gives.
     config.ticketer = rustls::crypto::aws_lc_rs::Ticketer::new()?;

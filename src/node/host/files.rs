@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::{self, DirEntry, File, TryLockError};
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -13,10 +13,9 @@ use rustix::fs::{AtFlags, Dir, Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 
+use crate::file::read_opened;
 use crate::model::duration;
 
-/// A CNI cache entry, the largest file that we read, repeats the pod's annotations of up to 256 KiB.
-const MAX_FILE: u64 = 4 << 20;
 /// Far deeper than any volume that the kubelet writes.
 const MAX_DEPTH: usize = 128;
 const LOCK_RETRY: Duration = Duration::from_millis(20);
@@ -53,11 +52,7 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     if !file.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let mut bytes = Vec::new();
-    if file.take(MAX_FILE + 1).read_to_end(&mut bytes)? as u64 > MAX_FILE {
-        return Err(io::Error::other(format!("it is over {} MiB", MAX_FILE >> 20)));
-    }
-    Ok(bytes)
+    read_opened(file)
 }
 
 pub fn remove(path: &Path) -> anyhow::Result<()> {
