@@ -22,7 +22,7 @@ fn shows_each_fault_without_hangup_and_none_with_it() {
         assert_eq!(cells(story), ["10", "0"], "{text}");
     }
     assert!(matches!(cells("slow readers")[..], [lost, "0 B"] if lost != "0 B"), "{text}");
-    assert_eq!(cells("crashes"), ["0, silently", "255, and why"], "{text}");
+    assert_eq!(cells("crashes"), ["none, silently", "255, and why"], "{text}");
     assert!(text.contains("SIMULATED") && text.contains("hangup load faults"), "{text}");
     assert!(!text.contains('\x1b'), "colour in a pipe");
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);

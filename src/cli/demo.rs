@@ -46,7 +46,7 @@ async fn perform(out: &mut impl Write) -> Result<bool> {
         let heading = match act.measure {
             Measure::SocketsLeft(_) => "Sockets that the kubelet never closes",
             Measure::OutputLost => "Output that never arrives",
-            Measure::ExitCodeAfterCrash => "The exit code that kubectl would give",
+            Measure::ExitCodeAfterCrash => "The exit code that arrives (kubectl takes none for 0)",
         };
         if std::mem::replace(&mut last_heading, heading) != heading {
             writeln!(out, "{bold}{heading}{bold:#}")?;

@@ -113,9 +113,13 @@ impl Act {
         session.echo(b"working").await?;
         node.crash_runtime();
         while session.read().await?.is_some() {}
-        // kubectl takes a SPDY session that ends without a status for a success.
-        let code = session.exit_code().unwrap_or(0);
+        let code = session.exit_code();
+        let shown = match code {
+            Some(code) => code.to_string(),
+            None if session.status_began() => "garbled".into(),
+            None => "none".into(),
+        };
         let said = if session.stderr().is_empty() { "silently" } else { "and why" };
-        Ok(Reading { text: format!("{code}, {said}"), healthy: code != 0 })
+        Ok(Reading { text: format!("{shown}, {said}"), healthy: code.is_some_and(|code| code != 0) })
     }
 }

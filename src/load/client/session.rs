@@ -118,6 +118,11 @@ impl Session {
         status::exit_code(&self.status)
     }
 
+    /// Whether any byte of a status has arrived. kubectl reports success only if none has, or for exit code 0.
+    pub fn status_began(&self) -> bool {
+        !self.status.is_empty()
+    }
+
     pub fn stderr(&self) -> String {
         text::printable(String::from_utf8_lossy(&self.stderr).trim())
     }
