@@ -78,7 +78,9 @@ pub fn address(head: &mut request::Parts, version: Version) {
     let named = head.headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let authority = head.uri.authority().cloned().or(named).unwrap_or(Authority::from_static("kubelet"));
     let mut uri = http::uri::Parts::default();
-    uri.path_and_query = Some(head.uri.path_and_query().cloned().unwrap_or(PathAndQuery::from_static("/")));
+    // The path of `https://node#` reads as "/" but is empty, and would be written so once the scheme is gone.
+    let target = head.uri.path_and_query().filter(|target| target.as_str() != "/");
+    uri.path_and_query = Some(target.cloned().unwrap_or(PathAndQuery::from_static("/")));
     if version == Version::HTTP_2 {
         head.headers.remove(header::HOST);
         (uri.scheme, uri.authority) = (Some(Scheme::HTTPS), Some(authority));
@@ -93,4 +95,18 @@ pub fn address(head: &mut request::Parts, version: Version) {
 
 fn contains(value: &HeaderValue, word: &[u8]) -> bool {
     value.as_bytes().windows(word.len()).any(|window| window.eq_ignore_ascii_case(word))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_target_with_no_path_is_written_as_the_root() {
+        for target in ["https://node", "https://node#", "node:10250"] {
+            let (mut head, ()) = http::Request::get(target).body(()).unwrap().into_parts();
+            address(&mut head, Version::HTTP_11);
+            assert_eq!(head.uri.to_string(), "/", "{target}");
+        }
+    }
 }
