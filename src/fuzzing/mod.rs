@@ -1,7 +1,13 @@
 //! The fuzzers' checks, one function for each target in `fuzz/`. Each panics when a property fails.
 
+mod chain;
 mod engine;
+mod head;
+mod splice;
 mod target;
 
+pub use chain::chain;
 pub use engine::{session, spdy, websocket};
+pub use head::head;
+pub use splice::splice;
 pub use target::target;

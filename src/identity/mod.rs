@@ -4,7 +4,7 @@
 //! verifies gets a copy of its subject, signed by the node's CA; any other gets a certificate that
 //! nobody trusts, so that a bad certificate never turns anonymous.
 
-mod chain;
+pub(crate) mod chain;
 mod material;
 mod mint;
 mod provider;

@@ -6,9 +6,9 @@ mod capacity;
 mod client;
 mod connection;
 mod forward;
-mod head;
+pub(crate) mod head;
 mod pool;
-mod splice;
+pub(crate) mod splice;
 mod upgrade;
 mod upstream;
 
