@@ -10,7 +10,7 @@ from http.client import IncompleteRead
 
 import pytest
 
-from support import concurrently, direct, eventually
+from support import LeakMeter, concurrently, direct, eventually
 from support.clients import CLIENTS, KUBE_RS, KUBECTLS, PYTHON_V4, SPDY
 from support.forward import PortForward, listen_in_pod
 from support.ops import command, sessions
@@ -218,19 +218,20 @@ def test_the_stall_timeout_ends_unread_input_and_unread_output(lab, pod, serve):
     assert hangup.close_reasons() == {"stall_timeout": 6}
 
 
-def test_the_blind_stall_timeout_spares_a_client_that_is_known_to_be_there(lab, pod, serve):
-    if lab.minor < 30:
-        pytest.skip("the apiserver translates WebSocket from 1.30 on")
+def test_the_blind_stall_timeout_ends_a_session_only_once_its_client_has_gone(lab, pod, serve):
     hangup = serve(lab, "--blind-stall-timeout=3s", "--dead-peer-timeout=2s")
-    with open("/dev/zero", "rb") as zeros:
-        seen, blind = (kubectl.exec(lab, pod, QUIET, stdin=zeros) for kubectl in KUBECTLS)
-    assert_cut(blind, "--blind-stall-timeout")
-    with pytest.raises(subprocess.TimeoutExpired):
-        seen.process.wait(3)
+    meter = LeakMeter(lab)
+    runs = start_all(lab, pod, QUIET, KUBECTLS, stdin=subprocess.PIPE)
+    for run in runs:
+        run.feed(bytes(20 * MB))
+    time.sleep(8)
+    assert all(run.alive for run in runs), runs
+    assert meter.count() == 2 * len(runs)
 
-    # Once a probe finds that this client has gone, the same deadline applies to it.
-    seen.process.kill()
-    assert hangup.close_reasons() == {"blind_stall_timeout": 2}
+    for run in runs:
+        run.process.kill()
+    assert sum(hangup.close_reasons().values()) == len(runs)
+    meter.wait_for(0)
 
 
 def test_idle_shells_end_and_busy_ones_stay(lab, pod, serve, report):

@@ -132,10 +132,7 @@ def test_buffered_bytes(lab, limited, connect):
     clients = [ChannelSession(connect(), exec_path("box", script, stdin=True)) for _ in range(10)]
     for client in clients:
         client.send(b"\n")
-    eventually(lambda: hangup.metrics()("hangup_buffered_bytes") > limit)
-    assert_refused(
-        [eventually(lambda: upgrade(connect), lambda answer: answer[0] != 101)],
-        503,
-        "--max-buffered-bytes",
-        admitted=0,
-    )
+    eventually(lambda: hangup.metrics()("hangup_stalled_sessions") == len(clients), what="all to stall")
+    # The limit is a budget: sessions that use it up keep no new one out.
+    assert exec_works(lab)
+    assert not hangup.metrics()("hangup_refusals_total")
