@@ -47,7 +47,7 @@ def work(deadlines):
             single("kubectl-websocket", Transfer(size, command_pause=75))
             if full
             else single("apiserver-v5", Transfer(size, command_pause=9, patience=5))
-            for size in (10 * MB, 12 * MB, 12 * MB)
+            for size in (9 * MB, 10 * MB, 12 * MB)
         ],
         "paused": [
             single("kubectl-websocket", Transfer(download=size * MB, reader_pause=30 if full else 8))
@@ -184,14 +184,16 @@ def test_a_reader_that_paused_waits_at_most_15_s_for_its_status(pairs, report):
     assert not any(pair.hangup.corrupt for pair in pairs)
 
 
-def test_paused_sessions_keep_no_exec_out(start, kubectl_exec, scale, report):
-    count = scale(4, 20)
+def test_paused_sessions_keep_no_exec_out(start, kubectl_exec, scale, report, request):
+    count = scale(6, 30)
     hangup, *both = start(*scale([f"--max-buffered-bytes={32 << 20}"], []))
     script = "dd if=/dev/zero bs=1M count=60"
     paused = [kubectl_exec(route, "spdy", script, "/dev/zero", paused=True) for route in both * count]
     concurrently(Run.wait_until_input_stalls, paused)
+    buffered = hangup.metrics()("hangup_buffered_bytes")
+    report(f"{request.node.name}: {count} sessions hold {buffered / (1 << 20):.0f} MiB")
 
-    for _ in range(scale(2, 10)):
+    for _ in range(scale(2, 4)):
         for run in [
             kubectl_exec(route, protocol, "echo hi") for route in both for protocol in ("spdy", "websocket")
         ]:
@@ -257,8 +259,8 @@ def test_among_identical_blocked_uploads_exactly_the_killed_half_is_freed(
     runs = concurrently(
         lambda it: kubectl_exec(route, it, script, upload).expect(b"ready"), protocols, at_once=4
     )
-    meter.wait_for(2 * count)
     concurrently(Run.wait_until_input_stalls, runs, at_once=count)
+    before = meter.count()
     killed, spared = runs[::2], runs[1::2]
     for run in killed:
         run.process.kill()
@@ -273,10 +275,10 @@ def test_among_identical_blocked_uploads_exactly_the_killed_half_is_freed(
     broken = [run for run in spared if (run.finish(), run.out) != (0, b"ready\nwhole\n")]
     report(
         f"{request.node.name}: {waited:.0f} s after {len(killed)} of {count} were killed, "
-        f"{left} of {2 * count} kubelet fds are left, and {len(spared) - len(broken)} other uploads are whole"
+        f"{left} of {before} kubelet fds are left, and {len(spared) - len(broken)} other uploads are whole"
     )
     assert not broken
-    assert left == 2 * len(spared)
+    assert (before, left) == (2 * count, 2 * len(spared))
     meter.wait_for(0)
 
 
