@@ -29,7 +29,7 @@ def work(deadlines):
     uploads = [3 * MB, 4 * MB, 5 * MB, 6 * MB]
     late = [Transfer(size, command_pause=past_blind) for size in uploads[::3]]
     late += [Transfer(size, command_pause=past_blind, trickles=True) for size in uploads[::3]]
-    second = Transfer(100 * MB if full else 8 * MB, 1, starts_after=3)
+    second = Transfer(100 * MB if full else 20 * MB, 1, starts_after=3)
     forwarders = ["forward-spdy", "forward-websocket"]
     return {
         "left": [
@@ -89,8 +89,15 @@ def started(lab, deadlines, request):
                     ]
                     futures[name].append((case, *plays))
                     time.sleep(0.2)
-            count = sum(map(len, cases.values()))
-            eventually(hangup.opened, lambda opened: opened == count, what=f"{count} sessions through hangup")
+            # Later tests steer the route elsewhere and count new fds, so all of these must be under way.
+            ours = [future for its in futures.values() for _, _, future in its]
+
+            def under_way():
+                return hangup.opened() + sum(future.done() and bool(future.result().wrong) for future in ours)
+
+            eventually(
+                under_way, lambda count: count >= len(ours), what="the sessions to open through hangup"
+            )
             yield futures
         finally:
             for limit in limits:
@@ -186,7 +193,7 @@ def test_a_reader_that_paused_waits_at_most_15_s_for_its_status(pairs, report):
 
 def test_paused_sessions_keep_no_exec_out(start, kubectl_exec, scale, report, request):
     count = scale(6, 30)
-    hangup, *both = start(*scale([f"--max-buffered-bytes={32 << 20}"], []))
+    hangup, *both = start(*scale([f"--max-buffered-bytes={2 << 20}"], []))
     script = "dd if=/dev/zero bs=1M count=60"
     paused = [kubectl_exec(route, "spdy", script, "/dev/zero", paused=True) for route in both * count]
     concurrently(Run.wait_until_input_stalls, paused)

@@ -115,12 +115,14 @@ class Case:
         """Whether a stock cluster is known to get this right only some of the time.
 
         It loses output that is still queued when a ping arrives, and input that is still queued when the
-        client leaves. Whether a deaf connection blocks a port-forward depends on the kernel's buffers.
+        client leaves. The kernel's buffers decide whether a stalled connection blocks a port-forward, and
+        whether unread input keeps kubectl's pings back until it gives up.
         """
-        return any(
-            transfer.output > 64 * 1024 or transfer.leaves != "stays" or transfer.order == "deaf"
-            for transfer in self.transfers
-        )
+        first = self.transfers[0]
+        shares_a_stall = len(self.transfers) > 1 and (first.order == "deaf" or first.waits > 0)
+        starves_pings = self.client == "kubectl-websocket" and first.command_pause > first.patience
+        queues = any(transfer.output > 64 * 1024 for transfer in self.transfers) or first.leaves != "stays"
+        return shares_a_stall or starves_pings or queues
 
 
 def single(client: Client, transfer: Transfer) -> Case:
