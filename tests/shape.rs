@@ -14,20 +14,12 @@ type Name = Vec<String>;
 type Imports = BTreeMap<Name, Vec<(String, Name)>>;
 type Graph = BTreeMap<Name, BTreeSet<Name>>;
 
-/// Imports that still close a circle. The list may only shrink.
-const TOLERATED: [(&str, &str); 2] =
-    [("node::remedy", "node::sockets"), ("telemetry::metric", "telemetry::catalog")];
-
 #[test]
 fn no_files_import_each_other_in_a_circle() {
     let mut sources = Vec::new();
     read_sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"), "", &mut sources);
-    let mut graph = graph(&sources);
+    let graph = graph(&sources);
     assert!(graph[&name("proxy::connection")].contains(&name("proxy::forward")), "imports were not found");
-    for (from, to) in TOLERATED {
-        let present = graph.get_mut(&name(from)).is_some_and(|used| used.remove(&name(to)));
-        assert!(present, "{from} no longer imports {to}: take that out of TOLERATED");
-    }
     let circles = circles(&graph);
     assert!(circles.is_empty(), "these import each other:\n{}", circles.join("\n"));
 }

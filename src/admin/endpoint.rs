@@ -17,6 +17,7 @@ use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::protocol::Guarding;
 use crate::proxy::Proxy;
 use crate::telemetry::{Exporter, catalog};
 
@@ -35,6 +36,8 @@ pub struct Status {
     data_plane: Handle,
     /// Set once the certificates are there.
     pub proxy: OnceLock<Arc<Proxy>>,
+    /// Tells how sessions are guarded. Set once the backstop runs.
+    pub guarding: OnceLock<Box<dyn Fn() -> Guarding + Send + Sync>>,
     pub draining: CancellationToken,
     /// Why the redirect is off, if it is. Absent without `--redirect`.
     redirect: watch::Sender<Option<Result<(), String>>>,
@@ -54,8 +57,8 @@ impl Drop for Yielding<'_> {
 
 impl Status {
     pub fn new(exporter: Exporter, data_plane: Handle) -> Arc<Self> {
-        let (proxy, draining, redirect, successors, last_check) = Default::default();
-        Arc::new(Self { exporter, data_plane, proxy, draining, redirect, successors, last_check })
+        let (proxy, guarding, draining, redirect, successors, last_check) = Default::default();
+        Arc::new(Self { exporter, data_plane, proxy, guarding, draining, redirect, successors, last_check })
     }
 
     pub fn redirect_active(&self) -> Option<bool> {

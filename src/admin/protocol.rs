@@ -58,6 +58,20 @@ pub struct Process {
     pub not_ready: Option<String>,
     /// Absent without `--redirect`.
     pub redirect_active: Option<bool>,
+    /// Absent from a release that paces every session and translates none.
+    pub guarding: Option<Guarding>,
+}
+
+/// How a process keeps its sessions from leaving the kubelet blocked.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Guarding {
+    /// `--pacing on`.
+    pub paces_all: bool,
+    /// `--pacing off`.
+    pub paces_none: bool,
+    pub translates: bool,
+    /// Why it cannot free a session's own socket.
+    pub obstacle: Option<String>,
 }
 
 /// Also the JSON of `hangup sessions`, which `docs/audit.md` describes.
@@ -74,6 +88,11 @@ pub struct Session {
     pub auth: String,
     pub peer: SocketAddr,
     pub via: String,
+    #[serde(default)]
+    pub translated: bool,
+    /// Empty from a release that does not tell.
+    #[serde(default)]
+    pub guard: String,
     pub state: String,
     pub waiting: String,
     pub age_seconds: f64,
@@ -109,6 +128,8 @@ impl Session {
             auth: about.caller.auth().into(),
             peer: about.peer,
             via: about.via.label().into(),
+            translated: listing.translated,
+            guard: listing.guard.label().into(),
             state: listing.state.label().into(),
             waiting: listing.waiting.label().into(),
             age_seconds: listing.age.as_millis() as f64 / 1000.0,

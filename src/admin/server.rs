@@ -71,6 +71,7 @@ impl Server {
                 draining,
                 not_ready: self.status.ready().await.err(),
                 redirect_active: self.status.redirect_active(),
+                guarding: self.status.guarding.get().map(|guarding| guarding()),
             }),
             Ok(Request::Takeover(wanted)) => return self.offer.hand_over(stream, wanted, &self.status).await,
             Err(why) => Response::Error(why),

@@ -14,8 +14,22 @@ use crate::model::{duration, text};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-const COLUMNS: [&str; 12] =
-    ["ID", "POD", "CONTAINER", "KIND", "PROTOCOL", "CALLER", "STATE", "AGE", "IDLE", "IN", "OUT", "WAITING"];
+const COLUMNS: [&str; 14] = [
+    "ID",
+    "POD",
+    "CONTAINER",
+    "KIND",
+    "PROTOCOL",
+    "CALLER",
+    "STATE",
+    "AGE",
+    "IDLE",
+    "IN",
+    "OUT",
+    "WAITING",
+    "PATH",
+    "GUARD",
+];
 
 #[derive(clap::Args)]
 #[group(id = "sessions")]
@@ -75,6 +89,8 @@ fn row(session: &Session) -> [String; COLUMNS.len()] {
         size(session.bytes_in),
         size(session.bytes_out),
         session.waiting.clone(),
+        format!("{}{}", session.via, if session.translated { "+translated" } else { "" }),
+        session.guard.clone(),
     ];
     cells.map(|cell| if cell.is_empty() { "-".into() } else { text::escaped(&cell) })
 }

@@ -15,10 +15,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use futures_util::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
 
 pub use config::{AuditLog, Config, Logs, NodeAudit};
 use data_plane::DataPlane;
@@ -33,7 +33,6 @@ use crate::telemetry::{Audit, Exporter, log};
 /// Closing the listener at once would reset the connections that were steered to it a moment ago.
 const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
 const READINESS_POLL: Duration = Duration::from_millis(50);
-const UNGUARDED_QUEUE: usize = 1024;
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Serves until a signal comes and the drain is over. A process can call this only once.
@@ -77,11 +76,14 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     if identity.is_some() {
         listen::listen(&socket, asked)?;
     }
-    let (unguarded, backstop) = mpsc::channel(UNGUARDED_QUEUE);
-    node::start(config, backstop)?;
+    let jobs = node::Jobs::start(config)?;
+    status.guarding.get_or_init(|| {
+        let jobs = jobs.clone();
+        Box::new(move || jobs.guarding())
+    });
 
     // Start-up has succeeded, so the log may begin.
-    let registry = Registry::new(config.session_limits, audit, Some(unguarded));
+    let registry = Registry::new(config.session_limits, audit, Some(jobs.backstop.clone()));
     let (offer, mut predecessors) = sockets.start(&registry, &status)?;
     let prepare = async {
         let identity = Arc::new(match identity {
@@ -125,7 +127,9 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     }
     let timeout = config.drain_timeout.unwrap_or(Duration::MAX);
     // A second signal cuts the drain short.
-    proxy.drain(async { drop(tokio::time::timeout(timeout, stop_signal()).await) }).await;
+    let deadline = async { drop(tokio::time::timeout(timeout, stop_signal()).await) }.shared();
+    proxy.drain(deadline.clone()).await;
+    jobs.finish(deadline).await;
     Ok(())
 }
 

@@ -30,7 +30,7 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
             .unwrap_or(DEFAULT_UPSTREAM),
     };
     let mut findings = trust::check(&located, &kubelet, upstream)?;
-    findings.extend(traffic::check(config.admin_socket.as_deref(), upstream));
-    findings.push(traffic::pacing(kubelet.ok().and_then(|kubelet| kubelet.minor_version())));
+    let minor = kubelet.ok().and_then(|kubelet| kubelet.minor_version());
+    findings.extend(traffic::check(config.admin_socket.as_deref(), upstream, minor));
     Ok(findings)
 }

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use super::finding::{Check, Finding};
-use crate::admin::protocol::Process;
+use crate::admin::protocol::{Guarding, Process};
 use crate::admin::{client, socket};
 use crate::setup::firewall::{self, Rule};
 
@@ -12,10 +12,13 @@ const PROXY: Check = Check("proxy");
 const REDIRECT: Check = Check("redirect");
 const FIREWALL: Check = Check("firewall");
 const PACING: Check = Check("pacing");
-/// From this release, the kubelet answers the pings of WebSocket sessions itself.
-const FIRST_UNPACED_MINOR: u32 = 36;
+const TRANSLATION: Check = Check("translation");
+/// From this release kubectl speaks WebSocket, which the apiserver translates,
+const FIRST_WEBSOCKET_MINOR: u32 = 30;
+/// and from this one the kubelet does.
+const FIRST_TRANSLATING_MINOR: u32 = 36;
 
-pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr) -> Vec<Finding> {
+pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr, minor: Option<u32>) -> Vec<Finding> {
     let start = "start the DaemonSet or `systemctl start hangup`; if it is running, see its log";
     let mut findings = Vec::new();
     match socket::path(admin_socket).and_then(|path| client::processes(&path)) {
@@ -27,8 +30,16 @@ pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr) -> Vec<Finding> 
             if serving.is_empty() {
                 findings.push(PROXY.fail("every process that answers is draining", start));
             }
-            findings.extend(serving.into_iter().flat_map(|process| [readiness(process), placement(process)]));
+            for process in serving {
+                let earlier_release = Guarding { paces_all: true, ..Guarding::default() };
+                let guarding = process.guarding.as_ref().unwrap_or(&earlier_release);
+                findings.extend([readiness(process), placement(process), guard(guarding)]);
+                findings.push(translation(guarding.translates, minor));
+            }
         }
+    }
+    if !findings.iter().any(|finding| finding.check == PACING.0) {
+        findings.push(PACING.warn("no serving process tells how it guards sessions", start));
     }
     let port = upstream.port();
     match firewall::rules_naming(port) {
@@ -41,20 +52,35 @@ pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr) -> Vec<Finding> 
     findings
 }
 
-pub fn pacing(minor: Option<u32>) -> Finding {
-    let fix = "keep --backstop on, which frees such a kubelet afterwards, or set the feature gate \
-               ExtendWebSocketsToKubelet=false";
-    match minor {
-        Some(minor) if minor < FIRST_UNPACED_MINOR => {
-            PACING.ok(format!("it guards every protocol on Kubernetes 1.{minor}"))
+/// Which guard keeps a session from leaving the kubelet blocked.
+fn guard(guarding: &Guarding) -> Finding {
+    let harm = "pacing can stall a port-forward and time out a WebSocket upload";
+    match &guarding.obstacle {
+        _ if guarding.paces_all => {
+            PACING.warn(format!("every session is paced; {harm}"), "use --pacing auto")
         }
-        Some(minor) => PACING.warn(
-            format!("on Kubernetes 1.{minor} it cannot keep WebSocket sessions from blocking the kubelet"),
-            fix,
+        None => PACING.ok("not needed: the backstop frees each session's own socket"),
+        Some(why) if guarding.paces_none => PACING.warn(
+            format!("off, and the backstop cannot free sockets, so the kubelet can leak: {why}"),
+            "remove that obstacle, or use --pacing auto",
         ),
-        None => PACING.warn(
-            "no running kubelet tells its version; from 1.36, pacing cannot guard WebSocket sessions",
-            fix,
+        Some(why) => PACING.warn(format!("sessions are paced, since {why}; {harm}"), "remove that obstacle"),
+    }
+}
+
+/// Where kubectl's WebSocket ends.
+fn translation(translates: bool, minor: Option<u32>) -> Finding {
+    let gates = "TranslateStreamCloseWebsocketRequests=false,PortForwardWebsockets=false";
+    match minor {
+        Some(minor @ FIRST_WEBSOCKET_MINOR..FIRST_TRANSLATING_MINOR) if translates => TRANSLATION.ok(format!(
+            "hangup ends the WebSockets that reach it; on 1.{minor} kubectl's do only with the apiserver's \
+             --feature-gates={gates}, without which a slow download can lose its end"
+        )),
+        _ if translates => TRANSLATION.ok("hangup ends WebSocket v5 and the port-forward tunnel"),
+        Some(..FIRST_TRANSLATING_MINOR) => TRANSLATION.ok("off; this kubelet translates nothing either"),
+        Some(_) | None => TRANSLATION.warn(
+            "off; from 1.36 the kubelet then translates WebSocket, and can leak, lose output and invent a success",
+            "use --translate on",
         ),
     }
 }
@@ -117,10 +143,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn warns_about_pacing_from_1_36() {
-        assert_eq!(
-            [Some(35), Some(36), None].map(|minor| pacing(minor).verdict),
-            [Verdict::Ok, Verdict::Warn, Verdict::Warn]
-        );
+    fn warns_where_the_kubelet_may_translate_instead_of_us() {
+        let verdicts =
+            |translates| [Some(35), Some(36), None].map(|minor| translation(translates, minor).verdict);
+        assert_eq!(verdicts(false), [Verdict::Ok, Verdict::Warn, Verdict::Warn]);
+        assert_eq!(verdicts(true), [Verdict::Ok; 3]);
+    }
+
+    #[test]
+    fn warns_of_pacing_and_names_its_cause() {
+        assert_eq!(guard(&Guarding::default()).verdict, Verdict::Ok);
+        let finding = guard(&Guarding { obstacle: Some("it needs NET_ADMIN".into()), ..Guarding::default() });
+        assert!(finding.verdict == Verdict::Warn && finding.detail.contains("NET_ADMIN"));
     }
 }

@@ -1,7 +1,7 @@
 //! The checks that run whole sessions in the engine's simulator.
 
 use crate::model::Via;
-use crate::session::engine::sim::{Setup, Sim, encoded, properties};
+use crate::session::engine::sim::{Setup, Sim, encoded, properties, translation};
 use crate::session::engine::{End, Policy};
 use crate::wire::codec::Side;
 use crate::wire::{self, headers, spdy, tunnel};
@@ -49,6 +49,14 @@ pub fn websocket(data: &[u8]) {
 /// A whole session, scripted by the input.
 pub fn session(data: &[u8]) {
     let checks = [properties::relays_every_byte, properties::keeps_the_window, properties::always_closes];
+    if let Some((choice, script)) = data.split_first() {
+        checks[usize::from(*choice) % checks.len()](script);
+    }
+}
+
+/// A version 5 WebSocket that is turned into SPDY.
+pub fn translate(data: &[u8]) {
+    let checks = [translation::keeps_bytes_and_order, translation::survives_anything];
     if let Some((choice, script)) = data.split_first() {
         checks[usize::from(*choice) % checks.len()](script);
     }

@@ -7,7 +7,7 @@ mod splice;
 mod target;
 
 pub use chain::chain;
-pub use engine::{session, spdy, websocket};
+pub use engine::{session, spdy, translate, websocket};
 pub use head::head;
 pub use splice::splice;
 pub use target::target;

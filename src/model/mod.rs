@@ -9,7 +9,6 @@ pub mod text;
 
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
 
 pub use reason::Reason;
 pub use refusal::Refusal;
@@ -48,7 +47,7 @@ labels! {
 }
 
 labels! {
-    /// Where a session is in its life; `session::engine::lifecycle` has the diagram.
+    /// Where a session is in its life; `session::engine::ending` has the diagram.
     State {
         Opening = "opening",
         Open = "open",
@@ -77,6 +76,39 @@ labels! {
     }
 }
 
+labels! {
+    /// What keeps a session from leaving the kubelet blocked on the runtime.
+    Guarded {
+        /// It has sent too little input to need a guard, or the search for its socket is under way.
+        Pending = "pending",
+        /// Its own socket is known, and the backstop will free it.
+        Socket = "socket",
+        Pacer = "pacer",
+        Not = "none",
+    }
+}
+
+/// What the backstop has made of a session's writes so far.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sighting {
+    NotYet,
+    Found,
+    Never,
+}
+
+labels! {
+    /// What became of a WebSocket upgrade that Kubernetes itself would translate to SPDY.
+    Translation {
+        Translated = "translated",
+        Off = "off",
+        /// The caller's token rides in a subprotocol, which a SPDY request cannot carry.
+        Token = "token",
+        /// The kubelet might read the request otherwise than we do.
+        Unusual = "unusual",
+        SpdyRefused = "spdy_refused",
+    }
+}
+
 /// What stands between the user and us, as far as the request shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Via {
@@ -84,7 +116,7 @@ pub enum Via {
     Direct,
     /// An apiserver that copies bytes.
     Relay,
-    /// An apiserver that turns WebSocket into SPDY. It absorbs probes, which leaves us blind.
+    /// An apiserver that turns WebSocket into SPDY. It absorbs probes.
     Translator,
 }
 
@@ -141,20 +173,6 @@ pub struct About {
     pub caller: Caller,
     pub peer: SocketAddr,
     pub via: Via,
-}
-
-/// A session that ended while the kubelet may have been blocked writing to the runtime.
-#[derive(Clone, Debug)]
-pub struct Unguarded {
-    pub session: u64,
-    /// The two ends of our connection to the kubelet, now closed.
-    pub local: SocketAddr,
-    pub kubelet: SocketAddr,
-    /// The kubelet dialled the runtime after this moment.
-    pub requested_at: Instant,
-    /// Stream bytes, without TLS, that followed the 101 in each direction.
-    pub sent: u64,
-    pub received: u64,
 }
 
 /// Locks even after a panic elsewhere, which must end one session only. No lock of ours guards

@@ -37,7 +37,7 @@ impl Reason {
             Self::UpgradeTimeout => "no stream was opened in time (--upgrade-timeout)",
             Self::HalfCloseTimeout => "one side closed and the other did not (--half-close-timeout)",
             Self::BlindStallTimeout => {
-                "the command stalled without reading its input (--blind-stall-timeout)"
+                "the client has gone, and the command is not reading its input (--blind-stall-timeout)"
             }
             Self::StallTimeout => "the session stalled with data waiting (--stall-timeout)",
             Self::IdleTimeout => "the session was idle for too long (--idle-timeout)",

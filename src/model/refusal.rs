@@ -9,6 +9,7 @@ super::labels! {
         TooManyRequests = "max_requests",
         TooManySessions = "max_sessions",
         TooManySessionsForPod = "max_sessions_per_pod",
+        /// Never given: memory refuses no session. The label stays for queries that name it.
         TooManyBufferedBytes = "max_buffered_bytes",
         KubeletUnreachable = "kubelet_unreachable",
         KubeletSilent = "kubelet_silent",

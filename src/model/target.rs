@@ -38,6 +38,8 @@ pub struct Target {
     pub stdout: bool,
     pub stderr: bool,
     pub tty: bool,
+    /// It is the download of `kubectl cp --retries`.
+    pub resumable_copy: bool,
 }
 
 impl Target {
@@ -73,7 +75,14 @@ impl Target {
             stdout: flag("output"),
             stderr: flag("error") && !tty,
             tty,
+            resumable_copy: kind == Kind::Exec && !tty && !flag("input") && is_resumable_copy(query),
         }
+    }
+
+    /// Whether the kubelet is sure to read the stream flags of `query` as we do. Go skips a pair that
+    /// it cannot decode, and would then go by a later one.
+    pub fn has_plain_flags(query: &str) -> bool {
+        ["input", "output", "error", "tty"].iter().all(|name| values(query, name).count() <= 1)
     }
 
     /// `/run` names its container as `/exec` does, and splits one `cmd` at spaces. `None` for any other path.
@@ -84,6 +93,14 @@ impl Target {
         let command = command.split_terminator(' ').take(MAX_ARGUMENTS).map(printable).collect();
         Some(Self { command, ..Self::parse_decoded(&format!("/exec/{container}"), "") })
     }
+}
+
+/// kubectl runs `sh -c "tar cf - PATH | tail -c+N"`.
+fn is_resumable_copy(query: &str) -> bool {
+    let arguments: Vec<_> = values(query, "command").take(4).collect();
+    let [shell, option, script] = &arguments[..] else { return false };
+    let offset = script.strip_prefix("tar cf - ").and_then(|rest| rest.rsplit_once(" | tail -c+"));
+    (&**shell, &**option) == ("sh", "-c") && offset.is_some_and(|(_, offset)| offset.parse::<u64>().is_ok())
 }
 
 fn values<'a>(query: &'a str, name: &'a str) -> impl Iterator<Item = Cow<'a, str>> {
@@ -105,6 +122,23 @@ mod tests {
         }
         assert_eq!(Target::parse("/portForward/ns/p/1234", "").kind, Kind::PortForward);
         assert_eq!(Target::parse("/portforward/ns/p", "").kind, Kind::Other);
+    }
+
+    #[test]
+    fn knows_the_one_command_line_of_a_resumable_copy() {
+        let resumable = |script: &str, more: &str| {
+            let script: String = form_urlencoded::byte_serialize(script.as_bytes()).collect();
+            Target::parse("/exec/n/p/c", &format!("command=sh&command=-c&command={script}{more}"))
+                .resumable_copy
+        };
+        assert!(resumable("tar cf - /a b | tail -c+0", "&output=1"));
+        assert!(resumable("tar cf - '/a' | tail -c+4097", ""));
+        for script in ["tar cf - /a", "tar cf - /a | tail -c+1; rm -r /a", "cd /; tar cf - a | tail -c+1"] {
+            assert!(!resumable(script, ""), "{script}");
+        }
+        for more in ["&command=x", "&input=1", "&tty=1"] {
+            assert!(!resumable("tar cf - /a | tail -c+0", more), "{more}");
+        }
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! TCP sockets that can be watched while another part of the task reads and writes them.
 
 pub mod diag;
-mod info;
+mod options;
 
 use std::io::{self, IoSlice, Read, Write};
 use std::net::{Shutdown, SocketAddr};
@@ -12,6 +12,7 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use rustix::event::{PollFd, PollFlags, Timespec};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
@@ -91,7 +92,27 @@ impl Socket {
     }
 
     pub fn health(&self) -> Option<TcpHealth> {
-        info::health(&self.raw())
+        options::health(&self.raw())
+    }
+
+    /// Fixes the size of the receive buffer, or with `None` lets the kernel tune it again.
+    pub fn limit_receive(&self, size: Option<usize>) -> io::Result<()> {
+        match size {
+            // The kernel doubles what it is given.
+            Some(size) => self.raw().set_recv_buffer_size(size / 2),
+            None => options::unlock_buffers(&self.raw()),
+        }
+    }
+
+    /// Waits until the kernel would take a write that needs a new packet.
+    pub fn poll_drained(&self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        self.poll_write_with(cx, |socket| {
+            let mut asked = [PollFd::new(*socket, PollFlags::OUT)];
+            match rustix::event::poll(&mut asked, Some(&Timespec::default()))? {
+                0 => Err(io::ErrorKind::WouldBlock.into()),
+                _ => Ok(0),
+            }
+        })
     }
 
     /// Makes the close a reset, which drops what the kernel has not sent.

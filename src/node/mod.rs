@@ -5,6 +5,7 @@
 
 pub mod backstop;
 mod cni;
+mod diag;
 mod finding;
 mod host;
 mod network;

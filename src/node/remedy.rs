@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::cni::Claim;
+use super::diag::Handle;
 use super::host::some_of;
-use super::sockets::diag::Handle;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Remedy {

@@ -7,6 +7,7 @@ use http::{HeaderValue, Uri, Version, request};
 use crate::model::{Caller, Protocol, Via};
 
 const BEARER_SUBPROTOCOL: &[u8] = b"base64url.bearer.authorization.k8s.io.";
+pub const STREAM_PROTOCOL: &str = "x-stream-protocol-version";
 const HTTP2_SETTINGS: HeaderName = HeaderName::from_static("http2-settings");
 /// Routes that may rightly take minutes to begin their answer.
 const SLOW_ROUTES: [&str; 5] = ["run", "checkpoint", "debug", "logs", "containerLogs"];
@@ -28,7 +29,7 @@ pub fn upgrade_protocol(headers: &HeaderMap) -> Option<Protocol> {
 /// The server's choice in a 101. `None` if its frames will not be ones that we can read.
 pub fn subprotocol(protocol: Protocol, headers: &HeaderMap) -> Option<&str> {
     let name = match protocol {
-        Protocol::Spdy => "x-stream-protocol-version",
+        Protocol::Spdy => STREAM_PROTOCOL,
         Protocol::WebSocket | Protocol::Tunnel if headers.contains_key(header::SEC_WEBSOCKET_EXTENSIONS) => {
             return None;
         }
@@ -46,10 +47,12 @@ pub fn via(headers: &HeaderMap) -> Via {
 
 /// For the record only: a caller with no certificate who brings a token is not anonymous.
 pub fn caller(by_certificate: &Caller, headers: &HeaderMap) -> Caller {
-    let mut subprotocols = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter();
-    let has_token = headers.contains_key(header::AUTHORIZATION)
-        || subprotocols.any(|value| contains(value, BEARER_SUBPROTOCOL));
+    let has_token = headers.contains_key(header::AUTHORIZATION) || has_token_in_subprotocol(headers);
     if *by_certificate == Caller::Anonymous && has_token { Caller::Token } else { by_certificate.clone() }
+}
+
+pub fn has_token_in_subprotocol(headers: &HeaderMap) -> bool {
+    headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter().any(|value| contains(value, BEARER_SUBPROTOCOL))
 }
 
 pub fn may_be_slow(uri: &Uri) -> bool {

@@ -9,6 +9,7 @@ mod forward;
 pub(crate) mod head;
 mod pool;
 pub(crate) mod splice;
+mod translation;
 mod upgrade;
 mod upstream;
 

@@ -1,6 +1,6 @@
 //! Asks the kubelet for an upgrade, on a connection of its own. Only its 101 makes a tunnel.
 //!
-//! An upgrade takes three steps: [`admit`] finds room for the session, [`connect`] asks the kubelet,
+//! An upgrade takes three steps: [`admit`] finds room for the session, [`ask`] connects to the kubelet,
 //! and [`answer`] passes the kubelet's reply on to the client.
 
 use std::net::SocketAddr;
@@ -21,9 +21,9 @@ use super::body::{Body, Refused};
 use super::client::{Accepted, Client};
 use super::splice::Spliced;
 use super::upstream::HTTP1;
-use super::{Proxy, head, within};
+use super::{Proxy, head, translation, within};
 use crate::identity::Identity;
-use crate::model::{About, Kind, Protocol, Refusal, Target};
+use crate::model::{About, Kind, Protocol, Refusal, Target, Translation};
 use crate::net::Socket;
 use crate::session::{Admission, Full, Handshake, Record, TlsLeg};
 use crate::telemetry::audit::Event;
@@ -45,7 +45,7 @@ struct Admitted {
 
 /// The kubelet's reply to one request. Dropping it closes that request's connection.
 enum Reply {
-    Switched { response: Response<()>, upstream: Box<TlsLeg>, local: SocketAddr },
+    Switched { response: Response<()>, dialect: Dialect, upstream: Box<TlsLeg>, local: SocketAddr },
     Declined(Response<Body>),
 }
 
@@ -75,7 +75,7 @@ pub async fn forward(
 
     let steps = async {
         let (admitted, head) = admit(proxy, client, about, protocol, Request::from_parts(head, body)).await?;
-        let reply = connect(proxy, identity, protocol, head, spliced_query.as_deref()).await?;
+        let reply = ask(proxy, identity, &admitted, head, spliced_query.as_deref()).await?;
         Ok(answer(proxy, client, admitted, reply))
     };
     let result = within(proxy.policy.upgrade, steps).await.unwrap_or_else(|| Err(Refused::silent()));
@@ -111,10 +111,42 @@ async fn admit(
         Refused::at_limit(match full {
             Full::Sessions => Refusal::TooManySessions,
             Full::Pod => Refusal::TooManySessionsForPod,
-            Full::Buffers => Refusal::TooManyBufferedBytes,
         })
     })?;
     Ok((Admitted { admission, kind, protocol, on_upgrade, at: Instant::now() }, head))
+}
+
+/// Asks in SPDY where we translate, and otherwise as the client did.
+async fn ask(
+    proxy: &Proxy,
+    identity: &Identity,
+    admitted: &Admitted,
+    head: request::Parts,
+    spliced_query: Option<&str>,
+) -> Result<Reply, Refused> {
+    let Admitted { kind, protocol, .. } = *admitted;
+    let query = spliced_query.or(head.uri.query()).unwrap_or_default();
+    let count = |outcome: Translation| catalog::TRANSLATIONS.counter([outcome.label()]).increment(1);
+    match translation::plan(kind, &head, query, proxy.policy.translate)
+        .filter(|_| protocol == Protocol::WebSocket)
+    {
+        Some(Ok(plan)) => {
+            match connect(proxy, identity, kind, Protocol::Spdy, plan.request(&head), spliced_query).await? {
+                Reply::Switched { response, upstream, local, .. } => {
+                    let (response, dialect) = plan.response(response.headers()).ok_or_else(unasked)?;
+                    count(Translation::Translated);
+                    return Ok(Reply::Switched { response, dialect, upstream, local });
+                }
+                Reply::Declined(response) if translation::may_refuse_spdy(&response) => {
+                    count(Translation::SpdyRefused)
+                }
+                declined @ Reply::Declined(_) => return Ok(declined),
+            }
+        }
+        Some(Err(why)) => count(why),
+        None => {}
+    }
+    connect(proxy, identity, kind, protocol, head, spliced_query).await
 }
 
 /// Sends `head`, which asks for `protocol`, to the kubelet on a new connection.
@@ -123,6 +155,7 @@ async fn admit(
 async fn connect(
     proxy: &Proxy,
     identity: &Identity,
+    kind: Kind,
     protocol: Protocol,
     mut head: request::Parts,
     spliced_query: Option<&str>,
@@ -160,8 +193,13 @@ async fn connect(
         .map_err(|_| Refused::new(Refusal::Internal, "lost the kubelet's connection"))?;
     let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
     let (socket, tls) = stream.into_inner();
+    let dialect = match head::subprotocol(protocol, response.headers()) {
+        Some(name) => Dialect::negotiated(kind, protocol == Protocol::WebSocket, name),
+        None => Dialect::unknown(protocol),
+    };
     Ok(Reply::Switched {
         response: response.map(drop),
+        dialect,
         upstream: Box::new(TlsLeg::new(socket, tls, early)),
         local: local.unwrap_or(proxy.upstream.address),
     })
@@ -169,7 +207,7 @@ async fn connect(
 
 /// Makes the client's response. A 101 also opens the session, which starts once that has been written.
 fn answer(proxy: &Proxy, client: &Client, admitted: Admitted, reply: Reply) -> Response<Body> {
-    let Admitted { admission, kind, protocol, on_upgrade, at } = admitted;
+    let Admitted { admission, protocol, on_upgrade, at, .. } = admitted;
     match reply {
         Reply::Declined(response) => {
             catalog::UPGRADES_REFUSED
@@ -177,11 +215,7 @@ fn answer(proxy: &Proxy, client: &Client, admitted: Admitted, reply: Reply) -> R
                 .increment(1);
             response
         }
-        Reply::Switched { response, upstream, local } => {
-            let dialect = match head::subprotocol(protocol, response.headers()) {
-                Some(name) => Dialect::negotiated(kind, protocol == Protocol::WebSocket, name),
-                None => Dialect { protocol, version: None, base64: false },
-            };
+        Reply::Switched { response, dialect, upstream, local } => {
             let handshake = Handshake { dialect, local, kubelet: proxy.upstream.address, requested_at: at };
             let record = Record::open(admission, handshake);
             client.accept(Accepted { client: on_upgrade, upstream: *upstream, record });

@@ -1,5 +1,6 @@
 //! A session's metrics, log lines and audit lines. Dropping it records the close, exactly once.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
@@ -7,9 +8,11 @@ use std::time::Instant;
 
 use metrics::Counter;
 
-use super::engine::{Notice, Outcome, Progress, Suspension};
+use super::engine::{Departure, LeftBehind, Notice, Outcome, Policy, Progress, Reach, Start, Suspension};
+use super::errand::{Errand, Left, Look};
+use super::mailbox::News;
 use super::registry::{Admission, Entry};
-use crate::model::{About, Reason, Unguarded, lock};
+use crate::model::Reason;
 use crate::telemetry::{audit, catalog};
 use crate::wire::dialect::Dialect;
 
@@ -27,6 +30,9 @@ pub struct Record {
     handshake: Handshake,
     bytes_in: Counter,
     bytes_out: Counter,
+    resets_withheld: u64,
+    /// The backstop knows of this session, and has yet to hear that it left the kubelet.
+    watched: bool,
     outcome: Option<Outcome>,
     admission: Admission,
 }
@@ -34,42 +40,49 @@ pub struct Record {
 impl Record {
     pub fn open(admission: Admission, handshake: Handshake) -> Self {
         let protocol = handshake.dialect.protocol;
-        let entry = admission.registry.insert(admission.about.clone(), protocol);
+        let entry = admission.registry.insert(admission.about.clone(), handshake.dialect);
         catalog::SESSIONS_OPENED.counter([entry.about.target.kind.label(), protocol.label()]).increment(1);
         catalog::UPGRADE_DURATION.histogram([]).record(entry.opened - handshake.requested_at);
         admission.registry.audit.write(&entry.about, protocol.label(), audit::Event::Open { id: entry.id });
         let [bytes_in, bytes_out] =
             ["in", "out"].map(|direction| catalog::SESSION_BYTES.counter([direction]));
-        Self { entry, handshake, bytes_in, bytes_out, outcome: None, admission }
+        Self {
+            entry,
+            handshake,
+            bytes_in,
+            bytes_out,
+            resets_withheld: 0,
+            watched: false,
+            outcome: None,
+            admission,
+        }
     }
 
-    pub(super) fn about(&self) -> &About {
-        &self.entry.about
+    pub(super) fn start(&self, policy: Arc<Policy>) -> Start<'_> {
+        let (about, registry) = (&self.entry.about, &self.admission.registry);
+        Start {
+            policy,
+            target: &about.target,
+            dialect: self.handshake.dialect,
+            via: about.via,
+            reach: registry.backstop.as_ref().map_or(Reach::None, |backstop| backstop.reach),
+            account: registry.budget.account(),
+            random,
+        }
     }
 
-    pub(super) fn handshake(&self) -> &Handshake {
-        &self.handshake
-    }
-
-    pub(super) fn memory_is_tight(&self) -> bool {
-        self.admission.registry.memory_is_tight()
-    }
-
-    /// An order to end, if one has come. A later one wakes `waker`.
-    pub(super) fn order(&self, waker: &Waker) -> Option<Reason> {
-        let mut mailbox = lock(&self.entry.mailbox);
-        mailbox.waker.clone_from(waker);
-        mailbox.order
+    /// Later news wakes `waker`.
+    pub(super) fn news(&self, waker: &Waker) -> News {
+        self.entry.mailbox.collect(waker)
     }
 
     pub(super) fn update(&self, progress: Progress) {
-        let before = std::mem::replace(&mut lock(&self.entry.mailbox).progress, progress);
+        let before = self.entry.mailbox.report(progress);
         self.bytes_in.increment(progress.bytes_in - before.bytes_in);
         self.bytes_out.increment(progress.bytes_out - before.bytes_out);
-        self.admission.registry.rebuffer(before.buffered, progress.buffered);
     }
 
-    pub(super) fn notice(&self, notice: Notice) {
+    pub(super) fn notice(&mut self, notice: Notice) {
         let (session, pod) = (self.entry.id, &self.entry.about.target.pod);
         match notice {
             Notice::Observed(reason) => {
@@ -94,21 +107,43 @@ impl Record {
                 tracing::warn!(session, pod, %error, "relaying a stream unread");
             }
             Notice::Refused(error) => tracing::warn!(session, pod, %error, "ending a session"),
-            Notice::Unguarded { sent, received } => {
-                catalog::UNGUARDED_CLOSES.counter([]).increment(1);
-                let Handshake { local, kubelet, requested_at, .. } = self.handshake;
-                if let Some(backstop) = &self.admission.registry.unguarded {
-                    // When its queue is full, the socket is left for `hangup node reclaim`.
-                    let _ = backstop.try_send(Unguarded {
-                        session,
-                        local,
-                        kubelet,
-                        requested_at,
-                        sent,
-                        received,
-                    });
-                }
+            Notice::ResetWithheld => {
+                catalog::RESETS_WITHHELD.counter([]).increment(1);
+                self.resets_withheld += 1;
             }
+            Notice::Undecided => {
+                catalog::UNDECIDED_STALLS.counter([]).increment(1);
+                tracing::info!(
+                    session,
+                    pod,
+                    "input is overdue, and there is no room to learn whether its client is alive"
+                );
+            }
+            Notice::Look { sent, bits } => {
+                let Handshake { local, kubelet, .. } = self.handshake;
+                let mailbox = self.entry.mailbox.clone();
+                self.watched = true;
+                self.send(Errand::Look(Look { session, mailbox, local, kubelet, sent, bits }));
+            }
+            Notice::LeftUpstream(Departure { sent, left_behind, unguarded }) => {
+                if unguarded {
+                    catalog::UNGUARDED_CLOSES.counter([]).increment(1);
+                }
+                self.left_upstream(Some(sent), left_behind, unguarded);
+            }
+        }
+    }
+
+    fn left_upstream(&mut self, sent: Option<u64>, left_behind: LeftBehind, unguarded: bool) {
+        if std::mem::take(&mut self.watched) {
+            self.send(Errand::Left(Left { session: self.entry.id, sent, left_behind, unguarded }));
+        }
+    }
+
+    fn send(&self, errand: Errand) {
+        if let Some(backstop) = &self.admission.registry.backstop {
+            // With the backstop gone, a search times out and the pacer takes over.
+            let _ = backstop.errands.send(errand);
         }
     }
 
@@ -117,13 +152,16 @@ impl Record {
     }
 }
 
+/// A peer that could foresee these numbers could pass its own socket off as another session's.
+fn random() -> u32 {
+    RandomState::new().hash_one(()) as u32
+}
+
 impl Drop for Record {
     fn drop(&mut self) {
-        let Entry { id, about, protocol, opened, mailbox } = &*self.entry;
-        let (progress, order) = {
-            let mailbox = lock(mailbox);
-            (mailbox.progress, mailbox.order)
-        };
+        self.left_upstream(None, LeftBehind::PartOfInput, false);
+        let Entry { id, about, dialect, opened, mailbox } = &*self.entry;
+        let (progress, order) = (mailbox.progress(), mailbox.collect(Waker::noop()).order);
         // With no outcome, the task panicked, the process is exiting, or the client left before our 101 reached it.
         let abrupt =
             if std::thread::panicking() { Reason::Panic } else { order.unwrap_or(Reason::ClientLost) };
@@ -131,7 +169,6 @@ impl Drop for Record {
         let (kind, reason, duration) = (about.target.kind.label(), outcome.reason.label(), opened.elapsed());
         let registry = &self.admission.registry;
         registry.remove(*id);
-        registry.rebuffer(progress.buffered, 0);
         catalog::SESSIONS_CLOSED.counter([kind, reason]).increment(1);
         catalog::SESSION_DURATION.histogram([kind]).record(duration);
         if outcome.failure_reported {
@@ -142,12 +179,16 @@ impl Drop for Record {
             reason,
             exit_code: outcome.exit_code,
             failure_reported: outcome.failure_reported,
-            process_may_be_running: about.target.kind.runs_command() && !outcome.finished,
+            process_may_be_running: about.target.kind.runs_command() && !outcome.command_ended,
+            goodbye_sent: outcome.goodbye_sent,
             unclean: outcome.unclean,
+            translated: dialect.translated,
+            guard: progress.guard.label(),
+            resets_withheld: self.resets_withheld,
             bytes_in: progress.bytes_in,
             bytes_out: progress.bytes_out,
             duration_seconds: duration.as_secs_f64(),
         };
-        registry.audit.write(about, protocol.label(), event);
+        registry.audit.write(about, dialect.protocol.label(), event);
     }
 }

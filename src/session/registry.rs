@@ -1,16 +1,17 @@
 //! The sessions of this process: who may start one, which are open, and how to end one.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::task::Waker;
 use std::time::{Duration, Instant, SystemTime};
 
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::Notify;
 
-use super::engine::Progress;
-use crate::model::{About, Kind, Protocol, Reason, State, Unguarded, Waiting, lock};
+use super::engine::Budget;
+use super::errand::Backstop;
+use super::mailbox::Mailbox;
+use crate::model::{About, Guarded, Kind, Protocol, Reason, State, Waiting, lock};
 use crate::telemetry::{Audit, catalog};
+use crate::wire::dialect::Dialect;
 
 /// A session counts as stalled once bytes have waited and none has moved for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(10);
@@ -19,7 +20,7 @@ const STALLED_AFTER: Duration = Duration::from_secs(10);
 pub struct Limits {
     pub sessions: usize,
     pub sessions_per_pod: usize,
-    /// Past this many bytes in all sessions' buffers, new sessions are refused and old ones read less at a time.
+    /// What all sessions may hold beyond their allowances, in our memory and the kernel's.
     pub buffered_bytes: usize,
 }
 
@@ -34,7 +35,6 @@ impl Default for Limits {
 pub enum Full {
     Sessions,
     Pod,
-    Buffers,
 }
 
 /// One session at one moment.
@@ -43,22 +43,25 @@ pub struct Listing {
     pub id: u64,
     pub about: Arc<About>,
     pub protocol: Protocol,
+    pub translated: bool,
     pub state: State,
     pub waiting: Waiting,
+    pub guard: Guarded,
     pub age: Duration,
     /// Since payload last moved.
     pub idle: Duration,
     pub bytes_in: u64,
     pub bytes_out: u64,
+    buffered: usize,
 }
 
 pub struct Registry {
     limits: Limits,
     table: Mutex<Table>,
-    buffered: AtomicUsize,
+    pub(super) budget: Arc<Budget>,
     emptied: Notify,
     pub audit: Audit,
-    pub(super) unguarded: Option<mpsc::Sender<Unguarded>>,
+    pub(super) backstop: Option<Backstop>,
 }
 
 #[derive(Default)]
@@ -70,19 +73,12 @@ struct Table {
     last_id: u64,
 }
 
-/// What a session's task shares with the rest of the process. Its sockets are not among it.
 pub(super) struct Entry {
     pub id: u64,
     pub about: Arc<About>,
-    pub protocol: Protocol,
+    pub dialect: Dialect,
     pub opened: Instant,
-    pub mailbox: Mutex<Mailbox>,
-}
-
-pub(super) struct Mailbox {
-    pub progress: Progress,
-    pub order: Option<Reason>,
-    pub waker: Waker,
+    pub mailbox: Arc<Mailbox>,
 }
 
 /// Room for one session, given back when dropped.
@@ -92,18 +88,17 @@ pub struct Admission {
 }
 
 impl Registry {
-    /// `unguarded` hears of sessions that may have left the kubelet blocked.
-    pub fn new(limits: Limits, audit: Audit, unguarded: Option<mpsc::Sender<Unguarded>>) -> Arc<Self> {
+    pub fn new(limits: Limits, audit: Audit, backstop: Option<Backstop>) -> Arc<Self> {
         // Counting on from the clock keeps ids apart across restarts, in audit logs and during an upgrade.
         let last_id = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
         let table = Mutex::new(Table { last_id, ..Table::default() });
         Arc::new(Self {
             limits,
             table,
-            buffered: AtomicUsize::new(0),
+            budget: Budget::new(limits.buffered_bytes),
             emptied: Notify::new(),
             audit,
-            unguarded,
+            backstop,
         })
     }
 
@@ -117,9 +112,6 @@ impl Registry {
         if table.by_pod.get(&pod).is_some_and(|count| *count >= self.limits.sessions_per_pod) {
             return Err(Full::Pod);
         }
-        if self.memory_is_tight() {
-            return Err(Full::Buffers);
-        }
         table.admitted += 1;
         *table.by_pod.entry(pod).or_default() += 1;
         Ok(Admission { registry: self.clone(), about })
@@ -129,11 +121,14 @@ impl Registry {
     pub fn list(&self) -> Vec<Listing> {
         let now = Instant::now();
         let listing = |entry: &Arc<Entry>| {
-            let progress = lock(&entry.mailbox).progress;
+            let progress = entry.mailbox.progress();
             Listing {
                 id: entry.id,
                 about: entry.about.clone(),
-                protocol: entry.protocol,
+                protocol: entry.dialect.protocol,
+                translated: entry.dialect.translated,
+                guard: progress.guard,
+                buffered: progress.buffered,
                 state: progress.state,
                 waiting: progress.waiting,
                 age: now - entry.opened,
@@ -148,9 +143,7 @@ impl Registry {
     /// Ends the sessions that `chosen` picks, telling their clients why. Returns their ids.
     pub fn end(&self, reason: Reason, chosen: impl Fn(u64, &About) -> bool) -> Vec<u64> {
         let order = |entry: &Arc<Entry>| {
-            let mut mailbox = lock(&entry.mailbox);
-            mailbox.order.get_or_insert(reason);
-            mailbox.waker.wake_by_ref();
+            entry.mailbox.order(reason);
             entry.id
         };
         self.entries().iter().filter(|entry| chosen(entry.id, &entry.about)).map(order).collect()
@@ -189,30 +182,25 @@ impl Registry {
                 sessions.iter().filter(|session| session.waiting == waiting && session.idle >= STALLED_AFTER);
             catalog::STALLED_SESSIONS.gauge([waiting.label()]).set(stalled.count() as f64);
         }
+        for guard in Guarded::ALL {
+            let count = sessions.iter().filter(|session| session.guard == *guard).count();
+            catalog::SESSION_GUARDS.gauge([guard.label()]).set(count as f64);
+        }
         catalog::ACTIVE_SESSIONS.gauge([]).set(sessions.len() as f64);
         catalog::MAX_SESSIONS.gauge([]).set(self.limits.sessions as f64);
         catalog::OLDEST_SESSION.gauge([]).set(sessions.first().map_or(Duration::ZERO, |session| session.age));
-        catalog::BUFFERED_BYTES.gauge([]).set(self.buffered.load(Ordering::Relaxed) as f64);
+        catalog::BUFFERED_BYTES
+            .gauge([])
+            .set(sessions.iter().map(|session| session.buffered).sum::<usize>() as f64);
+        catalog::MEMORY_TIGHT.gauge([]).set(u8::from(self.budget.is_tight()));
     }
 
-    pub(super) fn memory_is_tight(&self) -> bool {
-        self.buffered.load(Ordering::Relaxed) > self.limits.buffered_bytes
-    }
-
-    pub(super) fn rebuffer(&self, before: usize, after: usize) {
-        if before != after {
-            self.buffered.fetch_add(after.wrapping_sub(before), Ordering::Relaxed);
-        }
-    }
-
-    pub(super) fn insert(&self, about: Arc<About>, protocol: Protocol) -> Arc<Entry> {
+    pub(super) fn insert(&self, about: Arc<About>, dialect: Dialect) -> Arc<Entry> {
         let opened = Instant::now();
-        let mailbox =
-            Mailbox { progress: Progress::opening(opened), order: None, waker: Waker::noop().clone() };
+        let mailbox = Arc::new(Mailbox::new(opened));
         let mut table = lock(&self.table);
         table.last_id += 1;
-        let entry =
-            Arc::new(Entry { id: table.last_id, about, protocol, opened, mailbox: Mutex::new(mailbox) });
+        let entry = Arc::new(Entry { id: table.last_id, about, dialect, opened, mailbox });
         table.open.insert(entry.id, entry.clone());
         entry
     }

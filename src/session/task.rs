@@ -17,9 +17,7 @@ const TURNS_PER_POLL: usize = 2;
 
 /// `legs` are the client's connection and the kubelet's.
 pub fn run<L: Leg>(legs: (L, L), policy: Arc<Policy>, record: Record) -> impl Future<Output = ()> {
-    let (about, handshake) = (record.about(), record.handshake());
-    let engine =
-        Engine::new(legs, policy, &about.target, handshake.dialect, about.via, Instant::now().into_std());
+    let engine = Engine::new(legs, record.start(policy), Instant::now().into_std());
     // Boxed, or the future would hold room for it twice.
     let mut driver = Box::new(Driver { engine, record, panicked: false });
     async move {
@@ -40,12 +38,18 @@ struct Driver<L> {
 impl<L: Leg> Driver<L> {
     fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Outcome> {
         let now = Instant::now().into_std();
-        if let Some(reason) = self.record.order(cx.waker()) {
+        let news = self.record.news(cx.waker());
+        if let Some(reason) = news.order {
             self.engine.end(reason, now);
         }
-        let frugal = self.record.memory_is_tight();
+        if let Some(sighting) = news.sighting {
+            self.engine.sighted(sighting);
+        }
+        if let Some(at) = news.runtime_read {
+            self.engine.runtime_read(at);
+        }
         let turns = catch_unwind(AssertUnwindSafe(|| {
-            let turns = (0..TURNS_PER_POLL).map(|_| self.engine.turn(cx, now, frugal));
+            let turns = (0..TURNS_PER_POLL).map(|_| self.engine.turn(cx, now));
             turns.into_iter().find(|turn| *turn != Turn::Again).unwrap_or(Turn::Again)
         }));
         let turn = match turns {
@@ -90,8 +94,8 @@ mod tests {
     use std::rc::Rc;
     use std::time::Duration;
 
-    use super::super::engine::End;
     use super::super::engine::sim::Link;
+    use super::super::engine::{End, Unsent};
     use super::super::{Handshake, Limits, Registry, TlsLeg};
     use super::*;
     use crate::model::{About, Caller, Target, TcpHealth, Via};
@@ -134,6 +138,18 @@ mod tests {
 
         fn health(&self) -> Option<TcpHealth> {
             self.0.health()
+        }
+
+        fn receive_buffer(&self) -> usize {
+            self.0.receive_buffer()
+        }
+
+        fn limit_receive(&mut self, size: Option<usize>) {
+            self.0.limit_receive(size);
+        }
+
+        fn limit_unsent(&mut self, limit: Unsent) {
+            self.0.limit_unsent(limit);
         }
 
         fn close(self, reset: bool) {

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Write};
 use std::net::Shutdown;
 use std::task::{Context, Poll, ready};
 
-use super::engine::{End, Leg, READ_SIZE};
+use super::engine::{End, Leg, READ_SIZE, Unsent};
 use crate::model::TcpHealth;
 use crate::net::Socket;
 
@@ -31,6 +31,7 @@ pub struct TlsLeg {
     /// The kernel reports a socket's error once only.
     error: Option<End>,
     backlog: usize,
+    unsent: Option<Unsent>,
     fin: Fin,
 }
 
@@ -38,7 +39,16 @@ impl TlsLeg {
     pub fn new(socket: Socket, tls: impl Into<rustls::Connection>, early: Vec<u8>) -> Self {
         let mut tls = tls.into();
         tls.set_buffer_limit(None);
-        Self { socket, tls, early: Some(early), readable: false, error: None, backlog: 0, fin: Fin::No }
+        Self {
+            socket,
+            tls,
+            early: Some(early),
+            readable: false,
+            error: None,
+            backlog: 0,
+            unsent: None,
+            fin: Fin::No,
+        }
     }
 
     fn poll_ciphertext(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
@@ -142,6 +152,12 @@ impl Leg for TlsLeg {
                 return Poll::Ready(Err(self.failed(&error)));
             }
         }
+        if (self.unsent, self.fin) == (Some(Unsent::OneWrite), Fin::No) {
+            return self
+                .socket
+                .poll_drained(cx)
+                .map(|result| result.map(drop).map_err(|error| self.failed(&error)));
+        }
         Poll::Ready(Ok(()))
     }
 
@@ -154,6 +170,24 @@ impl Leg for TlsLeg {
 
     fn health(&self) -> Option<TcpHealth> {
         self.socket.health()
+    }
+
+    fn receive_buffer(&self) -> usize {
+        self.socket.raw().recv_buffer_size().unwrap_or_default()
+    }
+
+    fn limit_receive(&mut self, size: Option<usize>) {
+        // If this fails the buffer keeps its size, which loses nothing.
+        let _ = self.socket.limit_receive(size);
+    }
+
+    fn limit_unsent(&mut self, limit: Unsent) {
+        if self.unsent.replace(limit) != Some(limit) {
+            let _ = self.socket.raw().set_tcp_notsent_lowat(match limit {
+                Unsent::UpTo(bytes) => bytes as u32,
+                Unsent::OneWrite => 1,
+            });
+        }
     }
 
     fn close(self, reset: bool) {

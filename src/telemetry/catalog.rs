@@ -1,7 +1,7 @@
 //! The proxy's metrics. Their names and labels are a promise to users.
 
 use super::{Family, Metric};
-use crate::model::{Kind, Protocol, Reason, Refusal, State};
+use crate::model::{Guarded, Kind, Protocol, Reason, Refusal, State, Translation};
 
 type Label = (&'static str, &'static [&'static str]);
 
@@ -30,7 +30,16 @@ catalog! {
     STALLED_SESSIONS: 1 = new_gauge("hangup_stalled_sessions", [("waiting", &["client_read", "runtime_read"])],
         "Sessions in which bytes wait and none has moved for 10 seconds.");
     OLDEST_SESSION: 0 = new_gauge("hangup_oldest_session_age_seconds", [], "Age of the oldest session.");
-    BUFFERED_BYTES: 0 = new_gauge("hangup_buffered_bytes", [], "Memory that holds sessions' undelivered bytes.");
+    BUFFERED_BYTES: 0 = new_gauge("hangup_buffered_bytes", [], "Memory for sessions' undelivered bytes, large kernel buffers included.");
+    MEMORY_TIGHT: 0 = new_gauge("hangup_memory_tight", [], "1 while --max-buffered-bytes gives new sessions small buffers.");
+    SESSION_GUARDS: 1 = new_gauge("hangup_session_guards", [("guard", Guarded::LABELS)],
+        "Sessions now, by what keeps them from leaving the kubelet blocked.");
+    TRANSLATIONS: 1 = new_counter("hangup_translations_total", [("outcome", Translation::LABELS)],
+        "Upgrades to WebSocket v5 or the tunnel: translated to SPDY, or why they were relayed.");
+    RESETS_WITHHELD: 0 = new_counter("hangup_forward_resets_withheld_total", [],
+        "Reports of one reset connection that were kept from ending a port-forward.");
+    UNDECIDED_STALLS: 0 = new_counter("hangup_undecided_stalls_total", [],
+        "Times that overdue input could not be read on, and no probe reaches its client.");
     SESSIONS_OPENED: 2 = new_counter("hangup_sessions_opened_total", [KIND, PROTOCOL],
         "Upgrades that the kubelet accepted.");
     SESSIONS_CLOSED: 2 = new_counter("hangup_sessions_closed_total", [KIND, REASON], "Sessions ended, by their one reason.");
@@ -50,7 +59,7 @@ catalog! {
     PACING_SUSPENSIONS: 1 = new_counter("hangup_pacing_suspensions_total", [("cause", &["output_blocked", "no_echo"])],
         "Times that input was let through unpaced.");
     UNGUARDED_CLOSES: 0 = new_counter("hangup_unguarded_closes_total", [],
-        "Sessions ended with so much input unconfirmed that the kubelet may be blocked.");
+        "Sessions ended with so much input unconfirmed that the kubelet may be blocked, and no socket to free.");
     UNPARSED_STREAMS: 0 = new_counter("hangup_unparsed_streams_total", [],
         "Streams relayed unread, with socket-level deadlines only.");
 

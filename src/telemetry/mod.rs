@@ -2,10 +2,12 @@
 
 pub mod audit;
 pub mod catalog;
+mod exporter;
 pub mod log;
 mod metric;
 mod spool;
 
 pub use audit::Audit;
-pub use metric::{Exporter, Family, Metric};
+pub use exporter::Exporter;
+pub use metric::{Family, Metric};
 pub use spool::Spool;

@@ -2,8 +2,10 @@
 
 use crate::model::{Kind, Protocol};
 
-const TUNNEL_PREFIX: &str = "SPDY/3.1+";
-const PORT_FORWARD: &str = "portforward.k8s.io";
+pub const TUNNEL_PREFIX: &str = "SPDY/3.1+";
+pub const PORT_FORWARD: &str = "portforward.k8s.io";
+pub const V4: &str = "v4.channel.k8s.io";
+pub const V5: &str = "v5.channel.k8s.io";
 
 /// The first byte of a WebSocket message in exec and attach.
 pub mod channel {
@@ -22,6 +24,8 @@ pub struct Dialect {
     /// `None` for a subprotocol that we do not know, whose bytes are relayed unread.
     pub version: Option<u8>,
     pub base64: bool,
+    /// This is what the client speaks, and the kubelet speaks SPDY.
+    pub translated: bool,
 }
 
 impl Dialect {
@@ -44,13 +48,27 @@ impl Dialect {
                 "base64.channel.k8s.io" if websocket => Some(1),
                 "v2.channel.k8s.io" => Some(2),
                 "v3.channel.k8s.io" => Some(3),
-                "v4.channel.k8s.io" => Some(4),
+                V4 => Some(4),
                 "v4.base64.channel.k8s.io" if websocket => Some(4),
-                "v5.channel.k8s.io" => Some(5),
+                V5 => Some(5),
                 _ => None,
             },
         };
-        Self { protocol, version, base64: name.ends_with("base64.channel.k8s.io") }
+        Self { protocol, version, base64: name.ends_with("base64.channel.k8s.io"), translated: false }
+    }
+
+    pub fn unknown(protocol: Protocol) -> Self {
+        Self { protocol, version: None, base64: false, translated: false }
+    }
+
+    /// Whether WebSocket channels are turned into SPDY streams.
+    pub fn translates_channels(&self) -> bool {
+        self.translated && self.protocol == Protocol::WebSocket
+    }
+
+    /// Whether the frames inside any envelope are SPDY's.
+    pub fn carries_spdy(&self) -> bool {
+        self.translated || self.protocol != Protocol::WebSocket
     }
 
     /// Earlier versions report failure as plain text, and success as silence.
@@ -58,9 +76,10 @@ impl Dialect {
         self.version >= Some(4)
     }
 
-    /// From Kubernetes 1.36 the kubelet answers these pings itself, so an echo says nothing of the runtime.
-    pub fn kubelet_may_echo(&self) -> bool {
-        self.protocol == Protocol::WebSocket && self.version == Some(5)
+    /// From Kubernetes 1.36 the kubelet ends this WebSocket itself. Its echoes then say nothing of the
+    /// runtime, and a Close frame does not make it let go.
+    pub fn kubelet_may_translate(&self) -> bool {
+        !self.carries_spdy() && self.version == Some(5)
     }
 }
 
@@ -81,7 +100,7 @@ mod tests {
         ] {
             assert_eq!(
                 Dialect::negotiated(kind, websocket, name),
-                Dialect { protocol, version, base64 },
+                Dialect { protocol, version, base64, translated: false },
                 "{name}"
             );
         }

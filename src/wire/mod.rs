@@ -3,9 +3,12 @@
 pub mod codec;
 pub mod dialect;
 mod dictionary;
+pub mod envelope;
 pub mod headers;
+mod pieces;
 pub mod spdy;
 pub mod status;
+mod translator;
 pub mod tunnel;
 pub mod websocket;
 

@@ -113,10 +113,15 @@ pub fn parse(bytes: &[u8]) -> Result<Option<(Frame<'_>, usize)>, Error> {
 
 /// `payload` must not be longer than [`MAX_BODY`].
 pub fn data(out: &mut Vec<u8>, stream: u32, fin: bool, payload: &[u8]) {
-    debug_assert!(payload.len() <= MAX_BODY);
-    out.extend(stream.to_be_bytes());
-    out.extend((u32::from(fin) << 24 | payload.len() as u32).to_be_bytes());
+    data_head(out, stream, fin, payload.len());
     out.extend_from_slice(payload);
+}
+
+/// The caller appends the `len` bytes of payload.
+pub fn data_head(out: &mut Vec<u8>, stream: u32, fin: bool, len: usize) {
+    debug_assert!(len <= MAX_BODY);
+    out.extend(stream.to_be_bytes());
+    out.extend((u32::from(fin) << 24 | len as u32).to_be_bytes());
 }
 
 pub fn syn_stream(out: &mut Vec<u8>, stream: u32, headers: &[u8]) {

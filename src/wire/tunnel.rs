@@ -3,54 +3,19 @@
 //! Messages do not line up with SPDY frames, so their boundaries mean nothing and are not kept.
 
 use super::Error;
-use super::websocket::{self, Head, Opcode};
-
-/// A control frame of the outer WebSocket, unmasked.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Control {
-    pub opcode: Opcode,
-    pub payload: Vec<u8>,
-}
+use super::pieces::{Control, Piece, Pieces};
 
 #[derive(Default)]
-pub struct Unwrapper {
-    /// The start of a head or of a control frame: at most 139 bytes.
-    partial: Vec<u8>,
-    /// The data frame under way, and how much of its payload has passed.
-    current: Option<(Head, usize)>,
-}
+pub struct Unwrapper(Pieces);
 
 impl Unwrapper {
     /// Moves tunnelled bytes from `bytes` to `inner`, and stops early at a control frame.
     pub fn unwrap(&mut self, bytes: &mut &[u8], inner: &mut Vec<u8>) -> Result<Option<Control>, Error> {
         loop {
-            if let Some((head, passed)) = &mut self.current {
-                let (payload, rest) = bytes.split_at(bytes.len().min(head.payload_len - *passed));
-                *bytes = rest;
-                let start = inner.len();
-                inner.extend_from_slice(payload);
-                if let Some(mask) = head.mask {
-                    websocket::apply_mask(&mut inner[start..], mask, *passed);
-                }
-                *passed += payload.len();
-                if *passed == head.payload_len {
-                    self.current = None;
-                }
-            }
-            let Some(byte) = bytes.split_off_first() else {
-                return Ok(None);
-            };
-            self.partial.push(*byte);
-            let Some(head) = Head::parse(&self.partial)? else {
-                continue;
-            };
-            if !head.opcode.is_control() {
-                self.current = Some((head, 0));
-                self.partial.clear();
-            } else if self.partial.len() == head.frame_len() {
-                let payload = head.payload(&self.partial, usize::MAX);
-                self.partial.clear();
-                return Ok(Some(Control { opcode: head.opcode, payload }));
+            match self.0.next(bytes)? {
+                Some(Piece::Data(data)) => data.append_to(inner),
+                Some(Piece::Control(control)) => return Ok(Some(control)),
+                None => return Ok(None),
             }
         }
     }
@@ -58,6 +23,7 @@ impl Unwrapper {
 
 #[cfg(test)]
 mod tests {
+    use super::super::websocket::{self, Opcode};
     use super::*;
 
     #[test]

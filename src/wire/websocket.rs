@@ -1,5 +1,9 @@
 //! WebSocket frames (RFC 6455), without extensions.
 
+use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
 use super::Error;
 
 const MAX_CONTROL_PAYLOAD: usize = 125;
@@ -89,6 +93,11 @@ impl Head {
     }
 }
 
+/// The `Sec-WebSocket-Accept` for a client's key.
+pub fn accept(key: &[u8]) -> String {
+    BASE64.encode(digest(&SHA1_FOR_LEGACY_USE_ONLY, &[key, b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"].concat()))
+}
+
 /// Masks or unmasks bytes that lie `offset` into a payload.
 pub fn apply_mask(bytes: &mut [u8], mut mask: Mask, offset: usize) {
     mask.rotate_left(offset % 4);
@@ -125,8 +134,12 @@ pub fn frame(out: &mut Vec<u8>, opcode: Opcode, mask: Option<Mask>, parts: &[&[u
 
 /// Appends a Close frame, with as much of `reason` as fits.
 pub fn close(out: &mut Vec<u8>, mask: Option<Mask>, code: u16, reason: &str) {
+    frame(out, Opcode::Close, mask, &[&close_payload(code, reason)]);
+}
+
+pub fn close_payload(code: u16, reason: &str) -> Vec<u8> {
     let reason = &reason[..reason.floor_char_boundary(MAX_CONTROL_PAYLOAD - 2)];
-    frame(out, Opcode::Close, mask, &[&code.to_be_bytes(), reason.as_bytes()]);
+    [&code.to_be_bytes(), reason.as_bytes()].concat()
 }
 
 #[cfg(test)]
@@ -139,6 +152,11 @@ mod tests {
         let head = Head::parse(bytes).unwrap().unwrap();
         assert_eq!((head.opcode, head.frame_len()), (Opcode::Text, bytes.len()));
         assert_eq!(head.payload(bytes, 99), b"Hello");
+    }
+
+    #[test]
+    fn accepts_the_key_of_the_rfc() {
+        assert_eq!(accept(b"dGhlIHNhbXBsZSBub25jZQ=="), "s3pPLMBiTxaQ9kYGzzhZRbK+xOo=");
     }
 
     #[test]

@@ -189,25 +189,26 @@ async fn a_reader_that_pauses_for_longer_than_the_dead_peer_timeout_loses_nothin
 }
 
 #[tokio::test]
-async fn blocked_input_is_cut_only_where_probes_cannot_reach_the_client() {
+async fn blocked_input_is_cut_only_once_its_client_has_gone() {
     let rig = Rig::start(&["--blind-stall-timeout=1s"]).await;
-    let probeable = rig.open(Ask::exec(Wire::SPDY).via(Via::Relay)).await;
-    let blind = async {
-        let session = rig.open(Ask::exec(Wire::SPDY).via(Via::Translator)).await;
-        during(session.client.flood(Stdin), session.client.assert_cut("--blind-stall-timeout")).await;
-        assert_waited(session.began, 1000);
-        assert_eq!(rig.closed(&session.pod).await["reason"], "blind_stall_timeout");
+    let input = pattern(8 * MIB);
+    let upload = async |(via, leaves)| {
+        let Session { client, kubelet, pod, began } = rig.open(Ask::exec(Wire::SPDY).via(via)).await;
+        let runtime = kubelet.read_until("a marker", || kubelet.pings() > 0);
+        // More than the kernel holds, so this ends only if hangup reads on.
+        join!(client.send(Stdin, &input), runtime);
+        if leaves {
+            client.leave(End::CloseNotify).await;
+            assert_eq!(rig.closed(&pod).await["reason"], "blind_stall_timeout");
+            return assert_waited(began, 1000);
+        }
+        pause(2500).await;
+        assert_same(&kubelet.read(Stdin, input.len()).await, &input);
+        join!(kubelet.exit(0), client.assert_exited(0));
     };
-    let gone = async {
-        let Session { client, kubelet, pod, began } = rig.exec(Wire::SPDY).await;
-        client.send(Stdin, pattern(300 * KIB)).await;
-        client.leave(End::CloseNotify).await;
-        kubelet.read_until("a marker", || kubelet.pings() > 0).await;
-        assert_eq!(rig.closed(&pod).await["reason"], "blind_stall_timeout");
-        assert_waited(began, 1000);
-    };
-    during(probeable.client.flood(Stdin), async { join!(blind, gone) }).await;
-    probeable.finish(0).await;
+    let cases =
+        [Via::Direct, Via::Relay, Via::Translator].into_iter().flat_map(|via| [(via, true), (via, false)]);
+    join_all(cases.map(upload)).await;
 }
 
 /// cri-o/cri-o#6699.

@@ -20,10 +20,12 @@ async fn an_idle_session_ends_on_every_protocol_although_pings_flow() {
         join!(client.pinging(client.assert_cut(IDLE)), kubelet.read_to_end());
         assert_waited(began, 2000);
         assert!(client.pongs() > 0 && kubelet.pings() > 0);
-        assert!(!kubelet.frames().iter().any(|frame| matches!(frame, Frame::GoAway | Frame::Close(..))));
+        // A kubelet that translates version 5 lets go only at a bare close.
+        let goodbye = matches!(kubelet.frames().last(), Some(Frame::GoAway | Frame::Close(1000, _)));
+        assert_eq!(goodbye, wire != Wire::V5);
         assert_fields(
             &rig.closed(&pod).await,
-            json!({"reason": "idle_timeout", "process_may_be_running": true}),
+            json!({"reason": "idle_timeout", "process_may_be_running": true, "goodbye_sent": goodbye}),
         );
     }))
     .await;

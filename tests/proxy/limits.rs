@@ -140,19 +140,20 @@ async fn a_flood_of_cancelled_streams_is_bounded_and_others_are_served() {
 }
 
 #[tokio::test]
-async fn with_its_buffers_full_it_takes_no_new_session_and_loses_nothing() {
+async fn with_its_buffers_full_it_still_takes_new_sessions_and_loses_nothing() {
     let rig = Rig::start(&["--max-buffered-bytes=1000"]).await;
-    let (stalled, other) = (rig.exec(Wire::SPDY).await, rig.exec(Wire::SPDY).await);
+    let stalled = rig.exec(Wire::SPDY).await;
     let input = pattern(MIB);
     let meanwhile = async {
         stalled.kubelet.read_until("a marker", || stalled.kubelet.pings() > 0).await;
-        rig.hangup.rests().await;
-        assert_refused(rig.refusal(&Ask::exec(Wire::SPDY)).await, 503, "--max-buffered-bytes");
+        rig.hangup.metric_reaches("hangup_memory_tight", 1).await;
+        let other = rig.exec(Wire::SPDY).await;
         assert_same(&join!(other.kubelet.send(Stdout, &input), other.client.read(Stdout, MIB)).1, &input);
         assert_same(&stalled.kubelet.read(Stdin, MIB).await, &input);
     };
     join!(stalled.client.send(Stdin, &input), meanwhile);
     rig.hangup.metric_reaches("hangup_buffered_bytes", 0).await;
+    assert_eq!(rig.hangup.metric("hangup_memory_tight").await, 0.0);
     rig.exec(Wire::SPDY).await.finish(0).await;
 }
 

@@ -19,4 +19,5 @@ mod requests;
 mod startup;
 mod status;
 mod support;
+mod translation;
 mod upgrades;

@@ -1,4 +1,4 @@
-//! No kubelet leak: input is held here rather than in the kubelet, and a client behind it is probed.
+//! Where a session's own socket cannot be found, as here, input is held in hangup rather than in the kubelet.
 
 use std::time::Instant;
 
@@ -151,11 +151,10 @@ async fn a_client_that_uploads_and_leaves_loses_nothing() {
     .await;
 }
 
-/// The client's FIN is stuck behind its input, so only a write can show that it has gone.
+/// The client's FIN is stuck behind its input, so only reading on or a write can show that it has gone.
 #[tokio::test]
-async fn a_client_killed_behind_blocked_input_is_found_by_a_probe() {
-    let rig =
-        Rig::start(&["--dead-peer-timeout=2s", "--blind-stall-timeout=1s", "--keepalive-interval=0"]).await;
+async fn a_client_killed_behind_blocked_input_is_found() {
+    let rig = Rig::start(&["--blind-stall-timeout=2s", "--keepalive-interval=0"]).await;
     let fds = rig.hangup.fds();
     join_all(every_framing().map(async |ask| {
         let Session { client, kubelet, pod, began } = rig.open(ask).await;
@@ -176,8 +175,10 @@ async fn a_client_killed_behind_blocked_input_is_found_by_a_probe() {
 }
 
 #[tokio::test]
-async fn probes_come_late_ask_for_no_reply_and_leave_a_live_client_alone() {
-    let rig = Rig::start(&["--dead-peer-timeout=1500ms", "--keepalive-interval=0"]).await;
+async fn with_no_room_to_read_on_probes_come_late_and_leave_a_live_client_alone() {
+    let rig =
+        Rig::start(&["--blind-stall-timeout=1500ms", "--max-buffered-bytes=1", "--keepalive-interval=0"])
+            .await;
     let input = pattern(MIB);
     join_all(every_framing().map(async |ask| {
         let Session { client, kubelet, .. } = rig.open(ask).await;
@@ -200,6 +201,10 @@ async fn probes_come_late_ask_for_no_reply_and_leave_a_live_client_alone() {
 async fn a_close_that_may_leave_the_kubelet_blocked_is_counted() {
     let rig = Rig::start(&["--pacing=off", "--stall-timeout=500ms"]).await;
     let session = rig.exec(Wire::SPDY).await;
-    during(session.client.flood(Stdin), session.client.assert_cut("--stall-timeout")).await;
+    let blocked = async {
+        session.kubelet.read(Stdin, MIB).await;
+        session.client.assert_cut("--stall-timeout").await;
+    };
+    during(session.client.flood(Stdin), blocked).await;
     rig.hangup.metric_reaches("hangup_unguarded_closes_total", 1).await;
 }

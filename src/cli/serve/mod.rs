@@ -15,7 +15,7 @@ use super::{AdminSocket, address};
 use crate::daemon::{self, AuditLog};
 use crate::model::duration;
 use crate::proxy;
-use crate::session::{self, Idle, Policy};
+use crate::session::{self, Idle, Pacing, Policy};
 use crate::telemetry::log;
 
 #[derive(clap::Args)]
@@ -41,9 +41,15 @@ pub struct Args {
     /// After SIGTERM, how long sessions may go on before they are failed with a reason (0: no limit)
     #[arg(long, env = "HANGUP_DRAIN_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
     drain_timeout: Duration,
-    /// Keep the kubelet from blocking on unread stdin
-    #[arg(long, env = "HANGUP_PACING", default_value = "on")]
-    pacing: Switch,
+    /// Hold input back so that the kubelet never blocks on it; auto: only where its socket cannot be freed afterwards
+    #[arg(long, env = "HANGUP_PACING", default_value = "auto")]
+    pacing: PacingFlag,
+    /// End WebSocket v5 and the port-forward tunnel here, and speak SPDY to the kubelet
+    #[arg(long, env = "HANGUP_TRANSLATE", default_value = "on")]
+    translate: Switch,
+    /// A runtime's report that the pod reset one connection, on which kubectl ends the whole port-forward
+    #[arg(long, env = "HANGUP_FORWARD_RESETS", default_value = "withhold")]
+    forward_resets: Resets,
     /// Make kubectl fail when an exec loses its status, even to a crash of hangup
     #[arg(long, env = "HANGUP_REQUIRE_STATUS", default_value = "on")]
     require_status: Switch,
@@ -63,6 +69,19 @@ pub struct Args {
     node: node::Args,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PacingFlag {
+    Auto,
+    On,
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Resets {
+    Withhold,
+    Pass,
+}
+
 #[derive(clap::Args)]
 struct Deadlines {
     /// TLS and the request head are incomplete
@@ -77,7 +96,7 @@ struct Deadlines {
     /// One side has closed, nothing is left to deliver, and the other has not closed
     #[arg(long, env = "HANGUP_HALF_CLOSE_TIMEOUT", value_name = "D", default_value = "30s", value_parser = duration::parse)]
     half_close_timeout: Duration,
-    /// Input waits and no payload moves, behind a translating apiserver or after the client has gone
+    /// Input waits and no payload moves: find out whether the client has gone, and if so end the session
     #[arg(long, env = "HANGUP_BLIND_STALL_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
     blind_stall_timeout: Duration,
     /// Any bytes wait and no payload moves
@@ -113,7 +132,7 @@ struct Limits {
     #[arg(long, env = "HANGUP_MAX_SESSIONS_PER_POD", value_name = "N", value_parser = count(1, MAX_COUNT))]
     #[arg(default_value_t = session::Limits::default().sessions_per_pod)]
     max_sessions_per_pod: usize,
-    /// Bytes in all sessions' buffers; past it, new sessions get 503
+    /// Bytes in all sessions' buffers, the kernel's included; from half of it, sessions get small buffers
     #[arg(long, env = "HANGUP_MAX_BUFFERED_BYTES", value_name = "N", value_parser = count(1, 1 << 40))]
     #[arg(default_value_t = session::Limits::default().buffered_bytes)]
     max_buffered_bytes: usize,
@@ -202,7 +221,13 @@ impl Args {
             },
             keepalive: deadlines.keepalive_interval.or(usual_keepalive).and_then(unless_zero),
             observe: self.observe,
-            pacing: self.pacing == Switch::On,
+            pacing: match self.pacing {
+                PacingFlag::Auto => Pacing::AsFallback,
+                PacingFlag::On => Pacing::Always,
+                PacingFlag::Off => Pacing::Never,
+            },
+            translate: self.translate == Switch::On,
+            withhold_resets: self.forward_resets == Resets::Withhold,
             require_status: self.require_status == Switch::On,
         }
     }

@@ -5,8 +5,6 @@ use std::future::ready;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, digest};
-use base64::Engine;
 use http::header::{CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
 use http::{HeaderName, Request, Response, StatusCode};
 use http_body_util::Full;
@@ -23,10 +21,10 @@ use crate::load::program::Program;
 use crate::load::stream::{Codec, Event, Link, Protocol, Side, Streams, Turn};
 use crate::model::{Kind, Target};
 use crate::wire::dialect::channel;
-use crate::wire::status;
+use crate::wire::{status, websocket};
 
 /// From RFC 6455.
-const WEBSOCKET_GUID: &[u8] = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11";
+
 const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
 const KILLED: u8 = 137;
 
@@ -77,8 +75,7 @@ impl Runtime {
                 (Protocol::Spdy, offer, response.header(UPGRADE, "SPDY/3.1"))
             }
             (Some(_), Some(key)) => {
-                let hash = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[key.as_bytes(), WEBSOCKET_GUID].concat());
-                let accept = base64::engine::general_purpose::STANDARD.encode(hash);
+                let accept = websocket::accept(key.as_bytes());
                 let response = response.header(UPGRADE, "websocket").header(SEC_WEBSOCKET_ACCEPT, accept);
                 (Protocol::WebSocket, SEC_WEBSOCKET_PROTOCOL, response)
             }

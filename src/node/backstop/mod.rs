@@ -1,33 +1,53 @@
-//! Frees the kubelet after a session that pacing could not guard.
+//! Finds each session's own socket in the kubelet, and destroys it if the session leaves it stranded.
+//!
+//! A socket is destroyed only when all of this holds:
+//!
+//! 1. It is provably the kubelet's ([`proof`]).
+//! 2. It alone has kept pace with the session's random writes ([`search`]).
+//! 3. The session has closed, the runtime has read nothing for the grace period, and the byte totals
+//!    still fit ([`watch`]).
 
+mod looks;
+mod proof;
+mod search;
 mod watch;
 
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use tokio::sync::mpsc::Receiver;
-use tokio::sync::mpsc::error::TryRecvError;
-
-use super::host::process::Process;
+use super::diag;
 use super::sockets::table::Table;
-use super::sockets::{self, diag};
-use crate::model::{Unguarded, labels};
+use crate::model::{Sighting, labels, lock};
+use crate::session::{Errand, Left, LeftBehind, Look, Mailbox};
 use crate::telemetry::{Family, Metric};
-use watch::{Holders, Step, Watch};
+pub use diag::can_destroy;
+use looks::Looks;
+use proof::{Candidates, Kubelet, Prover};
+use search::Clue;
+use watch::{Grace, Session, Step, Watch};
 
-/// How often we look at the sockets, while there is a session to watch.
+/// How often we look at the sockets that we know, at most and at least.
 const POLL: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
-/// How often we empty the channel meanwhile.
-const COLLECT: Duration = Duration::from_millis(100);
+/// Sockets of ended sessions. Those of live ones are bounded by `--max-sessions`.
+const MAX_LEFT: usize = 65_536;
 
 static VERDICTS: Metric<1> = Metric::new_counter(
     "hangup_node_backstop_total",
     [("outcome", Verdict::LABELS)],
-    "Sessions that ended unguarded, by what became of the kubelet's socket.",
+    "Sessions that ended with input on its way, by what became of the kubelet's socket.",
 );
 static WAITING: Metric<1> = Metric::new_gauge(
     "hangup_node_backstop_sessions",
     [("state", &["watching", "ambiguous"])],
     "Ended sessions whose socket may still be stranded in the kubelet.",
+);
+static SEARCHES: Metric<1> = Metric::new_counter(
+    "hangup_node_socket_searches_total",
+    [("outcome", Searched::LABELS)],
+    "Searches for a session's own socket to the runtime, by how they ended.",
 );
 
 labels! {
@@ -36,97 +56,244 @@ labels! {
         /// The kubelet let go by itself.
         Clear = "clear",
         Destroyed = "destroyed",
+        /// Its byte totals do not fit the session after all.
         Ambiguous = "ambiguous",
         Denied = "denied",
         /// It would have been destroyed.
         Observed = "observed",
-        /// The kubelet is not in our network namespace, or sockets cannot be listed.
+        /// It was never found.
         Unseen = "unseen",
         Overflow = "overflow",
     }
 }
 
-pub struct Backstop {
-    watch: Watch,
-    poll: Duration,
-    destroys: bool,
-    warned: bool,
+labels! {
+    Searched {
+        Found = "found",
+        KubeletUnseen = "kubelet_unseen",
+        Unproven = "unproven",
+        Unmatched = "unmatched",
+    }
 }
 
-impl Backstop {
-    /// A socket goes once the runtime has taken nothing from it for `grace`.
-    pub fn new(grace: Duration, destroys: bool) -> Self {
-        VERDICTS.register();
-        WAITING.register();
-        let poll = (grace / 8).clamp(POLL.0, POLL.1);
-        Self { watch: Watch::new(grace), poll, destroys, warned: false }
-    }
-
-    /// Blocks until the channel closes, so it needs a thread of its own.
-    pub fn run(mut self, mut ended: Receiver<Unguarded>) {
-        while let Some(session) = ended.blocking_recv() {
-            self.add(session);
-            let mut next_look = Instant::now();
-            while let Some(kubelet) = self.watch.kubelet() {
-                if Instant::now() >= next_look {
-                    self.look(kubelet.port());
-                    next_look = Instant::now() + self.poll;
-                }
-                match ended.try_recv() {
-                    Ok(session) => self.add(session),
-                    Err(TryRecvError::Empty) => std::thread::sleep(COLLECT),
-                    Err(TryRecvError::Disconnected) => return,
-                }
+impl Searched {
+    /// Why sessions cannot be guarded by their own socket.
+    pub fn obstacle(self) -> Option<&'static str> {
+        match self {
+            Self::Found => None,
+            Self::KubeletUnseen => Some("the kubelet's sockets are not in hangup's network namespace"),
+            Self::Unproven => Some(
+                "nothing proves which sockets are the kubelet's: hangup needs hostPID and SYS_PTRACE, or a cgroup \
+                 v2 group that holds the kubelet and not the runtime",
+            ),
+            Self::Unmatched => {
+                Some("no socket kept pace with the last session's input, as with TLS to the runtime")
             }
         }
     }
+}
 
-    fn add(&mut self, session: Unguarded) {
-        if !self.watch.add(session, Instant::now()) {
-            VERDICTS.counter([Verdict::Overflow.label()]).increment(1);
+pub struct Backstop {
+    grace: Duration,
+    action: Action,
+    /// How the latest search ended, for `hangup doctor`.
+    latest: Arc<Mutex<Option<Searched>>>,
+    looks: Looks,
+    prover: Prover,
+    watched: HashMap<u64, Watched>,
+    left: usize,
+    next_poll: Instant,
+    ending: Ending,
+}
+
+/// What happens to a stranded socket.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Action {
+    Destroy,
+    /// The operator wants it counted and no more.
+    Observe,
+    /// The kernel would refuse.
+    Denied,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    No,
+    WhenSettled,
+    Now,
+}
+
+struct Watched {
+    watch: Watch,
+    kubelet: SocketAddr,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Backstop {
+    /// A socket is stranded once the runtime has taken nothing from it for `grace`.
+    pub fn new(grace: Duration, action: Action, latest: Arc<Mutex<Option<Searched>>>) -> Self {
+        [&VERDICTS, &WAITING, &SEARCHES].iter().for_each(|metric| metric.register());
+        let (looks, prover, watched) = Default::default();
+        Self {
+            grace,
+            action,
+            latest,
+            looks,
+            prover,
+            watched,
+            left: 0,
+            next_poll: Instant::now(),
+            ending: Ending::No,
         }
     }
 
-    fn look(&mut self, kubelet_port: u16) {
+    /// Blocks until it is told to end, so it needs a thread of its own.
+    pub fn run(mut self, errands: &Receiver<Errand>) {
+        let mut listed = Instant::now();
+        while self.ending == Ending::No || (self.left > 0 && self.action == Action::Destroy) {
+            let poll = (!self.watched.is_empty()).then_some(self.next_poll);
+            let due = [self.looks.due(listed), poll].into_iter().flatten().min();
+            if self.ending == Ending::Now || due.is_some_and(|due| Instant::now() >= due) {
+                errands.try_iter().for_each(|errand| self.take(errand));
+                self.list();
+                listed = Instant::now();
+                if self.ending == Ending::Now {
+                    break;
+                }
+                continue;
+            }
+            match errands
+                .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())))
+            {
+                Ok(errand) => self.take(errand),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => self.ending = Ending::Now,
+            }
+        }
+        if self.left > 0 && self.action == Action::Destroy {
+            tracing::warn!(sockets = self.left, "sockets may stay stranded; run `hangup node audit`");
+        }
+    }
+
+    fn take(&mut self, errand: Errand) {
+        match errand {
+            Errand::Look(look) => self.looks.add(look, Instant::now()),
+            Errand::Left(left) => self.session_left(&left),
+            Errand::Settle => self.ending = Ending::WhenSettled,
+            Errand::Exit => self.ending = Ending::Now,
+        }
+    }
+
+    fn session_left(&mut self, &Left { session, sent, left_behind, unguarded }: &Left) {
+        self.looks.forget(session);
+        match self.watched.get_mut(&session) {
+            Some(watched) if self.left < MAX_LEFT => {
+                watched.watch.session = Session::Left { sent, left_behind };
+                self.left += 1;
+                self.next_poll = self.next_poll.min(Instant::now() + POLL.0);
+            }
+            Some(_) => {
+                self.watched.remove(&session);
+                settle(session, Verdict::Overflow);
+            }
+            None if unguarded => settle(session, Verdict::Unseen),
+            None => {}
+        }
+    }
+
+    fn list(&mut self) {
+        let watched = self.watched.values().next().map(|watched| watched.kubelet);
+        let Some(kubelet) = self.looks.kubelet().or(watched) else { return };
         let table = Table::new(diag::dump().unwrap_or_else(|error| {
             tracing::debug!(%error, "the backstop cannot list sockets");
             Vec::new()
         }));
-        let holders = Holders {
-            kubelet: sockets::kubelet(&table, kubelet_port).and_then(|kubelet| kubelet.sockets().ok()),
-            ours: Process::ours().sockets().unwrap_or_default(),
-        };
-        for step in self.watch.step(&table, &holders, Instant::now()) {
-            let (session, verdict) = match step {
-                Step::Destroy { session, socket } => (session, self.destroy(&socket)),
-                Step::Settle { session, verdict } => (session, verdict),
-            };
-            match verdict {
-                Verdict::Destroyed => tracing::info!(session, "destroyed the kubelet's stranded socket"),
-                Verdict::Observed => tracing::info!(session, "would destroy the kubelet's stranded socket"),
-                Verdict::Ambiguous => {
-                    tracing::info!(session, "a socket may be stranded; run `hangup node audit`")
-                }
-                Verdict::Clear | Verdict::Denied | Verdict::Unseen | Verdict::Overflow => {}
-            }
-            VERDICTS.counter([verdict.label()]).increment(1);
+        let now = Instant::now();
+        let candidates = self.prover.candidates(&table, kubelet, now);
+        for (look, clue) in self.looks.answer(&table, &candidates, now) {
+            self.tell(look, clue, &candidates, now);
         }
-        let (watching, ambiguous) = self.watch.counts();
-        WAITING.gauge(["watching"]).set(watching as f64);
-        WAITING.gauge(["ambiguous"]).set(ambiguous as f64);
+        if now >= self.next_poll || self.ending == Ending::Now {
+            self.follow(&table, now);
+        }
     }
 
-    fn destroy(&mut self, socket: &diag::Handle) -> Verdict {
-        match self.destroys.then(|| diag::destroy(socket)) {
-            None => Verdict::Observed,
-            Some(Ok(true)) => Verdict::Destroyed,
-            Some(Ok(false)) => Verdict::Clear,
-            Some(Err(error)) => {
-                if !std::mem::replace(&mut self.warned, true) {
-                    tracing::warn!(%error, "stranded sockets are counted, but stay");
+    fn tell(&mut self, look: Look, clue: Clue, candidates: &Candidates<'_>, now: Instant) {
+        let searched = match (clue, candidates.kubelet) {
+            (Clue::NotYet, _) => return look.mailbox.sighted(Sighting::NotYet),
+            (Clue::Found(lead), _) => {
+                let watch = Watch::new(&candidates.legs[&lead.cookie], lead.head, now);
+                self.watched.insert(
+                    look.session,
+                    Watched { watch, kubelet: look.kubelet, mailbox: look.mailbox.clone() },
+                );
+                Searched::Found
+            }
+            (Clue::Never, Kubelet::Unseen) => Searched::KubeletUnseen,
+            (Clue::Never, Kubelet::Listener) if candidates.legs.is_empty() => Searched::Unproven,
+            (Clue::Never, Kubelet::Listener | Kubelet::Process(_)) => Searched::Unmatched,
+        };
+        look.mailbox.sighted(if searched == Searched::Found { Sighting::Found } else { Sighting::Never });
+        SEARCHES.counter([searched.label()]).increment(1);
+        *lock(&self.latest) = Some(searched);
+    }
+
+    fn follow(&mut self, table: &Table, now: Instant) {
+        let legs: HashMap<_, _> =
+            table.legs().into_iter().map(|leg| (leg.near.handle.cookie(), leg)).collect();
+        let grace = if self.ending == Ending::Now { Grace::OnlyForWholeInput } else { Grace::Of(self.grace) };
+        let mut next_poll = now + (self.grace / 8).clamp(POLL.0, POLL.1);
+        self.watched.retain(|session, Watched { watch, mailbox, .. }| {
+            let leg = legs.get(&watch.socket.cookie());
+            let verdict = match watch.step(leg, grace, now) {
+                step @ (Step::Wait | Step::RuntimeRead) => {
+                    if step == Step::RuntimeRead {
+                        mailbox.runtime_read(now);
+                    }
+                    // A socket that has just gone needs one more list to confirm it.
+                    let due = watch.due(self.grace).map(|due| if leg.is_some() { due } else { now + POLL.0 });
+                    next_poll = due.filter(|due| *due > now).map_or(next_poll, |due| due.min(next_poll));
+                    return true;
                 }
+                Step::Gone => Verdict::Clear,
+                Step::Mistaken => Verdict::Ambiguous,
+                Step::Destroy => destroy(&watch.socket, self.action),
+            };
+            let ended_well = matches!(watch.session, Session::Left { left_behind: LeftBehind::Nothing, .. });
+            if !(ended_well && verdict == Verdict::Clear) {
+                settle(*session, verdict);
+            }
+            self.left -= 1;
+            false
+        });
+        self.next_poll = next_poll;
+        WAITING.gauge(["watching"]).set(self.left as f64);
+    }
+}
+
+fn destroy(socket: &diag::Handle, action: Action) -> Verdict {
+    match action {
+        Action::Observe => Verdict::Observed,
+        Action::Denied => Verdict::Denied,
+        Action::Destroy => match diag::destroy(socket) {
+            Ok(true) => Verdict::Destroyed,
+            Ok(false) => Verdict::Clear,
+            Err(error) => {
+                tracing::warn!(%error, "a stranded socket stays");
                 Verdict::Denied
             }
-        }
+        },
     }
+}
+
+fn settle(session: u64, verdict: Verdict) {
+    match verdict {
+        Verdict::Destroyed => tracing::info!(session, "destroyed the kubelet's stranded socket"),
+        Verdict::Observed => tracing::info!(session, "would destroy the kubelet's stranded socket"),
+        Verdict::Ambiguous | Verdict::Denied | Verdict::Unseen | Verdict::Overflow => {
+            tracing::info!(session, "a socket may be stranded; run `hangup node audit`");
+        }
+        Verdict::Clear => {}
+    }
+    VERDICTS.counter([verdict.label()]).increment(1);
 }

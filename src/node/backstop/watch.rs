@@ -1,219 +1,151 @@
-//! Follows ended sessions from one socket table to the next, and says which sockets to destroy.
-//!
-//! A socket is destroyed only when all of this holds:
-//!
-//! 1. It is provably the kubelet's, and leads to a loopback listener that is not ours.
-//! 2. Its counters and times fit a session that has ended.
-//! 3. The runtime has neither read from it nor written to it for the whole grace period.
-//! 4. No connected client can own it, in two tables running. One table can miss a socket.
+//! Follows one session's own socket, and says when it is to be destroyed.
 
-use std::collections::{HashMap, HashSet};
-use std::net::SocketAddr;
-use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use super::Verdict;
-use crate::model::Unguarded;
-use crate::node::sockets::diag::{Handle, Socket};
-use crate::node::sockets::table::{Leg, Table, accepts};
-
-pub const MAX_SESSIONS: usize = 4096;
-/// How long we wait for the live sessions that make a socket ambiguous to end.
-const PATIENCE: Duration = Duration::from_secs(3600);
-/// The kubelet may still be working through the input of a session that has just ended.
-const QUIET: Duration = Duration::from_secs(5);
-/// The kubelet relays all that the runtime sends: the head of its 101, and then the stream.
-const RESPONSE_HEAD: RangeInclusive<u64> = 96..=256;
-const REQUEST_HEAD: u64 = 64 << 10;
-/// The kernel keeps these times in ticks, and we read them a moment late.
-const CLOCK_SLACK: Duration = Duration::from_millis(100);
+use crate::node::diag::Handle;
+use crate::node::sockets::table::Leg;
+use crate::session::LeftBehind;
 
 pub struct Watch {
-    grace: Duration,
-    sessions: Vec<Ended>,
-    /// The stuck sockets of the last table, by cookie.
-    sockets: HashMap<u64, Stuck>,
+    pub socket: Handle,
+    /// What the kubelet wrote ahead of the session's bytes.
+    head: u64,
+    /// The bytes that the kubelet had written and the runtime had read, and since when.
+    counts: (u64, u64),
+    still_since: Instant,
+    /// One list of sockets can miss one, so it takes two to show that it has gone.
+    missed: u8,
+    pub session: Session,
 }
 
-/// What `/proc` tells about who holds which socket, by inode.
-#[derive(Default)]
-pub struct Holders {
-    /// `None` when the kubelet's process is not in view.
-    pub kubelet: Option<HashSet<u32>>,
-    pub ours: HashSet<u32>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Session {
+    Live,
+    Left { sent: Option<u64>, left_behind: LeftBehind },
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    Destroy { session: u64, socket: Handle },
-    Settle { session: u64, verdict: Verdict },
+    Wait,
+    RuntimeRead,
+    /// The kubelet has let go by itself.
+    Gone,
+    Destroy,
+    /// More has been written to it than the session sent, so it is not the session's after all.
+    Mistaken,
 }
 
-struct Ended {
-    session: Unguarded,
-    at: Instant,
-    last_suspect: Instant,
-    ambiguous_since: Option<Instant>,
-    /// It has been counted. It stays while a socket fits it, which may be a twin's.
-    settled: bool,
-}
-
+/// How long the runtime must have read nothing.
 #[derive(Clone, Copy)]
-struct Stuck {
-    progress: u64,
-    since: Instant,
-    was_certain: bool,
-    handled: bool,
+pub enum Grace {
+    Of(Duration),
+    /// The process is ending. Input that we have cut short already is not worth a stranded socket.
+    OnlyForWholeInput,
 }
 
 impl Watch {
-    pub fn new(grace: Duration) -> Self {
-        Self { grace, sessions: Vec::new(), sockets: HashMap::new() }
+    pub fn new(leg: &Leg<'_>, head: u64, now: Instant) -> Self {
+        let socket = leg.near.handle.clone();
+        Self { socket, head, counts: counts(leg), still_since: now, missed: 0, session: Session::Live }
     }
 
-    /// False when too many sessions are watched already.
-    pub fn add(&mut self, session: Unguarded, now: Instant) -> bool {
-        let room = self.sessions.len() < MAX_SESSIONS;
-        if room {
-            self.sessions.push(Ended {
-                session,
-                at: now,
-                last_suspect: now,
-                ambiguous_since: None,
-                settled: false,
-            });
-        }
-        room
+    /// When the socket is to be destroyed, if nothing moves until then.
+    pub fn due(&self, grace: Duration) -> Option<Instant> {
+        (self.session != Session::Live).then(|| self.still_since + grace)
     }
 
-    /// The address of the kubelet, while there is anything to watch.
-    pub fn kubelet(&self) -> Option<SocketAddr> {
-        self.sessions.first().map(|ended| ended.session.kubelet)
-    }
-
-    /// The sessions that wait for their grace period, and those that are past it but ambiguous.
-    pub fn counts(&self) -> (usize, usize) {
-        let open = || self.sessions.iter().filter(|ended| !ended.settled);
-        let ambiguous = open().filter(|ended| ended.ambiguous_since.is_some()).count();
-        (open().count() - ambiguous, ambiguous)
-    }
-
-    pub fn step(&mut self, table: &Table, holders: &Holders, now: Instant) -> Vec<Step> {
-        let Some(kubelet) = self.kubelet() else { return Vec::new() };
-        let Some(listener) = table.listeners(kubelet.port()).find(|listener| accepts(listener, kubelet))
-        else {
-            let open = self.sessions.drain(..).filter(|ended| !ended.settled);
-            return open
-                .map(|ended| Step::Settle { session: ended.session.session, verdict: Verdict::Unseen })
-                .collect();
+    /// `leg` is the socket as it is now, if the kubelet still has it open.
+    pub fn step(&mut self, leg: Option<&Leg<'_>>, grace: Grace, now: Instant) -> Step {
+        self.missed = if leg.is_some() { 0 } else { self.missed.saturating_add(1) };
+        let Some(leg) = leg else {
+            return if self.missed >= 2 && self.session != Session::Live { Step::Gone } else { Step::Wait };
         };
-        let mut legs = table.legs();
-        legs.retain(|leg| may_be_kubelets(leg, listener, holders));
-        let clients = table.clients(kubelet.port(), &legs, |inode| holders.kubelet_may_hold(inode));
-        legs.retain(Leg::is_stuck);
-        legs.sort_by_key(|leg| leg.near.last_received);
-
-        let mut steps = Vec::new();
-        let earlier = std::mem::take(&mut self.sockets);
-        let mut due = Vec::new();
-        for leg in &legs {
-            let cookie = leg.near.handle.cookie();
-            let fresh = Stuck { progress: leg.progress(), since: now, was_certain: false, handled: false };
-            let mut stuck =
-                earlier.get(&cookie).copied().filter(|seen| seen.progress == fresh.progress).unwrap_or(fresh);
-            let ownerless = clients.possible_owners(leg).next().is_none();
-            let is_due = now >= stuck.since + self.grace;
-            // The latest start is the tightest fit, and leaves the earlier sessions for other sockets.
-            let fitting = self.sessions.iter_mut().filter(|ended| ended.fits_exactly(leg.near));
-            let owner = fitting.max_by_key(|ended| (!ended.settled, ended.session.requested_at));
-            let owner = owner.filter(|_| ownerless && is_kubelets(leg, holders));
-            let was_certain = std::mem::replace(&mut stuck.was_certain, owner.is_some());
-            match owner {
-                _ if stuck.handled => {}
-                Some(ended) if is_due && was_certain => {
-                    (ended.settled, stuck.handled) = (true, true);
-                    steps.push(Step::Destroy {
-                        session: ended.session.session,
-                        socket: leg.near.handle.clone(),
-                    });
-                }
-                _ => due.push((leg.near, ownerless, is_due && !stuck.was_certain)),
-            }
-            self.sockets.insert(cookie, stuck);
+        let (written, read) = std::mem::replace(&mut self.counts, counts(leg));
+        if (written, read) != self.counts {
+            self.still_since = now;
         }
-
-        self.sessions.retain_mut(|ended| {
-            let suspects = due
-                .iter()
-                .filter(|(leg, ownerless, _)| ended.fits_exactly(leg) || *ownerless && ended.fits(leg));
-            let ambiguous = suspects.map(|(_, _, ambiguous)| *ambiguous).reduce(|a, b| a && b);
-            let held = table.get(kubelet, ended.session.local).is_some_and(|socket| socket.inode != 0);
-            let verdict = ended.advance(ambiguous, held, now);
-            steps.extend(
-                verdict
-                    .filter(|_| !ended.settled)
-                    .map(|verdict| Step::Settle { session: ended.session.session, verdict }),
-            );
-            verdict.is_none()
-        });
-        steps
+        let Session::Left { sent, left_behind } = self.session else {
+            return if read == self.counts.1 { Step::Wait } else { Step::RuntimeRead };
+        };
+        let due = match grace {
+            Grace::Of(grace) => now >= self.still_since + grace,
+            Grace::OnlyForWholeInput => left_behind != LeftBehind::WholeInput,
+        };
+        match sent {
+            _ if !due || !leg.is_stuck() => Step::Wait,
+            Some(sent) if leg.near.written > self.head + sent => Step::Mistaken,
+            Some(_) | None => Step::Destroy,
+        }
     }
 }
 
-impl Holders {
-    fn kubelet_may_hold(&self, inode: u32) -> bool {
-        self.kubelet.as_ref().map_or(!self.ours.contains(&inode), |inodes| inodes.contains(&inode))
-    }
-}
-
-impl Ended {
-    /// `ambiguous` is `None` when no stuck socket could be this session's. `held` says that the
-    /// kubelet still has its end of our connection.
-    fn advance(&mut self, ambiguous: Option<bool>, held: bool, now: Instant) -> Option<Verdict> {
-        if ambiguous.is_some() {
-            self.last_suspect = now;
-        }
-        self.ambiguous_since = (ambiguous == Some(true)).then(|| self.ambiguous_since.unwrap_or(now));
-        if self.ambiguous_since.is_some_and(|since| now >= since + PATIENCE) {
-            return Some(Verdict::Ambiguous);
-        }
-        match (held && !self.settled, now - self.last_suspect) {
-            (false, quiet) if ambiguous.is_none() && quiet >= QUIET => Some(Verdict::Clear),
-            (true, quiet) if quiet >= PATIENCE => Some(Verdict::Ambiguous),
-            _ => None,
-        }
-    }
-
-    /// All that holds where the kubelet translates WebSocket, and so counts other bytes than we do.
-    fn fits(&self, leg: &Socket) -> bool {
-        leg.last_received + CLOCK_SLACK >= self.session.requested_at
-            && leg.last_received <= self.at + CLOCK_SLACK
-            && leg.written <= self.session.sent + REQUEST_HEAD
-    }
-
-    fn fits_exactly(&self, leg: &Socket) -> bool {
-        self.fits(leg)
-            && leg
-                .received
-                .checked_sub(self.session.received)
-                .is_some_and(|head| RESPONSE_HEAD.contains(&head))
-    }
-}
-
-fn may_be_kubelets(leg: &Leg<'_>, listener: &Socket, holders: &Holders) -> bool {
-    let held = match &holders.kubelet {
-        Some(inodes) => inodes.contains(&leg.near.inode),
-        None => (leg.near.uid, leg.near.cgroup) == (listener.uid, listener.cgroup),
-    };
-    held && leg.listener.local.port() != listener.local.port() && !holders.ours.contains(&leg.listener.inode)
-}
-
-/// Without `/proc`, a cgroup is proof only if it sets the kubelet apart from the runtime.
-fn is_kubelets(leg: &Leg<'_>, holders: &Holders) -> bool {
-    const ROOT: u64 = 1;
-    let apart = leg.near.cgroup.is_some_and(|id| id > ROOT) && leg.near.cgroup != leg.listener.cgroup;
-    leg.listener.local.ip().is_loopback() && (holders.kubelet.is_some() || apart)
+/// Read at the runtime's end, which shows a slow reader long before TCP opens its window.
+fn counts(leg: &Leg<'_>) -> (u64, u64) {
+    (leg.near.written, leg.far.consumed())
 }
 
 #[cfg(test)]
-mod tests;
+mod tests {
+    use super::*;
+    use crate::node::sockets::scene::Scene;
+
+    const GRACE: Grace = Grace::Of(Duration::from_secs(300));
+    const WHOLE: Session = Session::Left { sent: Some(9 << 20), left_behind: LeftBehind::WholeInput };
+
+    fn blocked() -> (Scene, Watch) {
+        let mut scene = Scene::default();
+        scene.blocked(0).client = None;
+        let watch = Watch::new(&scene.table().legs()[0], 500, scene.start);
+        (scene, watch)
+    }
+
+    fn step(scene: &Scene, watch: &mut Watch, grace: Grace, second: u64) -> Step {
+        watch.step(scene.table().legs().first(), grace, scene.start + Duration::from_secs(second))
+    }
+
+    #[test]
+    fn the_time_is_counted_once_and_a_live_session_is_never_touched() {
+        let (scene, mut watch) = blocked();
+        assert_eq!(step(&scene, &mut watch, GRACE, 9999), Step::Wait);
+        watch.session = WHOLE;
+        assert_eq!(
+            [299, 300].map(|second| step(&scene, &mut watch, GRACE, second)),
+            [Step::Wait, Step::Destroy]
+        );
+    }
+
+    #[test]
+    fn one_byte_read_by_the_runtime_starts_the_time_again() {
+        let (mut scene, mut watch) = blocked();
+        scene.sessions[0].far.unread -= 1;
+        assert_eq!(step(&scene, &mut watch, GRACE, 100), Step::RuntimeRead);
+        watch.session = WHOLE;
+        scene.sessions[0].far.unread -= 1;
+        let steps = [350, 649, 650].map(|second| step(&scene, &mut watch, GRACE, second));
+        assert_eq!(steps, [Step::Wait, Step::Wait, Step::Destroy]);
+    }
+
+    #[test]
+    fn a_socket_that_carried_more_than_the_session_sent_is_spared() {
+        let (scene, mut watch) = blocked();
+        watch.session = Session::Left { sent: Some((6 << 20) - 501), left_behind: LeftBehind::PartOfInput };
+        assert_eq!(step(&scene, &mut watch, GRACE, 300), Step::Mistaken);
+    }
+
+    #[test]
+    fn at_exit_only_input_that_is_cut_short_already_loses_its_grace() {
+        let (scene, mut watch) = blocked();
+        watch.session = WHOLE;
+        assert_eq!(step(&scene, &mut watch, Grace::OnlyForWholeInput, 1), Step::Wait);
+        watch.session = Session::Left { sent: None, left_behind: LeftBehind::PartOfInput };
+        assert_eq!(step(&scene, &mut watch, Grace::OnlyForWholeInput, 1), Step::Destroy);
+    }
+
+    #[test]
+    fn a_socket_has_gone_when_two_lists_running_lack_it() {
+        let (mut scene, mut watch) = blocked();
+        watch.session = WHOLE;
+        scene.sessions.clear();
+        assert_eq!([1, 2].map(|second| step(&scene, &mut watch, GRACE, second)), [Step::Wait, Step::Gone]);
+    }
+}

@@ -25,7 +25,7 @@ pub fn survey(config: &Config, runtime: &Runtime, freshness: Freshness) -> anyho
         parent.canonicalize().with_context(|| format!("cannot open {} (--kubelet-dir)", parent.display()))?;
     let uids: Vec<_> = files::subdirs(&parent)?.iter().map(files::name).collect();
     let kubelet =
-        sockets::diag::dump().ok().and_then(|all| sockets::kubelet(&Table::new(all), config.kubelet_port));
+        super::diag::dump().ok().and_then(|all| sockets::kubelet(&Table::new(all), config.kubelet_port));
     let pods = api::list(config, kubelet, freshness)?;
     let sandboxes = runtime.sandboxes()?;
 

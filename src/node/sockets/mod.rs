@@ -1,6 +1,5 @@
 //! The kubelet's sockets that are stuck towards the runtime, and the processes left behind them.
 
-pub mod diag;
 mod execs;
 #[cfg(test)]
 pub mod scene;
@@ -10,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
+use super::diag;
 use super::host::process::Process;
 use super::host::some_of;
 use super::runtime::Runtime;

@@ -3,8 +3,8 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::diag::{Handle, Socket, State};
 use super::table::Table;
+use crate::node::diag::{Handle, Socket, State};
 
 pub const KUBELET_PORT: u16 = 10250;
 pub const KUBELET_CGROUP: u64 = 70;

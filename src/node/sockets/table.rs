@@ -11,7 +11,7 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::diag::{Socket, State};
+use crate::node::diag::{Socket, State};
 
 /// The kubelet adds a request head, and frames of its own where it translates WebSocket.
 const ADDED_INPUT: u64 = 256 << 10;

@@ -10,6 +10,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::half::Holding;
 use crate::model::Via;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -41,7 +42,9 @@ const SLOW_STEP: Duration = Duration::from_millis(750);
 const USUAL_REST: Duration = Duration::from_secs(6);
 const MIN_ASK: Duration = Duration::from_secs(1);
 const MAX_ASK: Duration = Duration::from_secs(600);
-const MAX_REST: Duration = Duration::from_secs(60);
+/// The rest is a guess, and unlike the wait for an echo it delays a reader that already has everything.
+/// This keeps the delay under 15 s.
+const MAX_REST: Duration = Duration::from_secs(14);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -107,6 +110,7 @@ impl Hold {
             Via::Translator if self.recent >= TRANSLATOR_MIN_OUTPUT => TRANSLATOR_PINGS,
             Via::Direct | Via::Relay | Via::Translator => 0,
         };
+        let patience = if self.via == Via::Translator { patience.min(MAX_REST) } else { patience };
         let unseen = Duration::from_secs_f64(self.recent as f64 / SLOW_BYTES_PER_SECOND);
         let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(unseen).max(patience).clamp(MIN_ASK, MAX_ASK);
         self.phase = match pings {
@@ -144,12 +148,12 @@ impl Hold {
         }
     }
 
-    pub fn holds_status(&self) -> bool {
-        self.via == Via::Translator && self.holds_close()
-    }
-
-    pub fn holds_close(&self) -> bool {
-        self.deadline().is_some()
+    pub fn holding(&self) -> Holding {
+        match (self.deadline(), self.via) {
+            (None, _) => Holding::Nothing,
+            (Some(_), Via::Translator) => Holding::StatusAndFin,
+            (Some(_), Via::Direct | Via::Relay) => Holding::Fin,
+        }
     }
 
     pub fn deadline(&self) -> Option<Instant> {

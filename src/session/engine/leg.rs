@@ -16,6 +16,14 @@ pub enum End {
     Dead,
 }
 
+/// How much the kernel may hold that the peer has no room for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unsent {
+    UpTo(usize),
+    /// A flush is not over until the kernel has sent it all.
+    OneWrite,
+}
+
 pub trait Leg {
     /// Appends about `limit` bytes at most. Bytes can come together with the end.
     fn poll_read(&mut self, cx: &mut Context<'_>, limit: usize, into: &mut Vec<u8>) -> Poll<Result<(), End>>;
@@ -35,6 +43,14 @@ pub trait Leg {
     fn finish(&mut self, clean: bool);
 
     fn health(&self) -> Option<TcpHealth>;
+
+    /// The size of the kernel's receive buffer.
+    fn receive_buffer(&self) -> usize;
+
+    /// Fixes that size, or with `None` leaves it to the kernel again.
+    fn limit_receive(&mut self, size: Option<usize>);
+
+    fn limit_unsent(&mut self, limit: Unsent);
 
     /// With `reset`, what the kernel still holds is dropped rather than left to an orphaned socket.
     fn close(self, reset: bool);

@@ -16,9 +16,22 @@ pub struct Policy {
     pub keepalive: Option<Duration>,
     /// Report idle and stall deadlines instead of acting on them.
     pub observe: bool,
-    pub pacing: bool,
+    pub pacing: Pacing,
     /// Begin the status early, so that a client fails if the rest never comes.
     pub require_status: bool,
+    /// End WebSocket v5 and the port-forward tunnel here, and speak SPDY to the kubelet.
+    pub translate: bool,
+    /// Keep a runtime's report of one reset connection from ending a whole port-forward.
+    pub withhold_resets: bool,
+}
+
+/// Which sessions have their input paced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pacing {
+    Always,
+    /// Those whose own socket to the runtime cannot be found.
+    AsFallback,
+    Never,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -41,15 +54,18 @@ impl Default for Policy {
             idle: Idle::all(seconds(4 * 3600)),
             keepalive: seconds(15),
             observe: false,
-            pacing: true,
+            pacing: Pacing::AsFallback,
             require_status: true,
+            translate: true,
+            withhold_resets: true,
         }
     }
 }
 
 impl Policy {
     /// How often to ask the kernel about bytes that it still holds: often enough for every deadline.
-    pub(super) fn sample_interval(&self, idle: Option<Duration>) -> Duration {
+    pub(super) fn sample_interval(&self, target: &Target) -> Duration {
+        let idle = self.idle.of(target);
         let shortest =
             [self.dead_peer, self.half_close, self.blind_stall, self.stall, idle].into_iter().flatten().min();
         (shortest.unwrap_or(Duration::MAX) / 4).clamp(Duration::from_millis(10), Duration::from_secs(5))

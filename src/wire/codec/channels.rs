@@ -118,7 +118,7 @@ impl Channels {
     pub fn fail(&self, out: &mut Vec<u8>, status: &[u8], message: &str) -> bool {
         if self.runs_command && self.write(out, channel::ERROR, status) {
             // Any other code would make kubectl ignore the status.
-            self.close(out);
+            self.close(out, Side::Client);
             return true;
         }
         if !self.runs_command && self.port_announced {
@@ -128,9 +128,9 @@ impl Channels {
         false
     }
 
-    pub fn close(&self, out: &mut Vec<u8>) {
-        let whole = self.fragmented[Side::Upstream as usize].is_none();
-        websocket::close(out, None, if whole { CLOSE_NORMAL } else { CLOSE_INTERNAL_ERROR }, "");
+    pub fn close(&self, out: &mut Vec<u8>, to: Side) {
+        let whole = self.fragmented[to.other() as usize].is_none();
+        websocket::close(out, to.mask(), if whole { CLOSE_NORMAL } else { CLOSE_INTERNAL_ERROR }, "");
     }
 
     fn write(&self, out: &mut Vec<u8>, channel: u8, bytes: &[u8]) -> bool {

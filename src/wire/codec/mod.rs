@@ -3,12 +3,13 @@
 //! Nothing here rewrites a frame. What we add are frames that touch no compression state.
 
 mod channels;
+mod resets;
 mod streams;
 
 use super::dialect::Dialect;
 use super::websocket::{self, Mask, Opcode};
 use super::{Error, spdy, status};
-use crate::model::{Protocol, Target};
+use crate::model::Target;
 use channels::Channels;
 use streams::Streams;
 
@@ -32,6 +33,13 @@ pub enum Side {
 }
 
 impl Side {
+    pub fn other(self) -> Self {
+        match self {
+            Self::Client => Self::Upstream,
+            Self::Upstream => Self::Client,
+        }
+    }
+
     fn max_whole(self) -> usize {
         match self {
             Self::Client => MAX_WHOLE_INPUT,
@@ -57,6 +65,8 @@ pub enum Meaning {
     Echo(u32),
     /// GOAWAY or Close.
     Goodbye,
+    /// A runtime's report, on this error stream, that the pod has reset one forwarded connection.
+    ConnectionReset(u32),
     Other,
 }
 
@@ -99,9 +109,9 @@ pub struct Codec {
 
 impl Codec {
     pub fn new(dialect: Dialect, target: &Target) -> Self {
-        let framing = match dialect.protocol {
-            Protocol::Spdy | Protocol::Tunnel => Framing::Spdy(Streams::new(dialect, target)),
-            Protocol::WebSocket => Framing::WebSocket(Channels::new(dialect, target)),
+        let framing = match dialect.carries_spdy() {
+            true => Framing::Spdy(Streams::new(dialect, target)),
+            false => Framing::WebSocket(Channels::new(dialect, target)),
         };
         let console = match (target.tty && target.stdout, target.stderr) {
             (true, _) => Console::Terminal,
@@ -220,12 +230,12 @@ impl Codec {
         (out, reported && self.runs_command)
     }
 
-    /// Ends a session whose kubelet sent a status and then vanished.
-    pub fn goodbye(&self) -> Vec<u8> {
+    /// GOAWAY or Close.
+    pub fn goodbye(&self, to: Side) -> Vec<u8> {
         let mut out = Vec::new();
         match &self.framing {
             Framing::Spdy(streams) => streams.goaway(&mut out),
-            Framing::WebSocket(channels) => channels.close(&mut out),
+            Framing::WebSocket(channels) => channels.close(&mut out, to),
         }
         out
     }

@@ -1,5 +1,6 @@
 //! Follows the streams of a SPDY session.
 
+use super::resets::Resets;
 use super::{Console, Meaning, Side, Unit};
 use crate::model::Target;
 use crate::wire::dialect::Dialect;
@@ -37,6 +38,7 @@ pub struct Streams {
     /// Dropped once an exec's streams are all known: an idle shell must not carry its weight.
     /// Port-forward opens streams throughout, and keeps it to refuse header bombs.
     inflater: Option<headers::Reader>,
+    resets: Resets,
     runs_command: bool,
     last_stream: u32,
     pub client_spoke: bool,
@@ -48,7 +50,14 @@ impl Streams {
         let resize = target.tty && dialect.version >= Some(3);
         let roles = [true, target.stdin, target.stdout, target.stderr, resize]
             .map(|wanted| if wanted && runs_command { Stream::Expected } else { Stream::Unused });
-        Self { roles, inflater: None, runs_command, last_stream: 0, client_spoke: false }
+        Self {
+            roles,
+            inflater: None,
+            resets: Resets::default(),
+            runs_command,
+            last_stream: 0,
+            client_spoke: false,
+        }
     }
 
     pub fn any_opened(&self) -> bool {
@@ -70,6 +79,11 @@ impl Streams {
             (_, Frame::Data { payload: [], .. }) => Meaning::Other,
             (Side::Upstream, Frame::Data { stream, .. }) if self.roles[ERROR].is(stream) => Meaning::Status,
             (Side::Client, Frame::Data { stream, .. }) if self.roles[RESIZE].is(stream) => Meaning::Other,
+            (Side::Upstream, Frame::Data { stream, payload, .. })
+                if self.resets.is_report(stream, payload) =>
+            {
+                Meaning::ConnectionReset(stream)
+            }
             (_, Frame::Data { payload, .. }) => Meaning::Payload(payload.len()),
             (Side::Client, Frame::Ping(id)) if id % 2 == 1 => Meaning::Ping,
             (_, Frame::Ping(id)) if id >= OUR_PINGS && id % 2 == parity(from) => {
@@ -87,8 +101,8 @@ impl Streams {
         let Some((frame, _)) = spdy::parse(bytes)? else { return Ok(Vec::new()) };
         match (from, frame) {
             (Side::Client, Frame::SynStream { stream, headers }) => {
-                self.last_stream = self.last_stream.max(stream);
                 self.read_headers(headers, Some(stream))?;
+                self.last_stream = self.last_stream.max(stream);
             }
             (Side::Client, Frame::Headers { headers, .. } | Frame::SynReply { headers, .. }) => {
                 self.read_headers(headers, None)?;
@@ -121,8 +135,10 @@ impl Streams {
         }
         let block = self.inflater.get_or_insert_default().read(compressed)?;
         let role = ROLES.iter().position(|name| block.get("streamtype") == Some(name.as_bytes()));
-        if let (Some(role), Some(id), true) = (role, opens, self.runs_command) {
-            self.roles[role] = Stream::Requested(id);
+        match (role, opens) {
+            (Some(role), Some(id)) if self.runs_command => self.roles[role] = Stream::Requested(id),
+            (Some(ERROR), Some(id)) => self.resets.error_stream_opened(id),
+            _ => {}
         }
         if self.all_known() {
             self.inflater = None;
@@ -135,6 +151,7 @@ impl Streams {
     }
 
     fn end(&mut self, id: u32) {
+        self.resets.stream_ended(id);
         if let Some(role) = self.roles.iter_mut().find(|role| role.is(id)) {
             *role = Stream::Ended(id);
         }

@@ -1,16 +1,20 @@
 //! A session between two scripted peers on a simulated clock, for tests and fuzzers.
 
+mod link;
 pub mod properties;
+pub mod reader;
+mod script;
+pub mod translation;
 
-use std::cell::{RefCell, RefMut};
-use std::collections::VecDeque;
-use std::rc::Rc;
+use std::cell::Cell;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
-use super::{End, Engine, Leg, Notice, Outcome, Policy, Turn};
-use crate::model::{Protocol, Target, TcpHealth, Via};
+pub use link::{Link, RECEIVE_BUFFER};
+
+use super::{Budget, End, Engine, Notice, Outcome, Policy, Reach, Start, Turn};
+use crate::model::{Protocol, Sighting, Target, Via};
 use crate::wire::codec::Side;
 use crate::wire::dialect::Dialect;
 use crate::wire::websocket::{self, Opcode};
@@ -19,106 +23,6 @@ use crate::wire::{headers, spdy};
 /// Far more than any honest run needs at one instant.
 const MAX_TURNS: usize = 100_000;
 
-/// The far end of a connection.
-#[derive(Default)]
-pub struct Far {
-    pub to_proxy: VecDeque<u8>,
-    pub end: Option<End>,
-    /// How many more bytes it will take. `None` is no limit.
-    pub room: Option<usize>,
-    pub received: Vec<u8>,
-    /// Whether our FIN came with a close_notify.
-    pub fin: Option<bool>,
-    /// Whether our close was a reset.
-    pub closed: Option<bool>,
-    pub health: TcpHealth,
-    queued: VecDeque<u8>,
-    fin_queued: Option<bool>,
-}
-
-#[derive(Clone, Default)]
-pub struct Link(Rc<RefCell<Far>>);
-
-impl Link {
-    pub fn far(&self) -> RefMut<'_, Far> {
-        self.0.borrow_mut()
-    }
-
-    pub fn send(&self, bytes: &[u8]) {
-        self.far().to_proxy.extend(bytes);
-    }
-
-    pub fn take(&self) -> Vec<u8> {
-        std::mem::take(&mut self.far().received)
-    }
-
-    /// Changes whenever the engine does anything to this connection.
-    fn trace(&self) -> impl PartialEq + std::fmt::Debug + use<> {
-        let far = self.far();
-        (far.to_proxy.len(), far.queued.len(), far.received.len(), far.fin, far.closed)
-    }
-}
-
-impl Leg for Link {
-    fn poll_read(&mut self, _: &mut Context<'_>, limit: usize, into: &mut Vec<u8>) -> Poll<Result<(), End>> {
-        let mut far = self.far();
-        if far.to_proxy.is_empty() {
-            return far.end.map_or(Poll::Pending, |end| Poll::Ready(Err(end)));
-        }
-        move_bytes(&mut far.to_proxy, limit, into);
-        Poll::Ready(Ok(()))
-    }
-
-    fn poll_hangup(&mut self, _: &mut Context<'_>) -> Poll<End> {
-        self.far().end.map_or(Poll::Pending, Poll::Ready)
-    }
-
-    fn queue(&mut self, bytes: &[u8]) {
-        assert!(self.far().fin_queued.is_none(), "wrote after the FIN");
-        self.far().queued.extend(bytes);
-    }
-
-    fn backlog(&self) -> usize {
-        self.far().queued.len()
-    }
-
-    fn poll_flush(&mut self, _: &mut Context<'_>) -> Poll<Result<(), End>> {
-        let far = &mut *self.far();
-        if let Some(end @ (End::Broken | End::Dead)) = far.end {
-            return Poll::Ready(Err(end));
-        }
-        let len = move_bytes(&mut far.queued, far.room.unwrap_or(usize::MAX), &mut far.received);
-        far.room = far.room.map(|room| room - len);
-        far.health.acknowledged += len as u64;
-        if !far.queued.is_empty() {
-            return Poll::Pending;
-        }
-        far.fin = far.fin_queued;
-        Poll::Ready(Ok(()))
-    }
-
-    fn finish(&mut self, clean: bool) {
-        self.far().fin_queued = Some(clean);
-    }
-
-    fn health(&self) -> Option<TcpHealth> {
-        Some(self.far().health)
-    }
-
-    fn close(self, reset: bool) {
-        assert_eq!(self.far().closed.replace(reset), None, "closed twice");
-    }
-}
-
-fn move_bytes(from: &mut VecDeque<u8>, limit: usize, into: &mut Vec<u8>) -> usize {
-    let len = limit.min(from.len());
-    let (front, back) = from.as_slices();
-    into.extend_from_slice(&front[..len.min(front.len())]);
-    into.extend_from_slice(&back[..len.saturating_sub(front.len())]);
-    from.drain(..len);
-    len
-}
-
 /// The request and the 101 that a session begins with.
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
@@ -126,6 +30,18 @@ pub struct Setup {
     pub query: &'static str,
     pub websocket: bool,
     pub subprotocol: &'static str,
+    pub translated: bool,
+    pub backstop: Backstop,
+}
+
+/// How the backstop answers a look.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Backstop {
+    Absent,
+    /// With a match, once it has had 24 bits.
+    Finds,
+    FindsNothing,
+    Hangs,
 }
 
 impl Setup {
@@ -134,6 +50,8 @@ impl Setup {
         query: "input=1&output=1&error=1",
         websocket: false,
         subprotocol: "v4.channel.k8s.io",
+        translated: false,
+        backstop: Backstop::Absent,
     };
     pub const WEBSOCKET: Self = Self { websocket: true, ..Self::SPDY };
     pub const TTY: Self = Self { query: "input=1&output=1&tty=1", ..Self::WEBSOCKET };
@@ -141,6 +59,10 @@ impl Setup {
         Self { path: "/portForward/ns/pod", subprotocol: "portforward.k8s.io", ..Self::SPDY };
     pub const TUNNEL: Self =
         Self { websocket: true, subprotocol: "SPDY/3.1+portforward.k8s.io", ..Self::PORT_FORWARD };
+
+    pub fn with(self, backstop: Backstop) -> Self {
+        Self { backstop, ..self }
+    }
 }
 
 /// Stream ids, in an order that is not kubectl's.
@@ -155,6 +77,9 @@ pub struct Sim {
     pub upstream: Link,
     pub now: Instant,
     pub protocol: Protocol,
+    setup: Setup,
+    /// The chance in the writes since the backstop's first look.
+    bits: Option<u32>,
     pub outcome: Option<Outcome>,
     pub notices: Vec<Notice>,
     deadline: Option<Instant>,
@@ -164,17 +89,27 @@ pub struct Sim {
 
 impl Sim {
     pub fn new(setup: Setup, via: Via, policy: Policy) -> Self {
+        Self::sharing(&Budget::new(256 << 20), setup, via, policy)
+    }
+
+    pub fn sharing(budget: &Arc<Budget>, setup: Setup, via: Via, policy: Policy) -> Self {
         let target = Target::parse(setup.path, setup.query);
-        let dialect = Dialect::negotiated(target.kind, setup.websocket, setup.subprotocol);
+        let negotiated = Dialect::negotiated(target.kind, setup.websocket, setup.subprotocol);
+        let dialect = Dialect { translated: setup.translated, ..negotiated };
+        let reach = if setup.backstop == Backstop::Absent { Reach::None } else { Reach::Frees };
+        SEED.set(1);
+        let (policy, account) = (Arc::new(policy), budget.account());
+        let start = Start { policy, target: &target, dialect, via, reach, account, random };
         let (client, upstream, now) = (Link::default(), Link::default(), Instant::now());
-        let engine =
-            Engine::new((client.clone(), upstream.clone()), Arc::new(policy), &target, dialect, via, now);
+        let engine = Engine::new((client.clone(), upstream.clone()), start, now);
         Self {
             engine,
             client,
             upstream,
             now,
             protocol: dialect.protocol,
+            setup,
+            bits: None,
             outcome: None,
             notices: Vec::new(),
             deadline: None,
@@ -185,15 +120,18 @@ impl Sim {
 
     /// A session whose streams are open, with nothing left on the wire.
     pub fn opened(setup: Setup, via: Via, policy: Policy) -> Self {
-        let mut sim = Self::new(setup, via, policy);
+        Self::new(setup, via, policy).open()
+    }
+
+    pub fn open(mut self) -> Self {
         for (stream, role) in [(STDERR, "stderr"), (STDIN, "stdin"), (ERROR, "error"), (STDOUT, "stdout")] {
-            if sim.protocol != Protocol::WebSocket {
-                sim.open_stream(stream, role);
+            if self.protocol != Protocol::WebSocket {
+                self.open_stream(stream, role);
             }
         }
-        sim.settle();
-        drop((sim.client.take(), sim.upstream.take()));
-        sim
+        self.settle();
+        drop((self.client.take(), self.upstream.take()));
+        self
     }
 
     pub fn open_stream(&mut self, stream: u32, role: &str) {
@@ -211,11 +149,15 @@ impl Sim {
 
     /// Sends bytes of the innermost protocol, and lets the engine deal with them.
     pub fn send(&mut self, from: Side, bytes: &[u8]) {
-        match self.protocol {
-            Protocol::Tunnel => self.link(from).send(&message(from, Opcode::Binary, &[bytes])),
-            Protocol::Spdy | Protocol::WebSocket => self.link(from).send(bytes),
+        match self.is_tunnelled(from) {
+            true => self.link(from).send(&message(from, Opcode::Binary, &[bytes])),
+            false => self.link(from).send(bytes),
         }
         self.settle();
+    }
+
+    pub fn is_tunnelled(&self, side: Side) -> bool {
+        self.protocol == Protocol::Tunnel && (side == Side::Client || !self.setup.translated)
     }
 
     pub fn hang_up(&mut self, side: Side, end: End) {
@@ -289,13 +231,36 @@ impl Sim {
         if let Some(outcome) = self.outcome {
             return Turn::Closed(outcome);
         }
-        let turn = self.engine.turn(&mut Context::from_waker(Waker::noop()), self.now, false);
-        self.notices.extend(self.engine.take_notices());
+        let turn = self.engine.turn(&mut Context::from_waker(Waker::noop()), self.now);
+        for notice in self.engine.take_notices() {
+            self.notices.push(notice);
+            if let Notice::Look { bits, .. } = notice {
+                self.look(bits);
+            }
+        }
         if let Turn::Closed(outcome) = turn {
             self.outcome = Some(outcome);
         }
         turn
     }
+
+    fn look(&mut self, bits: u32) {
+        let bits = *self.bits.insert(self.bits.map_or(0, |earlier| earlier + bits));
+        self.engine.sighted(match self.setup.backstop {
+            Backstop::Finds if bits >= 24 => Sighting::Found,
+            Backstop::Finds => Sighting::NotYet,
+            Backstop::FindsNothing => Sighting::Never,
+            Backstop::Absent | Backstop::Hangs => return,
+        });
+    }
+}
+
+thread_local!(static SEED: Cell<u32> = const { Cell::new(1) });
+
+/// The same numbers in every run.
+fn random() -> u32 {
+    SEED.set(SEED.get().wrapping_mul(747_796_405).wrapping_add(2_891_336_453));
+    SEED.get() >> 12
 }
 
 pub fn encoded(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {

@@ -1,126 +1,24 @@
-//! What must hold for every session. Any bytes are a script, so proptest and libFuzzer both drive these.
+//! What must hold for every session.
 
 use std::time::Duration;
 
-use super::super::{End, Idle, Policy, pacer};
-use super::{ERROR, Setup, Sim, message};
-use crate::model::{Protocol, Reason, Via};
+use super::super::guard::pacer;
+use super::super::{Budget, End, Idle, Pacing, Policy};
+use super::reader::Reader;
+use super::script::Script;
+use super::{Backstop, Setup, Sim, translation};
+use crate::model::{Reason, Via};
 use crate::wire::codec::Side;
-use crate::wire::tunnel::Unwrapper;
-use crate::wire::websocket::{Head, Opcode};
-use crate::wire::{spdy, status};
+use crate::wire::status;
 
 const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
 const VIAS: [Via; 3] = [Via::Direct, Via::Relay, Via::Translator];
 const SIZES: [usize; 8] = [1, 2, 9, 125, 700, 16_384, 32_768, 70_000];
 const SIDES: [Side; 2] = [Side::Client, Side::Upstream];
-const MAX_STEPS: usize = 100;
-
-struct Script<'a>(&'a [u8]);
-
-impl Script<'_> {
-    fn byte(&mut self) -> u8 {
-        self.0.split_off_first().copied().unwrap_or(0)
-    }
-
-    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[usize::from(self.byte()) % choices.len()]
-    }
-
-    fn bytes(&mut self) -> Vec<u8> {
-        (0..self.byte() % 32).map(|_| self.byte()).collect()
-    }
-
-    fn steps(&self) -> usize {
-        (self.0.len() / 3).min(MAX_STEPS)
-    }
-}
-
-/// A peer that reads what the proxy sends it, echoes pings and keeps the rest.
-pub struct Reader {
-    side: Side,
-    unwrapper: Unwrapper,
-    unread: Vec<u8>,
-    /// Every frame but pings, pongs and probes, exactly as it came.
-    pub frames: Vec<u8>,
-    pub status: Vec<u8>,
-    pub pings: usize,
-    pub pongs: usize,
-    pub probes: usize,
-    /// Answers that are still to be sent.
-    pub echoes: Vec<u8>,
-}
-
-impl Reader {
-    pub fn new(side: Side) -> Self {
-        let (unwrapper, unread, frames, status, echoes) = Default::default();
-        Self { side, unwrapper, unread, frames, status, pings: 0, pongs: 0, probes: 0, echoes }
-    }
-
-    pub fn read(&mut self, sim: &Sim) {
-        let received = sim.link(self.side).take();
-        let mut rest = &received[..];
-        if sim.protocol == Protocol::Tunnel {
-            while self.unwrapper.unwrap(&mut rest, &mut self.unread).unwrap().is_some() {}
-        }
-        self.unread.extend(rest);
-        let unread = std::mem::take(&mut self.unread);
-        let mut rest = &unread[..];
-        while let Some(len) =
-            if sim.protocol == Protocol::WebSocket { self.websocket(rest) } else { self.spdy(rest) }
-        {
-            rest = &rest[len..];
-        }
-        self.unread = rest.to_vec();
-    }
-
-    /// Reads and echoes until the proxy has nothing more to say.
-    pub fn keep_up(&mut self, sim: &mut Sim) {
-        self.read(sim);
-        while !self.echoes.is_empty() {
-            sim.send(self.side, &std::mem::take(&mut self.echoes));
-            self.read(sim);
-        }
-    }
-
-    fn spdy(&mut self, bytes: &[u8]) -> Option<usize> {
-        let (frame, len) = spdy::parse(bytes).unwrap()?;
-        match frame {
-            spdy::Frame::Ping(1) => self.pongs += 1,
-            spdy::Frame::Ping(id) => {
-                assert_eq!(id % 2 == 1, self.side == Side::Upstream, "a real peer would not echo this id");
-                self.pings += 1;
-                spdy::ping(&mut self.echoes, id);
-            }
-            spdy::Frame::Other => self.probes += 1,
-            _ => self.frames.extend(&bytes[..len]),
-        }
-        if let spdy::Frame::Data { stream: ERROR, payload, .. } = frame {
-            self.status.extend(payload);
-        }
-        Some(len)
-    }
-
-    fn websocket(&mut self, bytes: &[u8]) -> Option<usize> {
-        let head = Head::parse(bytes).unwrap().filter(|head| head.frame_len() <= bytes.len())?;
-        assert_eq!(head.mask.is_some(), self.side == Side::Upstream);
-        match (head.opcode, &head.payload(bytes, 1024)[..]) {
-            (Opcode::Pong, []) => self.probes += 1,
-            (Opcode::Pong, _) => self.pongs += 1,
-            (Opcode::Ping, payload) => {
-                self.pings += 1;
-                self.echoes.extend(message(self.side, Opcode::Pong, &[payload]));
-            }
-            (opcode, payload) => {
-                if let (Opcode::Binary, [3, status @ ..]) = (opcode, payload) {
-                    self.status.extend(status);
-                }
-                self.frames.extend(&bytes[..head.frame_len()]);
-            }
-        }
-        Some(head.frame_len())
-    }
-}
+const PACINGS: [Pacing; 3] = [Pacing::Always, Pacing::AsFallback, Pacing::Never];
+const BACKSTOPS: [Backstop; 4] = [Backstop::Absent, Backstop::Finds, Backstop::FindsNothing, Backstop::Hangs];
+/// With the smallest, memory is tight throughout. With the next, it is as soon as one direction is busy.
+const BUDGETS: [usize; 3] = [0, 4 << 20, 256 << 20];
 
 /// One direction of [`relays_every_byte`].
 struct Flow {
@@ -136,10 +34,12 @@ struct Flow {
 /// in the middle of a frame, leaves whole frames and a failure.
 pub fn relays_every_byte(script: &[u8]) {
     let script = &mut Script(script);
-    let setup = script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::PORT_FORWARD, Setup::TUNNEL]);
-    let patient =
-        Policy { blind_stall: None, pacing: script.pick(&[true, true, false]), ..Policy::default() };
-    let mut sim = Sim::opened(setup, script.pick(&VIAS), patient);
+    let ended_here = Setup { translated: true, ..Setup::TUNNEL };
+    let setup = script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::PORT_FORWARD, Setup::TUNNEL, ended_here]);
+    let blind_stall = script.pick(&[None, Some(Duration::from_secs(1))]);
+    let policy = Policy { blind_stall, pacing: script.pick(&PACINGS), ..Policy::default() };
+    let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(&BACKSTOPS)));
+    let mut sim = Sim::sharing(&budget, setup, script.pick(&VIAS), policy).open();
     let dies = script.pick(&[false, true]);
     let mut flows =
         SIDES.map(|side| Flow { unsent: Vec::new(), expected: Vec::new(), reader: Reader::new(side) });
@@ -176,6 +76,9 @@ pub fn relays_every_byte(script: &[u8]) {
     }
     let [input, output] = &mut flows;
     output.reader.keep_up(&mut sim);
+    // A search that gets no answer takes this long to give up.
+    sim.pass(Duration::from_secs(15));
+    output.reader.keep_up(&mut sim);
     assert!(output.reader.frames == input.expected, "the input changed");
 
     let ending = if dies { sim.payload(Side::Upstream, b"never finished") } else { sim.ending(SUCCESS) };
@@ -189,7 +92,7 @@ pub fn relays_every_byte(script: &[u8]) {
     let client = &input.reader;
     let after_output = client.frames.strip_prefix(&output.expected[..]).expect("the output changed");
     assert!(client.unread.is_empty(), "the output ends in the middle of a frame");
-    assert!(client.pongs + output.reader.pongs + output.reader.pings >= pings, "a ping went unanswered");
+    assert_eq!(client.pongs + output.reader.clients_pings, pings, "each ping is answered or passed on, once");
     if !dies {
         assert_eq!(after_output, ending);
     } else if setup.path.starts_with("/exec") {
@@ -198,16 +101,18 @@ pub fn relays_every_byte(script: &[u8]) {
     assert!(sim.outcome.is_some());
 }
 
-/// With pacing on and output flowing, the kubelet never holds more than a window that the runtime has not read.
+/// With pacing in use and output flowing, the kubelet never holds more than a window that the runtime has not read.
 pub fn keeps_the_window(script: &[u8]) {
     let script = &mut Script(script);
     let mut sim = Sim::opened(
-        script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::TUNNEL]),
+        script
+            .pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::TUNNEL])
+            .with(script.pick(&[Backstop::Absent, Backstop::FindsNothing])),
         Via::Relay,
         Policy::default(),
     );
     let mut runtime = Reader::new(Side::Upstream);
-    sim.send(Side::Client, &sim.payload(Side::Client, &[0; 20_000]));
+    sim.send(Side::Client, &sim.payload(Side::Client, &[0; 20_000]).repeat(2));
     runtime.keep_up(&mut sim);
     for _ in 0..script.steps() {
         match script.byte() % 8 {
@@ -241,16 +146,15 @@ pub fn always_closes(script: &[u8]) {
         Setup::TUNNEL,
         unknown,
         base64,
+        translation::EXEC,
     ]);
     let idle = Duration::from_secs(600);
     let stall = script.pick(&[None, Some(Duration::from_secs(20))]);
-    let policy = Policy {
-        idle: Idle::all(Some(idle)),
-        stall,
-        pacing: script.pick(&[true, false]),
-        ..Policy::default()
-    };
-    let mut sim = script.pick(&[Sim::opened, Sim::opened, Sim::new])(setup, script.pick(&VIAS), policy);
+    let policy =
+        Policy { idle: Idle::all(Some(idle)), stall, pacing: script.pick(&PACINGS), ..Policy::default() };
+    let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(&BACKSTOPS)));
+    let sim = Sim::sharing(&budget, setup, script.pick(&VIAS), policy);
+    let mut sim = if script.pick(&[true, true, false]) { sim.open() } else { sim };
     for _ in 0..script.steps() {
         let side = script.pick(&SIDES);
         let sending = sim.link(side).far().end.is_none();
@@ -273,4 +177,6 @@ pub fn always_closes(script: &[u8]) {
     sim.pass(idle * 2 + Duration::from_secs(60));
     assert!(sim.outcome.is_some(), "still {:?}", sim.engine.progress());
     assert!(sim.client.far().closed.is_some() && sim.upstream.far().closed.is_some());
+    drop(sim);
+    assert_eq!(budget.used(), 0, "the session kept some of the budget");
 }

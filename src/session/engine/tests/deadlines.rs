@@ -20,6 +20,7 @@ fn pings_do_not_restart_the_idle_timer_but_one_byte_does() {
         sim.pass(seconds(1));
         assert!(kubelet_is_free(&sim));
         sim.hang_up(Client, End::Closed);
+        sim.hang_up(Upstream, End::Closed);
         assert_eq!(reason(&sim), Some(Reason::IdleTimeout));
     }
 }
@@ -76,38 +77,18 @@ fn a_spdy_client_hears_nothing_before_it_has_spoken() {
 fn a_quiet_session_is_kept_alive_both_ways() {
     for setup in EXECS {
         let mut sim = Sim::opened(setup, Via::Direct, Policy::default());
-        sim.pass(seconds(61));
-        assert_eq!((read(&sim, Client).probes, read(&sim, Upstream).pings), (4, 4));
-    }
-}
-
-#[test]
-fn probes_start_only_after_the_dead_peer_timeout_and_cut_no_live_client() {
-    for setup in EXECS {
-        let mut sim = blocked_on_stdin(setup, Via::Relay, Policy::default());
-        sim.pass(seconds(59));
-        assert_eq!(sim.client.take(), b"");
-        sim.pass(seconds(3600));
-        let client = read(&sim, Client);
-        assert!(client.probes > 3 && client.pings == 0);
-        assert!(!kubelet_is_free(&sim));
-    }
-}
-
-#[test]
-fn blocked_input_ends_at_the_blind_deadline_when_probes_cannot_help() {
-    for (via, end) in
-        [(Via::Translator, None), (Via::Relay, Some(End::Broken)), (Via::Direct, Some(End::Closed))]
-    {
-        let mut sim = blocked_on_stdin(Setup::SPDY, via, Policy::default());
-        sim.client.far().end = end;
-        sim.pass(seconds(299));
-        assert!(!kubelet_is_free(&sim));
-        sim.pass(seconds(1));
-        assert!(kubelet_is_free(&sim));
-        sim.pass(seconds(30));
-        assert_eq!(reason(&sim), Some(Reason::BlindStallTimeout));
-        assert!(!sim.notices.iter().any(|notice| matches!(notice, Notice::Unguarded { .. })));
+        let mut runtime = Reader::new(Upstream);
+        for _ in 0..4 {
+            sim.pass(seconds(15));
+            runtime.keep_up(&mut sim);
+        }
+        assert_eq!((read(&sim, Client).probes, runtime.pings), (4, 4));
+        sim.pass(seconds(600));
+        assert_eq!(
+            read(&sim, Upstream).pings,
+            1,
+            "pings must not pile up in a runtime that is not answering"
+        );
     }
 }
 
@@ -118,7 +99,7 @@ fn a_reader_that_stops_is_cut_only_by_a_stall_timeout_and_told_when_it_returns()
         sim.client.far().room = Some(0);
         stream(&mut sim, Upstream, 100);
         sim.pass(seconds(10));
-        assert!(sim.engine.progress().buffered < 512 << 10);
+        assert!(sim.upstream.far().to_proxy.len() > 90 * (32 << 10));
         sim.pass(seconds(180));
         assert_eq!(kubelet_is_free(&sim), stall.is_some());
         sim.client.far().room = None;

@@ -79,7 +79,7 @@ fn a_client_that_floods_pings_and_reads_nothing_is_not_read() {
     sim.client.far().room = Some(0);
     sim.send(Client, &sim.client_ping().repeat(100_000));
     sim.pass(seconds(10));
-    assert!(sim.engine.progress().buffered < 512 << 10);
+    assert!(sim.client.far().to_proxy.len() > 900_000);
     sim.client.far().room = None;
     sim.settle();
     assert_eq!(read(&sim, Client).pongs, 100_000);
@@ -96,14 +96,14 @@ fn what_cannot_be_parsed_is_relayed_as_it_is() {
     sim.pass(seconds(100));
     sim.hang_up(Upstream, End::Closed);
     assert_eq!((sim.client.take(), sim.upstream.take()), (Vec::<u8>::new(), Vec::<u8>::new()));
-    assert!(matches!(sim.notices[..], [Notice::Unparsed(_), Notice::Unparsed(_)]));
+    assert!(matches!(sim.notices[..], [Notice::Unparsed(_), Notice::Unparsed(_), Notice::LeftUpstream(_)]));
 }
 
 #[test]
 fn an_oversized_control_frame_ends_the_session_and_is_not_passed_on() {
     let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
     sim.send(Client, b"\x80\x03\0\x01\0\xff\xff\xff and so on");
-    assert_eq!(sim.upstream.take(), b"");
+    assert_eq!(sim.upstream.take(), encoded(|out| spdy::goaway(out, STDOUT)));
     assert_failed(&sim, Reason::ProtocolError);
 }
 
@@ -133,7 +133,7 @@ fn behind_a_translator_the_status_waits_for_a_slow_reader_but_the_kubelet_does_n
     sim.pass(seconds(6));
     client.read(&sim);
     assert_eq!(client.status, b"");
-    sim.pass(seconds(11));
+    sim.pass(seconds(8));
     client.read(&sim);
     assert_eq!(client.status, SUCCESS);
 }
@@ -214,4 +214,100 @@ fn the_status_is_begun_once_and_only_when_every_stream_is_open() {
     assert_eq!(read(&sim, Client).status, status::OPENING);
     sim.send(Upstream, &sim.ending(SUCCESS));
     assert_eq!(sim.client.take(), sim.ending(SUCCESS));
+}
+
+#[test]
+fn our_own_cut_says_goodbye_to_the_runtime_and_a_clients_leaving_does_not() {
+    for setup in EXECS {
+        let mut sim = Sim::opened(setup, Via::Relay, Policy::default());
+        let ending = sim.ending(b"");
+        sim.engine.end(Reason::Shutdown, sim.now);
+        sim.hang_up(Client, End::Closed);
+        let goodbye = read(&sim, Upstream).frames;
+        match setup.websocket {
+            true => assert_eq!(websocket::Head::parse(&goodbye).unwrap().unwrap().opcode, Opcode::Close),
+            false => assert!(goodbye.len() == 16 && ending.ends_with(&goodbye)),
+        }
+        // Output that crosses the goodbye is read, so that our close is no reset.
+        stream(&mut sim, Upstream, 3);
+        assert_eq!((sim.outcome, sim.upstream.far().to_proxy.len()), (None, 0));
+        sim.pass(seconds(1));
+        assert_eq!(sim.upstream.far().closed, Some(false));
+        assert!(sim.outcome.is_some_and(|outcome| outcome.goodbye_sent && !outcome.command_ended));
+
+        let mut sim = Sim::opened(setup, Via::Relay, Policy::default());
+        sim.hang_up(Client, End::Unclean);
+        sim.hang_up(Upstream, End::Closed);
+        assert_eq!((sim.upstream.take(), sim.outcome.unwrap().goodbye_sent), (Vec::new(), false));
+    }
+}
+
+#[test]
+fn the_answer_to_a_clients_close_does_not_mean_that_the_command_has_ended() {
+    let mut sim = Sim::opened(Setup::WEBSOCKET, Via::Relay, Policy::default());
+    for side in [Client, Upstream] {
+        sim.send(side, &message(side, Opcode::Close, &[&1000u16.to_be_bytes()]));
+    }
+    sim.hang_up(Upstream, End::Closed);
+    sim.hang_up(Client, End::Closed);
+    let outcome = sim.outcome.unwrap();
+    assert_eq!((outcome.reason, outcome.command_ended), (Reason::ClientClosed, false));
+}
+
+#[test]
+fn a_held_status_delays_a_reader_that_has_everything_by_under_15_seconds() {
+    for pause in [seconds(1), seconds(30)] {
+        let (mut sim, mut client) = download(Via::Translator, pause);
+        sim.pass(seconds(30));
+        client.keep_up(&mut sim);
+        assert_eq!(client.status, b"");
+        sim.pass(seconds(14));
+        client.read(&sim);
+        assert_eq!(client.status, SUCCESS);
+    }
+}
+
+#[test]
+fn a_resumable_copy_ends_as_on_a_stock_cluster_only_when_the_kubelet_is_lost() {
+    let copy = Setup {
+        query: "output=1&error=1&command=sh&command=-c&command=tar+cf+-+/a+|+tail+-c%2B0",
+        ..Setup::SPDY
+    };
+    let open = || {
+        let mut sim = Sim::new(copy, Via::Relay, Policy::default());
+        [(ERROR, "error"), (STDOUT, "stdout"), (1, "stderr")]
+            .iter()
+            .for_each(|(id, role)| sim.open_stream(*id, role));
+        sim
+    };
+    let mut sim = open();
+    sim.hang_up(Upstream, End::Broken);
+    assert_eq!((read(&sim, Client).status, sim.client.far().fin), (Vec::new(), Some(true)));
+
+    let mut sim = open();
+    sim.engine.end(Reason::Shutdown, sim.now);
+    sim.settle();
+    assert_failed(&sim, Reason::Shutdown);
+}
+
+#[test]
+fn only_the_report_of_a_reset_connection_is_withheld_from_a_port_forward() {
+    let start =
+        "error forwarding port 80 to pod 1f, uid : failed to execute portforward in network namespace: ";
+    let reset = format!("{start}read tcp4 127.0.0.1:1->127.0.0.1:80: read: connection reset by peer");
+    let refused = format!("{start}dial tcp4 127.0.0.1:80: connect: connection refused");
+    for (stream, text, withhold_resets, withheld) in [
+        (ERROR, &reset, true, true),
+        (ERROR, &reset, false, false),
+        (ERROR, &refused, true, false),
+        (STDOUT, &reset, true, false),
+    ] {
+        let mut sim =
+            Sim::opened(Setup::PORT_FORWARD, Via::Relay, Policy { withhold_resets, ..Policy::default() });
+        let frame = encoded(|out| spdy::data(out, stream, false, text.as_bytes()));
+        sim.send(Upstream, &frame);
+        let end = encoded(|out| spdy::data(out, stream, true, &[]));
+        assert_eq!(sim.client.take(), if withheld { end } else { frame });
+        assert_eq!(sim.notices.contains(&Notice::ResetWithheld), withheld);
+    }
 }

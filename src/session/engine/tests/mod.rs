@@ -2,16 +2,20 @@
 
 mod deadlines;
 mod endings;
+mod memory;
 mod pacing;
+mod reading_on;
+mod search;
+mod translated;
 
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::sim::properties::{self, Reader};
-use super::sim::{Setup, Sim};
-use super::{End, Idle, Notice, Policy};
+use super::sim::reader::Reader;
+use super::sim::{Backstop, Setup, Sim, properties, translation};
+use super::{Budget, End, Idle, Notice, Pacing, Policy};
 use crate::model::{Reason, State, Via};
 use crate::wire::codec::Side::{self, Client, Upstream};
 use crate::wire::status;
@@ -34,8 +38,14 @@ fn read(sim: &Sim, side: Side) -> Reader {
     reader
 }
 
+/// We have closed, or have said goodbye to a kubelet that is sure to read it.
 fn kubelet_is_free(sim: &Sim) -> bool {
-    sim.upstream.far().closed.is_some()
+    let far = sim.upstream.far();
+    far.closed.is_some() || (far.fin.is_some() && sim.engine.parting.is_some())
+}
+
+fn is_unguarded(sim: &Sim) -> bool {
+    sim.notices.iter().any(|notice| matches!(notice, Notice::LeftUpstream(departure) if departure.unguarded))
 }
 
 fn reason(sim: &Sim) -> Option<Reason> {
@@ -78,5 +88,15 @@ proptest! {
     #[test]
     fn always_closes(script in prop::collection::vec(any::<u8>(), 0..200)) {
         properties::always_closes(&script);
+    }
+
+    #[test]
+    fn translation_keeps_bytes_and_order(script in prop::collection::vec(any::<u8>(), 0..300)) {
+        translation::keeps_bytes_and_order(&script);
+    }
+
+    #[test]
+    fn translation_survives_anything(script in prop::collection::vec(any::<u8>(), 0..300)) {
+        translation::survives_anything(&script);
     }
 }

@@ -1,5 +1,5 @@
 use super::super::Suspension;
-use super::super::pacer::WINDOW;
+use super::super::guard::pacer::WINDOW;
 use super::*;
 
 const FRAME: usize = 32 << 10;
@@ -15,13 +15,13 @@ fn a_small_session_sees_no_marker() {
 
 #[test]
 fn a_blocked_runtime_gets_one_window_and_with_pacing_off_everything() {
-    for pacing in [true, false] {
+    for pacing in [Pacing::Always, Pacing::AsFallback, Pacing::Never] {
         let mut sim = blocked_on_stdin(Setup::SPDY, Via::Relay, Policy { pacing, ..Policy::default() });
         sim.pass(seconds(600));
-        assert_eq!(sim.upstream.take().len() as u64 <= WINDOW, pacing);
+        assert_eq!(sim.upstream.take().len() as u64 <= WINDOW, pacing != Pacing::Never);
         sim.engine.end(Reason::Killed, sim.now);
         sim.settle();
-        assert_eq!(matches!(sim.notices[..], [Notice::Unguarded { .. }]), !pacing);
+        assert_eq!(is_unguarded(&sim), pacing == Pacing::Never);
     }
 }
 
@@ -35,11 +35,12 @@ fn a_peer_that_never_echoes_gets_everything() {
 }
 
 #[test]
-fn a_frame_larger_than_the_window_passes_whole() {
+fn a_frame_larger_than_the_window_waits_for_an_echo_and_then_passes_whole() {
     let mut sim = Sim::opened(Setup::WEBSOCKET, Via::Direct, Policy::default());
     let frames = sim.payload(Client, &vec![1; 1 << 20]).repeat(2);
     sim.send(Client, &frames);
-    let mut runtime = Reader::new(Upstream);
+    let mut runtime = read(&sim, Upstream);
+    assert_eq!((runtime.frames.len(), runtime.pings), (0, 1));
     runtime.keep_up(&mut sim);
     assert!(runtime.frames == frames);
 }

@@ -1,7 +1,7 @@
 //! The kernel's TCP sockets, listed and destroyed through sock_diag.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla as _};
@@ -14,6 +14,7 @@ use netlink_packet_sock_diag::{
 use crate::net::diag::exchange;
 
 const INET_DIAG_CGROUP_ID: u16 = 21;
+const NO_COOKIE: [u8; 8] = [0xff; 8];
 
 /// Offsets in `struct tcp_info`, which only ever grows at its end.
 const LAST_DATA_SENT: usize = 44;
@@ -121,6 +122,18 @@ pub fn destroy(handle: &Handle) -> io::Result<bool> {
     }
 }
 
+/// Whether [`destroy`] works here. The kernel checks our rights only once it has found the socket, so this
+/// tries it on one of our own.
+pub fn can_destroy() -> io::Result<()> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    let mut id = SocketId { cookie: NO_COOKIE, ..SocketId::new_v4() };
+    (id.source_address, id.source_port) = (Ipv4Addr::LOCALHOST.into(), listener.local_addr()?.port());
+    match destroy(&Handle { family: AF_INET, id })? {
+        true => Ok(()),
+        false => Err(io::Error::other("this kernel cannot list TCP sockets")),
+    }
+}
+
 fn socket(response: &InetResponse, now: Instant) -> Option<Socket> {
     let (header, id) = (&response.header, &response.header.socket_id);
     let state = match header.state {
@@ -163,7 +176,7 @@ fn socket(response: &InetResponse, now: Instant) -> Option<Socket> {
 #[cfg(test)]
 mod tests {
     use std::io::{Read, Write};
-    use std::net::{TcpListener, TcpStream};
+    use std::net::TcpStream;
 
     use super::*;
 

@@ -1,18 +1,22 @@
-//! Moves whole frames from one peer's inbox to the other peer, in runs as long as possible.
+//! Moves whole frames from one endpoint's inbox to the other endpoint, in runs as long as possible.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
+use super::ending::Finale;
+use super::endpoint::{Endpoint, Framing};
+use super::guard::{pacer, search};
+use super::half::Holding;
 use super::leg::Leg;
-use super::peer::Peer;
-use super::{Engine, Notice};
+use super::report::Notice;
+use super::{Engine, Input, Told};
 use crate::model::Reason;
-use crate::wire::Error;
 use crate::wire::codec::{Meaning, Side, Unit};
+use crate::wire::{Error, spdy};
 
 /// The frames at the front of an inbox that are cleared to pass, sent in one piece.
 struct Run<'a, L> {
-    from: &'a mut Peer<L>,
-    to: &'a mut Peer<L>,
+    from: &'a mut Endpoint<L>,
+    to: &'a mut Endpoint<L>,
     len: usize,
 }
 
@@ -21,22 +25,36 @@ impl<L: Leg> Run<'_, L> {
         &self.from.inbox.bytes()[self.len..]
     }
 
+    /// What has yet to come of the frame under way.
+    fn missing(&self) -> usize {
+        match self.from.framing {
+            Framing::Inside(missing) => missing,
+            Framing::Boundary | Framing::Opaque => 0,
+        }
+    }
+
     /// Takes in as much of the next `len` bytes as has come, and returns how much that is.
     fn extend(&mut self, len: usize) -> usize {
         let taken = len.min(self.rest().len());
-        self.from.mid_frame = len - taken;
+        self.from.framing = match (self.from.framing, len - taken) {
+            (Framing::Opaque, _) => Framing::Opaque,
+            (Framing::Boundary | Framing::Inside(_), 0) => Framing::Boundary,
+            (Framing::Boundary | Framing::Inside(_), missing) => Framing::Inside(missing),
+        };
         self.len += taken;
         taken
     }
 
-    /// Takes in bytes that need no parsing: unparsed traffic, or more of a long frame.
+    /// Takes in bytes that need no parsing: opaque traffic, or more of a long frame.
     fn extend_blindly(&mut self) -> usize {
-        self.extend(if self.from.unparsed { self.rest().len() } else { self.from.mid_frame })
+        self.extend(if self.from.framing == Framing::Opaque { usize::MAX } else { self.missing() })
     }
 
     fn send(&mut self) {
-        self.to.send(&self.from.inbox.bytes()[..self.len]);
-        self.from.inbox.consume(std::mem::take(&mut self.len));
+        if self.len > 0 {
+            self.to.send(&self.from.inbox.bytes()[..self.len]);
+            self.from.inbox.consume(std::mem::take(&mut self.len));
+        }
     }
 
     fn swallow(&mut self, unit: Unit) {
@@ -47,6 +65,12 @@ impl<L: Leg> Run<'_, L> {
     fn insert(&mut self, frame: &[u8]) {
         self.send();
         self.to.send(frame);
+    }
+
+    /// Whether the search for the session's socket has bytes to work with already.
+    fn feeds_the_search(&self) -> bool {
+        let beyond = self.len > 0 && self.to.outlet.sent() + self.len as u64 > search::START;
+        beyond || !self.to.outlet.withheld().is_empty()
     }
 }
 
@@ -69,9 +93,10 @@ impl Moved {
 
 impl<L: Leg> Engine<L> {
     pub(super) fn forward_input(&mut self, now: Instant) {
-        let Self { client, upstream, codec, pacer, hold, .. } = self;
+        let Self { client, upstream, codec, guard, hold, .. } = self;
         // With the kubelet gone, input is still read for its pings and echoes, and dropped.
-        let delivering = !upstream.unreachable;
+        let delivering = upstream.outlet.is_open();
+        let (undecided, pacer) = (guard.is_undecided(), &mut guard.pacer);
         let mut run = Run { from: client, to: upstream, len: 0 };
         let mut moved = Moved::default();
         let mut held = false;
@@ -98,14 +123,14 @@ impl<L: Leg> Engine<L> {
                     continue;
                 }
                 Meaning::Goodbye if delivering && !pacer.settled() => break held = true,
-                Meaning::Payload(_) | Meaning::Status | Meaning::Ping | Meaning::Goodbye | Meaning::Other => {
-                }
+                Meaning::Payload(_) | Meaning::Status | Meaning::Ping | Meaning::Goodbye => {}
+                Meaning::ConnectionReset(_) | Meaning::Other => {}
             }
             if delivering {
                 if let Some(token) = pacer.marker_before(unit.len) {
                     run.insert(&codec.ping(Side::Upstream, token));
                 }
-                if !pacer.admits(unit.len) {
+                if !pacer.admits(unit.len) || (undecided && run.feeds_the_search()) {
                     break held = true;
                 }
             }
@@ -114,32 +139,33 @@ impl<L: Leg> Engine<L> {
             }
             if unit.meaning == Meaning::Goodbye {
                 run.from.said_goodbye = true;
+                self.goodbye_sent |= delivering;
                 // The runtime reads nothing after it, markers included.
-                pacer.disable();
+                pacer.stop();
             }
             pacer.sent(run.extend(unit.len));
-            moved.count(unit.meaning, run.from.mid_frame);
+            moved.count(unit.meaning, run.missing());
         }
-        if run.from.exhausted && !held && moved.error.is_none() {
+        if run.from.source().is_exhausted() && !held && moved.error.is_none() {
             // The last frame is cut short, or there is none. Either way no marker can follow a piece of one.
-            held = delivering && run.from.mid_frame == 0 && !pacer.settled();
+            held = delivering && run.missing() == 0 && !pacer.settled();
             if !held {
-                pacer.sent(run.extend(run.rest().len()));
-                pacer.disable();
+                if !run.rest().is_empty() {
+                    run.from.framing = Framing::Opaque;
+                }
+                pacer.sent(run.extend_blindly());
+                pacer.stop();
             }
         }
         run.send();
         if let Some(token) = held.then(|| pacer.waiting(now)).flatten() {
             run.insert(&codec.ping(Side::Upstream, token));
         }
-        self.input_held = held;
-        self.upstream.owed_payload |= moved.payload > 0;
-        if delivering {
-            self.bytes_in += moved.payload;
-            if moved.payload > 0 {
-                self.discarded = 0;
-                self.lifecycle.payload_moved(now);
-            }
+        self.input = if held { Input::Held } else { Input::Passing };
+        if delivering && moved.payload > 0 {
+            self.upstream.outlet.payload_queued();
+            self.counts.bytes_in += moved.payload;
+            self.input_moved(now);
         }
         if let Some(error) = moved.error {
             self.cannot_parse(Side::Client, error, now);
@@ -148,8 +174,8 @@ impl<L: Leg> Engine<L> {
 
     pub(super) fn forward_output(&mut self, now: Instant) {
         let patience = self.hold_patience();
-        let Self { client, upstream, codec, pacer, hold, .. } = self;
-        let delivering = !client.unreachable;
+        let Self { client, upstream, codec, guard, hold, ending, .. } = self;
+        let delivering = client.outlet.is_open();
         let mut run = Run { from: upstream, to: client, len: 0 };
         let mut moved = Moved::default();
         let mut input_moved = false;
@@ -162,81 +188,84 @@ impl<L: Leg> Engine<L> {
             };
             match unit.meaning {
                 Meaning::Echo(token) => {
-                    input_moved |= pacer.echoed(token);
-                    self.again |= self.input_held;
+                    self.keepalive_unanswered &= token != pacer::NO_MARK;
+                    input_moved |= guard.pacer.echoed(token);
+                    run.swallow(unit);
+                    continue;
+                }
+                Meaning::ConnectionReset(stream) if self.policy.withhold_resets => {
+                    // kubectl keeps the local connection open until its error stream has ended.
+                    let mut end = Vec::new();
+                    spdy::data(&mut end, stream, true, &[]);
+                    run.swallow(unit);
+                    run.insert(&end);
+                    self.notices.push(Notice::ResetWithheld);
+                    continue;
+                }
+                // A version 5 client would take that for success. It gets our failure when the kubelet closes.
+                Meaning::Goodbye if self.dialect.translates_channels() && ending.awaits_finale() => {
                     run.swallow(unit);
                     continue;
                 }
                 Meaning::Status | Meaning::Goodbye => {
-                    self.finished = true;
-                    for token in 0..hold.begin(patience, self.bytes_in, now) {
+                    let answer = unit.meaning == Meaning::Goodbye && self.goodbye_sent;
+                    ending.hear(if answer { Finale::Answer } else { Finale::Over });
+                    for token in 0..hold.begin(patience, self.counts.bytes_in, now) {
                         run.insert(&codec.ping(Side::Client, token));
                     }
-                    if hold.holds_status() {
+                    if hold.holding() == Holding::StatusAndFin {
                         break;
                     }
                     run.from.said_goodbye |= unit.meaning == Meaning::Goodbye;
                 }
-                Meaning::Payload(_) | Meaning::Ping | Meaning::Other => {}
+                Meaning::Payload(_) | Meaning::Ping | Meaning::ConnectionReset(_) | Meaning::Other => {}
             }
             if let Err(error) = codec.commit(Side::Upstream, run.rest()) {
                 break moved.error = Some(error);
             }
             run.extend(unit.len);
-            hold.output(moved.count(unit.meaning, run.from.mid_frame));
+            hold.output(moved.count(unit.meaning, run.missing()));
             // The reply that opens the last stream is such a frame.
-            if unit.meaning == Meaning::Other
-                && self.status_to_open
-                && !self.finished
+            if (unit.meaning, self.told) == (Meaning::Other, Told::StatusToOpen)
+                && ending.awaits_finale()
                 && let Some(opening) = codec.open_status()
             {
                 run.insert(&opening);
-                self.status_to_open = false;
+                self.told = Told::Nothing;
             }
         }
         run.send();
-        self.client.owed_payload |= moved.payload > 0;
-        if delivering {
-            self.bytes_out += moved.payload;
-        } else {
-            self.discarded = if input_moved { 0 } else { self.discarded + moved.payload };
+        if !delivering {
+            self.counts.discarded += moved.payload;
+        } else if moved.payload > 0 {
+            self.client.outlet.payload_queued();
+            self.counts.bytes_out += moved.payload;
+            self.deadlines.payload_moved(now);
         }
-        if input_moved || (delivering && moved.payload > 0) {
-            self.lifecycle.payload_moved(now);
+        if input_moved {
+            self.input_moved(now);
         }
         if let Some(error) = moved.error {
             self.cannot_parse(Side::Upstream, error, now);
         }
     }
 
-    pub(super) fn hold_patience(&self) -> Duration {
-        self.policy.half_close.unwrap_or(Duration::MAX)
-    }
-
     fn cannot_parse(&mut self, side: Side, error: Error, now: Instant) {
-        let peer = match side {
-            Side::Client => &mut self.client,
-            Side::Upstream => &mut self.upstream,
-        };
         match error {
-            Error::Malformed(_) => {
-                peer.unparsed = true;
-                self.pacer.disable();
+            // The peer may know better, but what we cannot read we cannot translate.
+            Error::Malformed(_) if !self.dialect.translates_channels() => {
+                self.endpoint(side).framing = Framing::Opaque;
+                self.guard.pacer.stop();
                 self.hold.release();
                 self.notices.push(Notice::Unparsed(error));
             }
-            Error::Oversized(_) => self.refuse(side, error, now),
+            Error::Malformed(_) | Error::Oversized(_) => self.refuse(side, error, now),
         }
-        self.again = true;
     }
 
     /// Ends the session, and passes on nothing more from `side`.
     pub(super) fn refuse(&mut self, side: Side, error: Error, now: Instant) {
-        let peer = match side {
-            Side::Client => &mut self.client,
-            Side::Upstream => &mut self.upstream,
-        };
-        peer.discard();
+        self.endpoint(side).discard();
         self.notices.push(Notice::Refused(error));
         self.end(Reason::ProtocolError, now);
     }

@@ -1,8 +1,7 @@
 //! Keeps the kubelet from ever blocking on the runtime.
 //!
-//! A kubelet that is blocked writing stdin sees neither our FIN nor our RST, and keeps two fds for as
-//! long as the process lives. So input flows only while little of it is unread by the runtime. Our
-//! own ping is the marker: its echo acknowledges everything sent before it.
+//! Input flows only while little of it is unread by the runtime. Our own ping is the marker: its echo
+//! acknowledges everything sent before it.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -16,7 +15,7 @@ const MARK_EVERY: u64 = WINDOW / 2;
 /// blocked runtime from one that never echoes. Smaller sessions see no marker at all.
 const FIRST_MARK: u64 = 16 << 10;
 const MAX_MARKERS: usize = 8;
-/// The token of pings that mark nothing.
+/// The token of keepalives, which mark nothing.
 pub const NO_MARK: u32 = 0;
 
 /// An echo can queue behind stdin inside the runtime, where a repeat overtakes it.
@@ -37,7 +36,18 @@ pub enum Suspension {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Peer {
+enum Mode {
+    /// It counts the input, in case it is needed later.
+    Standby,
+    Pacing,
+    /// Output is blocked, so no echo can come.
+    Suspended,
+    /// For good: no marker can go into the input, or no echo be read from the output.
+    Off,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Runtime {
     Unproven,
     Echoes,
     Deaf,
@@ -51,8 +61,8 @@ struct Wait {
 }
 
 pub struct Pacer {
-    enabled: bool,
-    peer: Peer,
+    mode: Mode,
+    runtime: Runtime,
     /// Offsets into the input.
     sent: u64,
     acknowledged: u64,
@@ -62,14 +72,13 @@ pub struct Pacer {
     last_token: u32,
     wait: Option<Wait>,
     output_blocked_since: Option<Instant>,
-    suspended: bool,
 }
 
 impl Pacer {
-    pub fn new(enabled: bool) -> Self {
+    pub fn new() -> Self {
         Self {
-            enabled,
-            peer: Peer::Unproven,
+            mode: Mode::Standby,
+            runtime: Runtime::Unproven,
             sent: 0,
             acknowledged: 0,
             marked: None,
@@ -77,18 +86,22 @@ impl Pacer {
             last_token: NO_MARK,
             wait: None,
             output_blocked_since: None,
-            suspended: false,
         }
     }
 
-    /// For traffic into which no marker can go, or out of which no echo can be read.
-    pub fn disable(&mut self) {
-        self.enabled = false;
-        self.wait = None;
+    pub fn start(&mut self) {
+        if self.mode == Mode::Standby {
+            self.mode = Mode::Pacing;
+        }
     }
 
-    pub fn total_sent(&self) -> u64 {
-        self.sent
+    pub fn is_started(&self) -> bool {
+        matches!(self.mode, Mode::Pacing | Mode::Suspended) && self.runtime != Runtime::Deaf
+    }
+
+    pub fn stop(&mut self) {
+        self.mode = Mode::Off;
+        self.wait = None;
     }
 
     /// Whether so much input is unconfirmed that the kubelet could be blocked.
@@ -105,17 +118,16 @@ impl Pacer {
         (due && self.may_mark()).then(|| self.mark())
     }
 
-    /// Whether a frame of `len` bytes may start.
+    /// Whether a frame of `len` bytes may start. No marker fits inside a frame, so one that is larger than
+    /// the window waits until the runtime has shown that it is reading. A runtime reads a frame to its end.
     pub fn admits(&self, len: usize) -> bool {
-        let unacknowledged = self.sent - self.acknowledged;
-        !self.guarding() || unacknowledged == 0 || unacknowledged.saturating_add(len as u64) <= WINDOW
+        let fits = (self.sent - self.acknowledged).saturating_add(len as u64) <= WINDOW;
+        !self.guarding() || fits || (self.runtime == Runtime::Echoes && self.all_echoed())
     }
 
     /// Whether the input may end. An echo that met a closed kubelet would reset the rest of it.
     pub fn settled(&self) -> bool {
-        !self.guarding()
-            || self.marked.is_none()
-            || (self.sent == self.acknowledged && self.markers.is_empty())
+        !self.guarding() || self.marked.is_none() || self.all_echoed()
     }
 
     pub fn sent(&mut self, len: usize) {
@@ -127,7 +139,7 @@ impl Pacer {
 
     /// Returns whether the runtime is now known to have read more.
     pub fn echoed(&mut self, token: u32) -> bool {
-        self.peer = Peer::Echoes;
+        self.runtime = Runtime::Echoes;
         let Some(index) = self.markers.iter().position(|(known, _)| *known == token) else { return false };
         let before = std::mem::replace(&mut self.acknowledged, self.markers[index].1);
         self.markers.drain(..=index);
@@ -155,7 +167,9 @@ impl Pacer {
     /// Brings the pacer up to date. Returns a suspension that begins now.
     pub fn update(&mut self, output_blocked: bool, input_held: bool, now: Instant) -> Option<Suspension> {
         self.output_blocked_since = output_blocked.then(|| self.output_blocked_since.unwrap_or(now));
-        self.suspended &= output_blocked;
+        if self.mode == Mode::Suspended && !output_blocked {
+            self.mode = Mode::Pacing;
+        }
         if output_blocked || !input_held {
             self.wait = None;
         }
@@ -164,11 +178,11 @@ impl Pacer {
         }
         // A kubelet with output to write notices a close anyway.
         if self.output_blocked_since.is_some_and(|since| now >= since + SUSPEND_AFTER) {
-            self.suspended = true;
+            self.mode = Mode::Suspended;
             return Some(Suspension::OutputBlocked);
         }
-        if self.peer == Peer::Unproven && self.wait.is_some_and(|wait| now >= wait.since + DEAF_AFTER) {
-            self.peer = Peer::Deaf;
+        if self.runtime == Runtime::Unproven && self.wait.is_some_and(|wait| now >= wait.since + DEAF_AFTER) {
+            self.runtime = Runtime::Deaf;
             return Some(Suspension::NoEcho);
         }
         None
@@ -185,7 +199,7 @@ impl Pacer {
         let wait = self.wait.filter(|_| held);
         [
             wait.map(|wait| wait.retry_at),
-            wait.filter(|_| self.peer == Peer::Unproven).map(|wait| wait.since + DEAF_AFTER),
+            wait.filter(|_| self.runtime == Runtime::Unproven).map(|wait| wait.since + DEAF_AFTER),
             self.output_blocked_since.filter(|_| held).map(|since| since + SUSPEND_AFTER),
             self.wedged_at().filter(|at| *at > now),
         ]
@@ -198,8 +212,12 @@ impl Pacer {
         self.output_blocked_since.filter(|_| !self.markers.is_empty()).map(|since| since + WEDGED_AFTER)
     }
 
-    fn guarding(&self) -> bool {
-        self.enabled && !self.suspended && self.peer != Peer::Deaf
+    fn all_echoed(&self) -> bool {
+        self.sent == self.acknowledged && self.markers.is_empty()
+    }
+
+    pub fn guarding(&self) -> bool {
+        self.mode == Mode::Pacing && self.runtime != Runtime::Deaf
     }
 
     fn may_mark(&self) -> bool {

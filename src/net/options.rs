@@ -1,11 +1,27 @@
-//! `TCP_INFO`, the only way to tell a dead peer from one that is merely not reading.
+//! The socket options that neither socket2 nor rustix wraps.
 
+use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use crate::model::TcpHealth;
 
-#[expect(unsafe_code, reason = "neither socket2 nor rustix wraps TCP_INFO")]
+/// `SO_BUF_LOCK`, from Linux 5.14. Nothing else gives a buffer of fixed size back to the kernel's tuning,
+/// and a small one would slow a long port-forward for the rest of its life.
+#[expect(unsafe_code, reason = "no crate wraps this option")]
+pub fn unlock_buffers(socket: &socket2::Socket) -> io::Result<()> {
+    const SO_BUF_LOCK: libc::c_int = 72;
+    let unlocked: libc::c_int = 0;
+    let (value, len) = ((&raw const unlocked).cast(), size_of_val(&unlocked) as libc::socklen_t);
+    // SAFETY: the kernel only reads `len` bytes of a live integer, and the borrow keeps the descriptor open.
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_BUF_LOCK, value, len) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// `TCP_INFO`, the only way to tell a dead peer from one that is merely not reading.
+#[expect(unsafe_code, reason = "no crate wraps this option")]
 pub fn health(socket: &socket2::Socket) -> Option<TcpHealth> {
     let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
     // SAFETY: `tcp_info` holds only integers, so all zeroes is valid and so is whatever the kernel

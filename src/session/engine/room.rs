@@ -1,0 +1,90 @@
+//! How large the kernel's buffers for one direction may be, and what they cost the budget.
+//!
+//! A direction is charged for the size of its buffers, not for their content: when its destination
+//! stops reading they fill up without our having a say.
+
+use super::leg::{Leg, Unsent};
+
+/// Also the most work in one turn.
+pub const READ_SIZE: usize = 256 << 10;
+const SMALL_READ_SIZE: usize = 16 << 10;
+/// A receive buffer grows only as we read, so it is measured after this much.
+const MEASURE_EVERY: u64 = 64 << 10;
+/// Output beyond what the peer has room for. Bytes in flight are not limited, so distance costs no speed.
+const ROOMY_UNSENT: usize = 1 << 20;
+const SMALL_RECEIVE: usize = 48 << 10;
+/// A sender that has seen a large window keeps to segments of up to 64 KiB, and crawls if two do not fit.
+const SMALL_RECEIVE_AFTER_BULK: usize = 128 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    /// The kernel sizes the buffers, and little has gone through them since `received` bytes had.
+    Resting { received: u64 },
+    /// The kernel sizes the buffers. The receive buffer had this size after `received` bytes.
+    Growing { size: usize, received: u64 },
+    /// Memory is tight. The direction keeps what it has been charged for, and gets no more.
+    Frozen { size: usize },
+    /// Memory is tight, and the direction works within the session's allowance.
+    Small,
+}
+
+impl Room {
+    pub const NEW: Self = Self::Resting { received: 0 };
+
+    /// `received` is all that has been read from `source`.
+    pub fn fit<L: Leg>(&mut self, source: &mut L, destination: &mut L, received: u64, tight: bool) {
+        *self = match (*self, tight) {
+            (Self::Resting { received: before } | Self::Growing { received: before, .. }, false)
+                if received - before >= MEASURE_EVERY =>
+            {
+                destination.limit_unsent(Unsent::UpTo(ROOMY_UNSENT));
+                Self::Growing { size: source.receive_buffer(), received }
+            }
+            (Self::Resting { .. }, true) => {
+                let cold = received < MEASURE_EVERY;
+                source.limit_receive(Some(if cold { SMALL_RECEIVE } else { SMALL_RECEIVE_AFTER_BULK }));
+                destination.limit_unsent(Unsent::OneWrite);
+                Self::Small
+            }
+            (Self::Growing { size, .. }, true) => {
+                source.limit_receive(Some(size));
+                Self::Frozen { size }
+            }
+            (Self::Frozen { size }, false) => {
+                source.limit_receive(None);
+                Self::Growing { size, received }
+            }
+            (Self::Small, false) => {
+                source.limit_receive(None);
+                destination.limit_unsent(Unsent::UpTo(ROOMY_UNSENT));
+                Self::Resting { received }
+            }
+            (unchanged, _) => unchanged,
+        };
+    }
+
+    /// Nothing waits. If there has been little `news` too, the buffers are empty and cost nothing.
+    pub fn rest<L: Leg>(&mut self, source: &mut L, received: u64, news: u64) {
+        match self {
+            _ if news >= MEASURE_EVERY => return,
+            Self::Frozen { .. } => source.limit_receive(None),
+            Self::Growing { .. } => {}
+            Self::Resting { .. } | Self::Small => return,
+        }
+        *self = Self::Resting { received };
+    }
+
+    pub fn charge(&self) -> usize {
+        match self {
+            Self::Growing { size, .. } | Self::Frozen { size } => size + ROOMY_UNSENT,
+            Self::Resting { .. } | Self::Small => 0,
+        }
+    }
+
+    pub fn read_size(&self) -> usize {
+        match self {
+            Self::Resting { .. } | Self::Growing { .. } | Self::Frozen { .. } => READ_SIZE,
+            Self::Small => SMALL_READ_SIZE,
+        }
+    }
+}

@@ -1,0 +1,66 @@
+//! What a session's task shares with the rest of the process. Its sockets are not among it.
+
+use std::sync::Mutex;
+use std::task::Waker;
+use std::time::Instant;
+
+use super::engine::Progress;
+use crate::model::{Reason, Sighting, lock};
+
+pub struct Mailbox(Mutex<Contents>);
+
+struct Contents {
+    progress: Progress,
+    news: News,
+    waker: Waker,
+}
+
+/// What others have to tell the session.
+#[derive(Clone, Copy, Default)]
+pub(super) struct News {
+    /// An order to end, which stays.
+    pub order: Option<Reason>,
+    pub sighting: Option<Sighting>,
+    pub runtime_read: Option<Instant>,
+}
+
+impl Mailbox {
+    pub fn new(opened: Instant) -> Self {
+        let progress = Progress::opening(opened);
+        Self(Mutex::new(Contents { progress, news: News::default(), waker: Waker::noop().clone() }))
+    }
+
+    pub fn sighted(&self, sighting: Sighting) {
+        let mut contents = lock(&self.0);
+        contents.news.sighting = Some(sighting);
+        contents.waker.wake_by_ref();
+    }
+
+    /// This only puts deadlines off, so it can wait for the session's next turn.
+    pub fn runtime_read(&self, at: Instant) {
+        lock(&self.0).news.runtime_read = Some(at);
+    }
+
+    pub(super) fn order(&self, reason: Reason) {
+        let mut contents = lock(&self.0);
+        contents.news.order.get_or_insert(reason);
+        contents.waker.wake_by_ref();
+    }
+
+    /// Later news wakes `waker`.
+    pub(super) fn collect(&self, waker: &Waker) -> News {
+        let mut contents = lock(&self.0);
+        contents.waker.clone_from(waker);
+        let order = contents.news.order;
+        std::mem::replace(&mut contents.news, News { order, ..News::default() })
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        lock(&self.0).progress
+    }
+
+    /// Returns the progress so far.
+    pub(super) fn report(&self, progress: Progress) -> Progress {
+        std::mem::replace(&mut lock(&self.0).progress, progress)
+    }
+}
