@@ -19,6 +19,9 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::model::TcpHealth;
 
+/// Loopback's segments are 64 KiB. With those, a sender to a small receive buffer falls to under 1 MB/s.
+/// No real network has segments this large, and the kernel still joins them into packets of 64 KiB.
+const MAX_SEGMENT: u32 = 16 << 10;
 const KEEPALIVE_PROBES: u32 = 3;
 /// Linux refuses longer keepalive times.
 const MAX_KEEPALIVE: Duration = Duration::from_secs(32_767);
@@ -31,6 +34,7 @@ pub struct Listener {
 impl Listener {
     pub fn new(listener: std::net::TcpListener, dead_peer: Option<Duration>) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
+        SockRef::from(&listener).set_tcp_mss(MAX_SEGMENT)?;
         Ok(Self { listener: TcpListener::from_std(listener)?, dead_peer })
     }
 
@@ -76,6 +80,7 @@ impl Socket {
     ) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         tune(&SockRef::from(&socket), dead_peer)?;
+        SockRef::from(&socket).set_tcp_mss(MAX_SEGMENT)?;
         if let Some(mark) = mark {
             SockRef::from(&socket).set_mark(mark)?;
         }

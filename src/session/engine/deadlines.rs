@@ -100,6 +100,10 @@ impl Deadlines {
         let Situation { input, output, holding, .. } = situation;
         let one_side_closed = !is_open(ending) || input.said_goodbye || output.said_goodbye;
         let undelivered = input.flow.waits() || output.flow.waits() || *holding != Holding::Nothing;
+        // When a wait has just ended, more input may be about to come from a client that wrote and left.
+        if self.input_waiting_since.is_some() {
+            self.kept_alive(now);
+        }
         for (since, holds) in [
             (&mut self.input_waiting_since, input.flow.waits()),
             (&mut self.output_waiting_since, output.flow.waits()),

@@ -34,6 +34,7 @@ pub struct Endpoint<L> {
     unread_replies: usize,
     pub last_write: Instant,
     received: u64,
+    reads: u64,
 }
 
 /// Where we are in what the peer sends.
@@ -90,6 +91,7 @@ impl<L: Leg> Endpoint<L> {
             unread_replies: 0,
             last_write: now,
             received: 0,
+            reads: 0,
         };
         endpoint.queue(&greeting);
         endpoint
@@ -132,7 +134,7 @@ impl<L: Leg> Endpoint<L> {
 
     pub fn fingerprint(&self) -> Fingerprint {
         let waiting = self.inbox.bytes().len() + self.ahead_size;
-        let counts = [self.received, self.outlet.sent(), waiting as u64, self.unread_replies as u64];
+        let counts = [self.reads, self.outlet.sent(), waiting as u64, self.unread_replies as u64];
         Fingerprint(counts, self.outlet.state(), self.framing, self.intake)
     }
 
@@ -185,7 +187,10 @@ impl<L: Leg> Endpoint<L> {
         let buffer = if bare { &mut *into } else { outer.tail() };
         let before = buffer.len();
         let mut end = match leg.poll_read(cx, limit, buffer) {
-            Poll::Ready(result) => result.err(),
+            Poll::Ready(result) => {
+                self.reads += 1;
+                result.err()
+            }
             // A dead host sends no end.
             Poll::Pending => self.source.end().filter(|end| *end == End::Dead),
         };

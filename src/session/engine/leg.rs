@@ -25,7 +25,8 @@ pub enum Unsent {
 }
 
 pub trait Leg {
-    /// Appends about `limit` bytes at most. Bytes can come together with the end.
+    /// Appends about `limit` bytes at most. Bytes can come together with the end, and a read that
+    /// stops inside a TLS record is ready with none.
     fn poll_read(&mut self, cx: &mut Context<'_>, limit: usize, into: &mut Vec<u8>) -> Poll<Result<(), End>>;
 
     /// Watches for the end without reading what is queued ahead of it.

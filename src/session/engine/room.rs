@@ -13,8 +13,6 @@ const MEASURE_EVERY: u64 = 64 << 10;
 /// Output beyond what the peer has room for. Bytes in flight are not limited, so distance costs no speed.
 const ROOMY_UNSENT: usize = 1 << 20;
 const SMALL_RECEIVE: usize = 48 << 10;
-/// A sender that has seen a large window keeps to segments of up to 64 KiB, and crawls if two do not fit.
-const SMALL_RECEIVE_AFTER_BULK: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Room {
@@ -41,8 +39,7 @@ impl Room {
                 Self::Growing { size: source.receive_buffer(), received }
             }
             (Self::Resting { .. }, true) => {
-                let cold = received < MEASURE_EVERY;
-                source.limit_receive(Some(if cold { SMALL_RECEIVE } else { SMALL_RECEIVE_AFTER_BULK }));
+                source.limit_receive(Some(SMALL_RECEIVE));
                 destination.limit_unsent(Unsent::OneWrite);
                 Self::Small
             }

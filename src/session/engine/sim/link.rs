@@ -27,6 +27,8 @@ pub struct Far {
     /// It has closed its socket, so a byte from us draws a reset, which drops what it has not sent.
     pub has_left: bool,
     pub receive_limit: Option<usize>,
+    /// Every other read ends inside a TLS record, and yields nothing.
+    inside_record: bool,
     queued: VecDeque<u8>,
     fin_queued: Option<bool>,
 }
@@ -50,7 +52,7 @@ impl Link {
     /// Changes whenever the engine does anything to this connection.
     pub(super) fn trace(&self) -> impl PartialEq + std::fmt::Debug + use<> {
         let far = self.far();
-        (far.to_proxy.len(), far.queued.len(), far.received.len(), far.fin, far.closed)
+        (far.to_proxy.len(), far.inside_record, far.queued.len(), far.received.len(), far.fin, far.closed)
     }
 }
 
@@ -60,7 +62,10 @@ impl Leg for Link {
         if far.to_proxy.is_empty() {
             return far.end.map_or(Poll::Pending, |end| Poll::Ready(Err(end)));
         }
-        move_bytes(&mut far.to_proxy, limit, into);
+        far.inside_record = !far.inside_record;
+        if !far.inside_record {
+            move_bytes(&mut far.to_proxy, limit, into);
+        }
         Poll::Ready(Ok(()))
     }
 
