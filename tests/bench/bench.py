@@ -17,9 +17,10 @@ from measures import MEASURES, TARGETS
 from peers import RIVALS, Peer, find_rival
 from rig import CORES, Failure, Rig, Settings
 from soak import soak
+from stalled import stalled
 
 ROOT = Path(__file__).parents[2]
-ALONE = ("soak", "kubectl")
+ALONE = ("soak", "stalled", "kubectl")
 
 # figure -> peer -> one value a round
 Results = dict[str, dict[str, list[float]]]
@@ -150,7 +151,7 @@ def main() -> bool:
                 options.json.write_text(json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
     if "kubectl" in names:
         real_kubectl.compare(hangup, settings, options.rounds or 5)
-    return soak(hangup, settings) if "soak" in names else True
+    return all([check(hangup, settings) for check in (soak, stalled) if check.__name__ in names])
 
 
 if __name__ == "__main__":
