@@ -302,14 +302,33 @@ def proxy() -> list[Json]:
         ),
         graph(
             "Gaps in the guard",
-            "Times that pacing could not protect the kubelet. Each unguarded close goes to the backstop.",
+            "Times that hangup could not protect the kubelet. For undecided stalls, raise --max-buffered-bytes.",
             {
                 "pacing suspended: {{cause}}": per_minute("pacing_suspensions_total", "cause"),
                 "unguarded close": per_minute("unguarded_closes_total"),
+                "undecided stall": per_minute("undecided_stalls_total"),
                 "unparsed stream": per_minute("unparsed_streams_total"),
             },
             unit="cpm",
             width=6,
+        ),
+        graph(
+            "Guards",
+            "Open sessions by what keeps them from leaving the kubelet blocked. pending ones have sent too "
+            "little to need a guard. If any use the pacer, hangup doctor says why.",
+            {"{{guard}}": f"sum by(guard)({ours('session_guards')})"},
+            unit="short",
+            width=12,
+            stacked=True,
+        ),
+        graph(
+            "WebSocket paths",
+            "Upgrades to WebSocket v5 or the port-forward tunnel: translated by hangup, or why they were "
+            "relayed. A kubelet of 1.36 or later translates the relayed ones, and can leak.",
+            {"{{outcome}}": per_minute("translations_total", "outcome")},
+            unit="cpm",
+            width=12,
+            stacked=True,
         ),
         graph(
             "Sessions against the limit",
@@ -321,7 +340,7 @@ def proxy() -> list[Json]:
         ),
         graph(
             "Memory",
-            "Resident memory, and the part of it that holds undelivered bytes.",
+            "Resident memory, and the buffers for undelivered bytes, which include the kernel's.",
             worst_and_mean(ours("process_resident_memory_bytes"))
             | {"buffers, highest node": f"max({ours('buffered_bytes')})"},
             unit="bytes",

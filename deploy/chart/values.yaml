@@ -34,7 +34,8 @@ hostPaths:
   certificates:
     - /var/lib/kubelet/pki
 
-# Frees a kubelet that is left blocked where pacing is off or blind. It needs NET_ADMIN, as the redirect does.
+# Frees the socket of a kubelet that a session has left blocked. It needs NET_ADMIN, as the redirect does.
+# Without it hangup paces input instead, which can stall a port-forward or a WebSocket upload.
 backstop: true
 # Adds the host's process ids and SYS_PTRACE, and lifts AppArmor. The backstop needs it on cgroup v1 and k3s.
 hostPID: false
