@@ -257,7 +257,9 @@ def test_among_identical_blocked_uploads_exactly_the_killed_half_is_freed(
     count, blind, size = scale(12, 100), scale(6, 10), 20 * MB
     upload = stage.folder / "upload"
     upload.write_bytes(noise()[:size])
-    hangup, _, route = start(f"--blind-stall-timeout={blind}s")
+    # Behind a translator only reading on tells the halves apart, and a live upload then stays in memory.
+    budget = max(256 << 20, count // 2 * size)
+    hangup, _, route = start(f"--blind-stall-timeout={blind}s", f"--max-buffered-bytes={budget}")
     meter = LeakMeter(lab)
     script = "echo ready; until [ -e /work/go ]; do sleep 1; done; cmp - /work/upload && echo whole"
 
