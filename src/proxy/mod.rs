@@ -31,6 +31,7 @@ use capacity::Capacity;
 use pool::Pool;
 use upstream::Upstream;
 
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Connections without a verified certificate that may send a head of the full `--max-header-bytes`.
 /// The rest get [`SMALL_HEAD`], or strangers could make us hold that much for every connection.
 const LARGE_HEADS: usize = 64;
@@ -54,11 +55,10 @@ pub struct Config {
 
 impl Config {
     pub fn new(upstream: SocketAddr) -> Self {
-        let handshake_timeout = Some(Duration::from_secs(10));
         Self {
             upstream,
             upstream_mark: None,
-            handshake_timeout,
+            handshake_timeout: Some(HANDSHAKE_TIMEOUT),
             policy: Policy::default(),
             limits: Limits::default(),
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 
 use super::certificates::Certificates;
-use super::values::{Switch, unless_zero};
+use super::values::{Switch, Timeout, unless_zero};
 use super::{AdminSocket, address};
 use crate::daemon::{self, AuditLog};
 use crate::model::duration;
@@ -85,26 +85,26 @@ enum Resets {
 #[derive(clap::Args)]
 struct Deadlines {
     /// TLS and the request head are incomplete
-    #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value = "10s", value_parser = duration::parse)]
-    handshake_timeout: Duration,
+    #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value_t = Timeout(Some(proxy::HANDSHAKE_TIMEOUT)))]
+    handshake_timeout: Timeout,
     /// The kubelet has not answered, or an exec has opened no stream
-    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D", default_value = "30s", value_parser = duration::parse)]
-    upgrade_timeout: Duration,
+    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().upgrade))]
+    upgrade_timeout: Timeout,
     /// A peer's host acknowledges nothing
-    #[arg(long, env = "HANGUP_DEAD_PEER_TIMEOUT", value_name = "D", default_value = "60s", value_parser = duration::parse)]
-    dead_peer_timeout: Duration,
+    #[arg(long, env = "HANGUP_DEAD_PEER_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().dead_peer))]
+    dead_peer_timeout: Timeout,
     /// One side has closed, nothing is left to deliver, and the other has not closed
-    #[arg(long, env = "HANGUP_HALF_CLOSE_TIMEOUT", value_name = "D", default_value = "30s", value_parser = duration::parse)]
-    half_close_timeout: Duration,
+    #[arg(long, env = "HANGUP_HALF_CLOSE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().half_close))]
+    half_close_timeout: Timeout,
     /// Input waits and no payload moves: find out whether the client has gone, and if so end the session
-    #[arg(long, env = "HANGUP_BLIND_STALL_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
-    blind_stall_timeout: Duration,
+    #[arg(long, env = "HANGUP_BLIND_STALL_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().blind_stall))]
+    blind_stall_timeout: Timeout,
     /// Any bytes wait and no payload moves
-    #[arg(long, env = "HANGUP_STALL_TIMEOUT", value_name = "D", default_value = "0", value_parser = duration::parse)]
-    stall_timeout: Duration,
+    #[arg(long, env = "HANGUP_STALL_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().stall))]
+    stall_timeout: Timeout,
     /// No payload moves; pings do not count
-    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value = "4h", value_parser = duration::parse)]
-    idle_timeout: Duration,
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().idle.exec))]
+    idle_timeout: Timeout,
     /// --idle-timeout for exec and attach with a terminal
     #[arg(long, env = "HANGUP_IDLE_TIMEOUT_TTY", value_name = "D", value_parser = duration::parse)]
     idle_timeout_tty: Option<Duration>,
@@ -191,7 +191,7 @@ impl Args {
             threads: self.threads,
             drain_timeout: unless_zero(self.drain_timeout),
             certificates: self.certificates.sources(),
-            handshake_timeout: unless_zero(self.deadlines.handshake_timeout),
+            handshake_timeout: self.deadlines.handshake_timeout.0,
             policy: self.policy(),
             proxy_limits: self.limits.of_proxy(),
             session_limits: self.limits.of_sessions(),
@@ -203,16 +203,16 @@ impl Args {
 
     fn policy(&self) -> Policy {
         let deadlines = &self.deadlines;
-        let idle = |own: Option<Duration>| unless_zero(own.unwrap_or(deadlines.idle_timeout));
-        let dead_peer = unless_zero(deadlines.dead_peer_timeout);
+        let idle = |own: Option<Duration>| own.map_or(deadlines.idle_timeout.0, unless_zero);
+        let dead_peer = deadlines.dead_peer_timeout.0;
         let usual_keepalive =
             [dead_peer.map(|timeout| timeout / 4), Policy::default().keepalive].into_iter().flatten().min();
         Policy {
-            upgrade: unless_zero(deadlines.upgrade_timeout),
+            upgrade: deadlines.upgrade_timeout.0,
             dead_peer,
-            half_close: unless_zero(deadlines.half_close_timeout),
-            blind_stall: unless_zero(deadlines.blind_stall_timeout),
-            stall: unless_zero(deadlines.stall_timeout),
+            half_close: deadlines.half_close_timeout.0,
+            blind_stall: deadlines.blind_stall_timeout.0,
+            stall: deadlines.stall_timeout.0,
             idle: Idle {
                 tty: idle(deadlines.idle_timeout_tty),
                 exec: idle(deadlines.idle_timeout_exec),

@@ -23,8 +23,6 @@ use crate::model::{Kind, Target};
 use crate::wire::dialect::channel;
 use crate::wire::{status, websocket};
 
-/// From RFC 6455.
-
 const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
 const KILLED: u8 = 137;
 

@@ -37,7 +37,7 @@ pub struct Streams {
     roles: [Stream; ROLES.len()],
     /// Dropped once an exec's streams are all known: an idle shell must not carry its weight.
     /// Port-forward opens streams throughout, and keeps it to refuse header bombs.
-    inflater: Option<headers::Reader>,
+    inflater: Option<Box<headers::Reader>>,
     resets: Resets,
     runs_command: bool,
     last_stream: u32,
