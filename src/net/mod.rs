@@ -22,6 +22,8 @@ use crate::model::TcpHealth;
 /// Loopback's segments are 64 KiB. With those, a sender to a small receive buffer falls to under 1 MB/s.
 /// No real network has segments this large, and the kernel still joins them into packets of 64 KiB.
 const MAX_SEGMENT: u32 = 16 << 10;
+/// Half of Linux's default, so that a session stalled both ways fits its allowance.
+const FIRST_RECEIVE_BUFFER: usize = 64 << 10;
 const KEEPALIVE_PROBES: u32 = 3;
 /// Linux refuses longer keepalive times.
 const MAX_KEEPALIVE: Duration = Duration::from_secs(32_767);
@@ -34,7 +36,7 @@ pub struct Listener {
 impl Listener {
     pub fn new(listener: std::net::TcpListener, dead_peer: Option<Duration>) -> io::Result<Self> {
         listener.set_nonblocking(true)?;
-        SockRef::from(&listener).set_tcp_mss(MAX_SEGMENT)?;
+        start_small(&SockRef::from(&listener))?;
         Ok(Self { listener: TcpListener::from_std(listener)?, dead_peer })
     }
 
@@ -80,7 +82,7 @@ impl Socket {
     ) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         tune(&SockRef::from(&socket), dead_peer)?;
-        SockRef::from(&socket).set_tcp_mss(MAX_SEGMENT)?;
+        start_small(&SockRef::from(&socket))?;
         if let Some(mark) = mark {
             SockRef::from(&socket).set_mark(mark)?;
         }
@@ -100,13 +102,8 @@ impl Socket {
         options::health(&self.raw())
     }
 
-    /// Fixes the size of the receive buffer, or with `None` lets the kernel tune it again.
-    pub fn limit_receive(&self, size: Option<usize>) -> io::Result<()> {
-        match size {
-            // The kernel doubles what it is given.
-            Some(size) => self.raw().set_recv_buffer_size(size / 2),
-            None => options::unlock_buffers(&self.raw()),
-        }
+    pub fn lock_receive_buffer(&self, locked: bool) -> io::Result<()> {
+        options::lock_receive_buffer(&self.raw(), locked)
     }
 
     /// Waits until the kernel would take a write that needs a new packet.
@@ -228,6 +225,19 @@ impl AsyncWrite for Socket {
 fn unless_blocked(result: io::Result<usize>) -> Option<io::Result<usize>> {
     Some(result)
         .filter(|result| !result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock))
+}
+
+/// A receive buffer can be kept from growing, but not shrunk safely: what the peer has been offered room
+/// for would be dropped. So it starts small, and the kernel grows it with use.
+fn start_small(socket: &socket2::Socket) -> io::Result<()> {
+    socket.set_tcp_mss(MAX_SEGMENT)?;
+    // On an older kernel it would stay small for ever.
+    if options::lock_receive_buffer(socket, false).is_ok() {
+        // The kernel doubles what it is given.
+        socket.set_recv_buffer_size(FIRST_RECEIVE_BUFFER / 2)?;
+        options::lock_receive_buffer(socket, false)?;
+    }
+    Ok(())
 }
 
 /// The kubelet's own keepalives now end at us, so without ours a dead client would never be found.

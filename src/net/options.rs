@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use crate::model::TcpHealth;
 
-/// `SO_BUF_LOCK`, from Linux 5.14. Nothing else gives a buffer of fixed size back to the kernel's tuning,
-/// and a small one would slow a long port-forward for the rest of its life.
+/// `SO_BUF_LOCK`, from Linux 5.14: stops the kernel from growing the receive buffer, or lets it again.
+/// Setting a size stops it too, but for good, and can shrink the buffer under bytes that are on their way.
 #[expect(unsafe_code, reason = "no crate wraps this option")]
-pub fn unlock_buffers(socket: &socket2::Socket) -> io::Result<()> {
+pub fn lock_receive_buffer(socket: &socket2::Socket, locked: bool) -> io::Result<()> {
     const SO_BUF_LOCK: libc::c_int = 72;
-    let unlocked: libc::c_int = 0;
-    let (value, len) = ((&raw const unlocked).cast(), size_of_val(&unlocked) as libc::socklen_t);
+    const SOCK_RCVBUF_LOCK: libc::c_int = 2;
+    let locks = if locked { SOCK_RCVBUF_LOCK } else { 0 };
+    let (value, len) = ((&raw const locks).cast(), size_of_val(&locks) as libc::socklen_t);
     // SAFETY: the kernel only reads `len` bytes of a live integer, and the borrow keeps the descriptor open.
     match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_BUF_LOCK, value, len) } {
         0 => Ok(()),

@@ -144,8 +144,8 @@ mod tests {
             self.0.receive_buffer()
         }
 
-        fn limit_receive(&mut self, size: Option<usize>) {
-            self.0.limit_receive(size);
+        fn lock_receive_buffer(&mut self, locked: bool) {
+            self.0.lock_receive_buffer(locked);
         }
 
         fn limit_unsent(&mut self, limit: Unsent) {

@@ -176,9 +176,9 @@ impl Leg for TlsLeg {
         self.socket.raw().recv_buffer_size().unwrap_or_default()
     }
 
-    fn limit_receive(&mut self, size: Option<usize>) {
-        // If this fails the buffer keeps its size, which loses nothing.
-        let _ = self.socket.limit_receive(size);
+    fn lock_receive_buffer(&mut self, locked: bool) {
+        // If this fails the buffer can still grow, which loses nothing.
+        let _ = self.socket.lock_receive_buffer(locked);
     }
 
     fn limit_unsent(&mut self, limit: Unsent) {

@@ -48,8 +48,8 @@ pub trait Leg {
     /// The size of the kernel's receive buffer.
     fn receive_buffer(&self) -> usize;
 
-    /// Fixes that size, or with `None` leaves it to the kernel again.
-    fn limit_receive(&mut self, size: Option<usize>);
+    /// Keeps the kernel from growing that buffer, or lets it again.
+    fn lock_receive_buffer(&mut self, locked: bool);
 
     fn limit_unsent(&mut self, limit: Unsent);
 

@@ -12,7 +12,8 @@ const SMALL_READ_SIZE: usize = 16 << 10;
 const MEASURE_EVERY: u64 = 64 << 10;
 /// Output beyond what the peer has room for. Bytes in flight are not limited, so distance costs no speed.
 const ROOMY_UNSENT: usize = 1 << 20;
-const SMALL_RECEIVE: usize = 48 << 10;
+/// A receive buffer of up to this size is within the session's allowance.
+const SMALL_RECEIVE: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Room {
@@ -22,8 +23,8 @@ pub enum Room {
     Growing { size: usize, received: u64 },
     /// Memory is tight. The direction keeps what it has been charged for, and gets no more.
     Frozen { size: usize },
-    /// Memory is tight, and the direction works within the session's allowance.
-    Small,
+    /// Memory is tight, and the direction has been slow or quiet since `received` bytes.
+    Small { size: usize, received: u64 },
 }
 
 impl Room {
@@ -39,20 +40,26 @@ impl Room {
                 Self::Growing { size: source.receive_buffer(), received }
             }
             (Self::Resting { .. }, true) => {
-                source.limit_receive(Some(SMALL_RECEIVE));
+                source.lock_receive_buffer(true);
                 destination.limit_unsent(Unsent::OneWrite);
-                Self::Small
+                Self::Small { size: source.receive_buffer(), received }
             }
-            (Self::Growing { size, .. }, true) => {
-                source.limit_receive(Some(size));
+            (Self::Growing { .. }, true) => {
+                source.lock_receive_buffer(true);
+                Self::Frozen { size: source.receive_buffer() }
+            }
+            // The buffer grew in better times, and is in use again.
+            (Self::Small { size, received: before }, true)
+                if size > SMALL_RECEIVE && received - before >= SMALL_READ_SIZE as u64 =>
+            {
                 Self::Frozen { size }
             }
             (Self::Frozen { size }, false) => {
-                source.limit_receive(None);
+                source.lock_receive_buffer(false);
                 Self::Growing { size, received }
             }
-            (Self::Small, false) => {
-                source.limit_receive(None);
+            (Self::Small { .. }, false) => {
+                source.lock_receive_buffer(false);
                 destination.limit_unsent(Unsent::UpTo(ROOMY_UNSENT));
                 Self::Resting { received }
             }
@@ -64,9 +71,9 @@ impl Room {
     pub fn rest<L: Leg>(&mut self, source: &mut L, received: u64, news: u64) {
         match self {
             _ if news >= MEASURE_EVERY => return,
-            Self::Frozen { .. } => source.limit_receive(None),
+            Self::Frozen { .. } => source.lock_receive_buffer(false),
             Self::Growing { .. } => {}
-            Self::Resting { .. } | Self::Small => return,
+            Self::Resting { .. } | Self::Small { .. } => return,
         }
         *self = Self::Resting { received };
     }
@@ -74,14 +81,14 @@ impl Room {
     pub fn charge(&self) -> usize {
         match self {
             Self::Growing { size, .. } | Self::Frozen { size } => size + ROOMY_UNSENT,
-            Self::Resting { .. } | Self::Small => 0,
+            Self::Resting { .. } | Self::Small { .. } => 0,
         }
     }
 
     pub fn read_size(&self) -> usize {
         match self {
             Self::Resting { .. } | Self::Growing { .. } | Self::Frozen { .. } => READ_SIZE,
-            Self::Small => SMALL_READ_SIZE,
+            Self::Small { .. } => SMALL_READ_SIZE,
         }
     }
 }

@@ -26,7 +26,9 @@ pub struct Far {
     pub health: TcpHealth,
     /// It has closed its socket, so a byte from us draws a reset, which drops what it has not sent.
     pub has_left: bool,
-    pub receive_limit: Option<usize>,
+    pub buffer_locked: bool,
+    /// Our receive buffer has grown with use.
+    buffer_grown: bool,
     /// Every other read ends inside a TLS record, and yields nothing.
     inside_record: bool,
     queued: VecDeque<u8>,
@@ -64,7 +66,8 @@ impl Leg for Link {
         }
         far.inside_record = !far.inside_record;
         if !far.inside_record {
-            move_bytes(&mut far.to_proxy, limit, into);
+            let len = move_bytes(&mut far.to_proxy, limit, into);
+            far.buffer_grown |= len >= 64 << 10 && !far.buffer_locked;
         }
         Poll::Ready(Ok(()))
     }
@@ -115,11 +118,11 @@ impl Leg for Link {
     }
 
     fn receive_buffer(&self) -> usize {
-        RECEIVE_BUFFER
+        if self.far().buffer_grown { RECEIVE_BUFFER } else { 64 << 10 }
     }
 
-    fn limit_receive(&mut self, size: Option<usize>) {
-        self.far().receive_limit = size;
+    fn lock_receive_buffer(&mut self, locked: bool) {
+        self.far().buffer_locked = locked;
     }
 
     fn limit_unsent(&mut self, _: Unsent) {}

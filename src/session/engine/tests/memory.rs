@@ -14,25 +14,30 @@ fn stalled_sessions_are_charged_for_kernel_buffers_until_the_rest_get_small_ones
     };
     let sims: Vec<Sim> = (0..40).map(stall).collect();
     let (first, last) = (&sims[0], &sims[39]);
-    assert!(
-        first.engine.progress().buffered > RECEIVE_BUFFER && first.upstream.far().receive_limit.is_none()
-    );
-    assert!(last.engine.progress().buffered < ALLOWANCE && last.upstream.far().receive_limit.is_some());
+    assert!(first.engine.progress().buffered > RECEIVE_BUFFER && !first.upstream.far().buffer_locked);
+    assert!(last.engine.progress().buffered < ALLOWANCE && last.upstream.far().buffer_locked);
     assert!((16 << 20..20 << 20).contains(&budget.used()));
 
     let mut last = sims.into_iter().next_back().unwrap();
     last.client.far().room = None;
     last.settle();
-    assert_eq!(last.upstream.far().receive_limit, None, "the buffer stays small when memory is free again");
+    assert!(!last.upstream.far().buffer_locked, "the buffer stays small when memory is free again");
     assert!(last.client.take().len() > 64 * (32 << 10));
 }
 
 #[test]
-fn a_session_that_has_gone_quiet_costs_nothing() {
+fn a_session_that_has_gone_quiet_costs_nothing_until_it_is_busy_again() {
     let budget = Budget::new(256 << 20);
     let mut sim = Sim::sharing(&budget, Setup::SPDY, Via::Direct, Policy::default()).open();
     stream(&mut sim, Upstream, 64);
     assert!(budget.used() > RECEIVE_BUFFER);
     sim.pass(seconds(10));
     assert_eq!(budget.used(), 0);
+
+    // Its buffer is still large, and is charged again with the next bulk, however tight memory is.
+    let mut other = budget.account();
+    other.hold(256 << 20);
+    sim.pass(seconds(15));
+    stream(&mut sim, Upstream, 64);
+    assert!(sim.engine.progress().buffered > RECEIVE_BUFFER);
 }
