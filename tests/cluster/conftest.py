@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("support")
 from support import Hangup, Lab  # noqa: E402
 from support.hangup import BINARY  # noqa: E402
 from support.lab import Word  # noqa: E402
+from support.wire import SETTINGS, Wire  # noqa: E402
 
 FIGURES = pytest.StashKey[list[str]]()
 
@@ -143,3 +144,20 @@ def serve(new_lab: object, pytestconfig: pytest.Config) -> Iterator[Callable[...
         hangup.kill()
         print(f"--- the end of {hangup.name}'s log\n{hangup.log()[-6000:]}")
     assert not [hangup.name for hangup in started if "panicked" in hangup.log()]
+
+
+@pytest.fixture(scope="session")
+def wire_lab() -> Iterator[Lab]:
+    """The cluster of the test_wire_ files. Its runtime and gates ignore the options of `run`."""
+    lab = Lab(**SETTINGS)
+    if lab.minor < 31:
+        pytest.skip("WebSocket v5 and the port-forward tunnel need Kubernetes 1.31")
+    with lab:
+        yield lab
+
+
+@pytest.fixture
+def wire(wire_lab: Lab, serve: Callable[..., Hangup]) -> Iterator[Wire]:
+    wire = Wire(wire_lab, serve)
+    yield wire
+    wire.close()

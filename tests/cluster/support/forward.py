@@ -16,8 +16,8 @@ def listen_in_pod(lab: Lab, pod: str, port: int, program: str) -> None:
 
 
 class PortForward(Run):
-    def __init__(self, lab: Lab, kubectl: Kubectl, pod: str, port: int) -> None:
-        super().__init__(kubectl.start(lab, "port-forward", "--address=127.0.0.1", pod, f":{port}"))
+    def __init__(self, lab: Lab, kubectl: Kubectl, pod: str, port: int, *flags: str) -> None:
+        super().__init__(kubectl.start(lab, "port-forward", "--address=127.0.0.1", *flags, pod, f":{port}"))
         self._lab = lab
 
     def local_port(self) -> int:

@@ -1,0 +1,80 @@
+"""`kubectl cp --retries` resumes only after an end that looks like success, so hangup gives it one."""
+
+import os
+import random
+import re
+
+import pytest
+
+from support import eventually
+from support.clients import KUBECTLS
+from support.runs import MB, Run
+from support.wire import closes
+
+# More than the buffers on the way can hold, so the runtime is still sending when the cut comes.
+SIZE = 60 * MB
+
+
+@pytest.fixture(scope="module")
+def data():
+    return random.Random(4).randbytes(SIZE)
+
+
+class Copy(Run):
+    """It lands in a named pipe, which is not read until `reading` is set."""
+
+    def __init__(self, lab, kubectl, path):
+        os.mkfifo(path)
+        self.messages = path.with_suffix(".out")
+        with self.messages.open("wb") as stdout:
+            process = kubectl.start(lab, "cp", "--retries=5", "box:/tmp/large", path, stdout=stdout)
+        super().__init__(process, source=os.open(path, os.O_RDWR), paused=True)
+
+    def resumed(self):
+        return "Resuming copy" in self.messages.read_text()
+
+
+def start_copies(lab, folder):
+    """Returns when each copy has begun, and holds them all there."""
+    folder.mkdir()
+    copies = [Copy(lab, kubectl, folder / kubectl.protocol) for kubectl in KUBECTLS]
+    # kubectl warns about this once it has read the archive's first header.
+    eventually(lambda: all(b"emoving leading" in it.err + it.messages.read_bytes() for it in copies))
+    return copies
+
+
+def reset_the_kubelets_streams(lab):
+    listening = lab.node("ss", "-Hltnp").stdout
+    [address] = re.findall(r'(127\.0\.0\.1:\d+) .*"containerd"', listening)
+    assert address in lab.node("ss", "-HtnK", "dst", address).stdout
+
+
+def outcomes(copies, data):
+    for copy in copies:
+        copy.reading.set()
+    return [{"exit": it.finish(90), "whole": it.out == data, "resumed": it.resumed()} for it in copies]
+
+
+def test_a_copy_resumes_after_the_kubelet_loses_the_runtime(wire, data, tmp_path, report):
+    wire.put("box", "/tmp/large", data)
+    wire.serve()
+    copies = start_copies(wire.ours, tmp_path / "ours") + start_copies(wire.stock, tmp_path / "stock")
+    reset_the_kubelets_streams(wire.stock)
+    got = outcomes(copies, data)
+    report(f"wire: cp --retries over SPDY and WebSocket after a reset: {got[:2]}; stock {got[2:]}")
+    resumed = {"exit": 0, "whole": True, "resumed": True}
+    assert resumed in got[2:], f"stock did not resume, so this test shows nothing: {copies[2:]}"
+    assert got[:2] == [resumed, resumed], copies[:2]
+
+
+def test_a_drain_never_leaves_a_short_copy_with_exit_0(wire, data, tmp_path, report):
+    wire.put("box", "/tmp/large", data)
+    draining = wire.serve("--drain-timeout=1ms")
+    copies = start_copies(wire.ours, tmp_path / "ours")
+    wire.serve()  # where a retry would go
+    draining.signal("TERM")
+    eventually(lambda: "drain" in draining.log(), what="the drain to begin")
+    got = outcomes(copies, data)
+    report(f"wire: cp --retries over SPDY and WebSocket after a drain: {got}")
+    assert [line["reason"] for line in closes(draining, 2)] == ["shutdown"] * 2
+    assert all(it["whole"] or it["exit"] != 0 for it in got), copies

@@ -1,0 +1,71 @@
+"""When WebSocket reaches the node, a dead client strands nothing and a dead service fails the command."""
+
+import pytest
+
+from support import LeakMeter, concurrently, eventually
+from support.clients import SPDY, WEBSOCKET
+from support.runs import Run
+from support.wire import V5_CLIENTS, translations
+
+DEAF = "echo ready; exec sleep 2000"
+CLIENTS = 10
+
+
+def blocked_clients(lab, pod):
+    with open("/dev/zero", "rb") as zeros:
+        runs = [WEBSOCKET.exec(lab, pod, DEAF, stdin=zeros) for _ in range(CLIENTS)]
+    concurrently(lambda run: run.expect(b"ready").wait_until_input_stalls(), runs)
+    assert all(run.alive for run in runs), runs
+    return runs
+
+
+def test_killed_clients_with_blocked_stdin_strand_nothing(wire, report):
+    pod = wire.pod()
+    stock_meter = LeakMeter(wire.stock)
+    runs = blocked_clients(wire.stock, pod)
+    stock_sockets = stock_meter.sockets()
+    meter = LeakMeter(wire.stock)
+    hangup = wire.serve("--dead-peer-timeout=3s", "--blind-stall-timeout=8s")
+    runs += blocked_clients(wire.ours, pod)
+    meter.wait_for(2 * CLIENTS)
+
+    for run in runs:
+        run.process.kill()
+    reasons = hangup.close_reasons()
+    meter.wait_for(0, within=30)
+    stranded = len(stock_sockets & stock_meter.sockets())
+    report(f"wire: {CLIENTS} killed clients strand 0 fds with hangup {reasons}; stock {stranded}")
+    assert stranded, "no stock session leaked, so this test shows nothing"
+    assert translations(hangup) == {"translated": CLIENTS}
+
+
+@pytest.mark.parametrize(
+    ("service", "signal"),
+    [("kubelet", "KILL"), ("containerd", "KILL"), pytest.param("kubelet", "TERM", marks=pytest.mark.full)],
+)
+def test_a_service_that_dies_mid_command_gives_255_and_a_reason(wire, report, service, signal):
+    lab, pod, hangup = wire.stock, wire.pod(), wire.serve()
+    script = "echo ready | tee /proc/1/fd/1; exec sleep 2000"
+    stock = WEBSOCKET.exec(lab, pod, script)
+    ours = [client.exec(wire.ours, pod, script) for client in V5_CLIENTS]
+    logs = [
+        Run(WEBSOCKET.start(path, "logs", "-f", pod)) for path in (wire.ours, lab) if service == "kubelet"
+    ]
+    for run in [stock, *ours, *logs]:
+        run.expect(b"ready")
+
+    lab.kill(service, signal)
+    try:
+        codes = [run.finish(30) for run in ours]
+        report(f"wire: {service} gets SIG{signal}: exits {codes} with hangup; stock {stock.finish(30)}")
+        if logs:
+            with_hangup, without = (run.finish(30) for run in logs)
+            report(f"wire: {service} gets SIG{signal}: logs -f exits {with_hangup}; stock {without}")
+    finally:
+        lab.start(service)
+        eventually(lambda: SPDY.exec(lab, "box", "true").finish(60) == 0, what="exec to work")
+    for run, code in zip(ours, codes, strict=True):
+        assert code == 255 and b"hangup: " in run.err, run
+        assert b"was lost before the command finished" in run.err, run
+    assert hangup.close_reasons() == {"upstream_lost": len(ours)}
+    assert translations(hangup) == {"translated": len(ours)}
