@@ -16,8 +16,8 @@ use crate::session::{self, Errand, Pacing, Reach};
 
 /// How long a backstop that only counts waits, when --blind-stall-timeout is off.
 const COUNTING_GRACE: Duration = Duration::from_secs(300);
-/// One list of sockets takes milliseconds.
-const LAST_LOOK: Duration = Duration::from_secs(2);
+/// Enough to free the sockets of the sessions that the drain has just cut.
+const OVERTIME: Duration = Duration::from_secs(2);
 
 /// The backstop's thread, as the rest of the daemon sees it.
 #[derive(Clone)]
@@ -78,12 +78,14 @@ impl Jobs {
     /// Lets the backstop see to the sockets of ended sessions, until `deadline` completes.
     pub async fn finish(&self, deadline: impl Future<Output = ()>) {
         let _ = self.backstop.errands.send(Errand::Settle);
+        let overdue = async {
+            deadline.await;
+            tokio::time::sleep(OVERTIME).await;
+        };
         tokio::select! {
-            () = self.ended.cancelled() => return,
-            () = deadline => {}
+            () = self.ended.cancelled() => {}
+            () = overdue => tracing::warn!("sockets may stay stranded; run `hangup node audit`"),
         }
-        let _ = self.backstop.errands.send(Errand::Exit);
-        let _ = tokio::time::timeout(LAST_LOOK, self.ended.cancelled()).await;
     }
 }
 

@@ -3,8 +3,8 @@
 //! The method, the path, the query and every credential stay, so the kubelet authorizes the same request.
 
 use http::header::{
-    CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_EXTENSIONS, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL,
-    SEC_WEBSOCKET_VERSION, UPGRADE,
+    CONNECTION, CONTENT_LENGTH, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_EXTENSIONS, SEC_WEBSOCKET_KEY,
+    SEC_WEBSOCKET_PROTOCOL, SEC_WEBSOCKET_VERSION, TRANSFER_ENCODING, UPGRADE,
 };
 use http::{HeaderMap, HeaderValue, Method, Response, StatusCode, request};
 
@@ -81,9 +81,13 @@ impl Plan {
 /// Whether this answer may be a runtime's refusal of SPDY, and not the kubelet's of the request.
 /// No command has started in either case, so asking again is safe.
 pub fn may_refuse_spdy<B>(response: &Response<B>) -> bool {
+    let headers = response.headers();
+    // The kubelet explains its own 403 in a body. A runtime lists the protocols that it would have taken.
+    let explained =
+        headers.contains_key(TRANSFER_ENCODING) || headers.get(CONTENT_LENGTH).is_some_and(|len| len != "0");
     match response.status() {
         StatusCode::BAD_REQUEST | StatusCode::METHOD_NOT_ALLOWED | StatusCode::UPGRADE_REQUIRED => true,
-        StatusCode::FORBIDDEN => response.headers().contains_key("x-accepted-stream-protocol-versions"),
+        StatusCode::FORBIDDEN => !explained || headers.contains_key("x-accepted-stream-protocol-versions"),
         _ => false,
     }
 }

@@ -181,7 +181,6 @@ async fn connect(
         sender.send_request(Request::from_parts(head, Body::default())).await.map_err(failed)?;
 
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        head::strip_hop_by_hop(response.headers_mut());
         return Ok(Reply::Declined(response.map(|body| Body::relaying(body).holding(connection))));
     }
     if head::upgrade_protocol(response.headers()) != Some(protocol) {
@@ -209,7 +208,8 @@ async fn connect(
 fn answer(proxy: &Proxy, client: &Client, admitted: Admitted, reply: Reply) -> Response<Body> {
     let Admitted { admission, protocol, on_upgrade, at, .. } = admitted;
     match reply {
-        Reply::Declined(response) => {
+        Reply::Declined(mut response) => {
+            head::strip_hop_by_hop(response.headers_mut());
             catalog::UPGRADES_REFUSED
                 .counter([protocol.label(), catalog::status_class(response.status().as_u16())])
                 .increment(1);

@@ -20,8 +20,6 @@ pub enum Errand {
     Left(Left),
     /// No session is left. End when their sockets have been seen to.
     Settle,
-    /// End after one last look.
-    Exit,
 }
 
 /// Asks which of the kubelet's sockets has kept pace with a session's input.

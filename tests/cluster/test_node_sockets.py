@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import LeakMeter, eventually
+from support import LeakMeter, direct, eventually
 from support.node import outcomes, own_node, pod
 
 SOCKETS = "--checks=sockets"
@@ -136,23 +136,28 @@ def test_serve_frees_the_kubelet_without_pacing_and_spares_a_live_session(
 
 @pytest.mark.full
 def test_serve_leaves_input_that_the_runtime_is_still_taking(node, serve):
-    """The session ends, and the kubelet stays blocked for twice the grace period."""
+    """The client dies, and the command reads too slowly for TCP to show it, for three times the deadline."""
     grace = 4
-    hangup = serve(node.lab, "--pacing=off", "--dead-peer-timeout=2s", f"--blind-stall-timeout={grace}s")
+    hangup = serve(node.lab, f"--blind-stall-timeout={grace}s")
     meter = LeakMeter(node.lab)
-    script = "for i in $(seq 25); do dd bs=32k count=2 of=/dev/null; sleep 1; done 2>&-; cat >/dev/null"
+    script = (
+        f"for i in $(seq {4 * grace}); do dd bs=32k count=1 of=/dev/null; sleep 1; done 2>&-; cat >/dev/null"
+    )
+    kill(flood(node, 1, script))
+    killed = time.monotonic()
+    meter.wait_for(0)
+    assert time.monotonic() - killed > 2 * grace
+    assert "blind_stall_timeout" not in hangup.close_reasons()
+    assert "destroyed" not in hangup.metrics().by(BACKSTOP, "outcome")
 
-    def watching(sessions):
-        return eventually(hangup.metrics, lambda now: now("hangup_node_backstop_sessions") == sessions)
 
-    # The kubelet lets go once its send buffer has room, which the kernel's tuning can bring about at once.
-    for ended in range(1, 7):
-        kill(flood(node, 1, script))
-        watching(1)
-        watched = time.monotonic()
-        meter.wait_for(0)
-        blocked = time.monotonic() - watched
-        assert watching(0).by(BACKSTOP, "outcome") == {"clear": ended}
-        if blocked > 2 * grace:
-            return
-    pytest.fail("the kubelet never outlasted the grace period, so this test shows nothing")
+def test_a_frame_larger_than_the_pacers_window_does_not_block_the_kubelet(node, serve):
+    hangup = serve(node.lab, "--pacing=on", "--backstop=off", "--blind-stall-timeout=2s")
+    meter = LeakMeter(node.lab)
+    path = direct.exec_path("deaf", "exec sleep 2000", stdin=True)
+    session = direct.ChannelSession(direct.apiserver(node.lab).connect(node.lab), path)
+    for _ in range(2):
+        session.send(bytes(12 << 20))
+    session.stream.close()
+    assert hangup.close_reasons() == {"blind_stall_timeout": 1}
+    meter.wait_for(0)

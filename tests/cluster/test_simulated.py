@@ -1,6 +1,6 @@
-"""Kubernetes 1.36's wire: kubectl's WebSocket v5 and port-forward tunnel reach the kubelet's port.
+"""kubectl's WebSocket v5 and port-forward tunnel, where hangup cannot translate them.
 
-kubectl and hangup are real. The lab has no such kubelet, so it and the apiserver are simulated.
+kubectl and hangup are real. The simulated kubelet refuses SPDY, as some runtimes do, so hangup relays both.
 """
 
 import json

@@ -49,8 +49,10 @@ impl Looks {
 
     /// When to list the sockets, if that was last done at `last`. The pauses grow while a look waits.
     pub fn due(&self, last: Instant) -> Option<Instant> {
-        let newest = self.waiting.last()?.since;
-        Some(last.max(newest) + last.saturating_duration_since(newest).clamp(PAUSES.0, PAUSES.1))
+        let due = |waiting: &Waiting| {
+            last.max(waiting.since) + last.saturating_duration_since(waiting.since).clamp(PAUSES.0, PAUSES.1)
+        };
+        self.waiting.iter().map(due).min()
     }
 
     /// The looks that this list answers.

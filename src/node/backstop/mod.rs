@@ -27,7 +27,7 @@ pub use diag::can_destroy;
 use looks::Looks;
 use proof::{Candidates, Kubelet, Prover};
 use search::Clue;
-use watch::{Grace, Session, Step, Watch};
+use watch::{Session, Step, Watch};
 
 /// How often we look at the sockets that we know, at most and at least.
 const POLL: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(5));
@@ -103,7 +103,7 @@ pub struct Backstop {
     watched: HashMap<u64, Watched>,
     left: usize,
     next_poll: Instant,
-    ending: Ending,
+    settling: bool,
 }
 
 /// What happens to a stranded socket.
@@ -114,13 +114,6 @@ pub enum Action {
     Observe,
     /// The kernel would refuse.
     Denied,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Ending {
-    No,
-    WhenSettled,
-    Now,
 }
 
 struct Watched {
@@ -143,35 +136,28 @@ impl Backstop {
             watched,
             left: 0,
             next_poll: Instant::now(),
-            ending: Ending::No,
+            settling: false,
         }
     }
 
-    /// Blocks until it is told to end, so it needs a thread of its own.
+    /// Blocks until it has been told to settle and has done so. It needs a thread of its own.
     pub fn run(mut self, errands: &Receiver<Errand>) {
         let mut listed = Instant::now();
-        while self.ending == Ending::No || (self.left > 0 && self.action == Action::Destroy) {
+        while !self.settling || (self.left > 0 && self.action == Action::Destroy) {
             let poll = (!self.watched.is_empty()).then_some(self.next_poll);
             let due = [self.looks.due(listed), poll].into_iter().flatten().min();
-            if self.ending == Ending::Now || due.is_some_and(|due| Instant::now() >= due) {
+            let wait = due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now()));
+            if wait.is_zero() {
                 errands.try_iter().for_each(|errand| self.take(errand));
                 self.list();
                 listed = Instant::now();
-                if self.ending == Ending::Now {
-                    break;
-                }
                 continue;
             }
-            match errands
-                .recv_timeout(due.map_or(Duration::MAX, |due| due.saturating_duration_since(Instant::now())))
-            {
+            match errands.recv_timeout(wait) {
                 Ok(errand) => self.take(errand),
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => self.ending = Ending::Now,
+                Err(RecvTimeoutError::Disconnected) => return,
             }
-        }
-        if self.left > 0 && self.action == Action::Destroy {
-            tracing::warn!(sockets = self.left, "sockets may stay stranded; run `hangup node audit`");
         }
     }
 
@@ -179,8 +165,7 @@ impl Backstop {
         match errand {
             Errand::Look(look) => self.looks.add(look, Instant::now()),
             Errand::Left(left) => self.session_left(&left),
-            Errand::Settle => self.ending = Ending::WhenSettled,
-            Errand::Exit => self.ending = Ending::Now,
+            Errand::Settle => self.settling = true,
         }
     }
 
@@ -213,7 +198,7 @@ impl Backstop {
         for (look, clue) in self.looks.answer(&table, &candidates, now) {
             self.tell(look, clue, &candidates, now);
         }
-        if now >= self.next_poll || self.ending == Ending::Now {
+        if now >= self.next_poll {
             self.follow(&table, now);
         }
     }
@@ -241,11 +226,10 @@ impl Backstop {
     fn follow(&mut self, table: &Table, now: Instant) {
         let legs: HashMap<_, _> =
             table.legs().into_iter().map(|leg| (leg.near.handle.cookie(), leg)).collect();
-        let grace = if self.ending == Ending::Now { Grace::OnlyForWholeInput } else { Grace::Of(self.grace) };
         let mut next_poll = now + (self.grace / 8).clamp(POLL.0, POLL.1);
         self.watched.retain(|session, Watched { watch, mailbox, .. }| {
             let leg = legs.get(&watch.socket.cookie());
-            let verdict = match watch.step(leg, grace, now) {
+            let verdict = match watch.step(leg, self.grace, now) {
                 step @ (Step::Wait | Step::RuntimeRead) => {
                     if step == Step::RuntimeRead {
                         mailbox.runtime_read(now);

@@ -6,6 +6,10 @@ use crate::node::diag::Handle;
 use crate::node::sockets::table::Leg;
 use crate::session::LeftBehind;
 
+/// The grace for input that we have cut short ourselves, or that the command no longer wants. It is enough
+/// to tell a blocked kubelet from one that is about to let go.
+const SHORT_GRACE: Duration = Duration::from_secs(1);
+
 pub struct Watch {
     pub socket: Handle,
     /// What the kubelet wrote ahead of the session's bytes.
@@ -35,14 +39,6 @@ pub enum Step {
     Mistaken,
 }
 
-/// How long the runtime must have read nothing.
-#[derive(Clone, Copy)]
-pub enum Grace {
-    Of(Duration),
-    /// The process is ending. Input that we have cut short already is not worth a stranded socket.
-    OnlyForWholeInput,
-}
-
 impl Watch {
     pub fn new(leg: &Leg<'_>, head: u64, now: Instant) -> Self {
         let socket = leg.near.handle.clone();
@@ -51,11 +47,15 @@ impl Watch {
 
     /// When the socket is to be destroyed, if nothing moves until then.
     pub fn due(&self, grace: Duration) -> Option<Instant> {
-        (self.session != Session::Live).then(|| self.still_since + grace)
+        match self.session {
+            Session::Live => None,
+            Session::Left { left_behind: LeftBehind::WholeInput, .. } => Some(self.still_since + grace),
+            Session::Left { .. } => Some(self.still_since + grace.min(SHORT_GRACE)),
+        }
     }
 
     /// `leg` is the socket as it is now, if the kubelet still has it open.
-    pub fn step(&mut self, leg: Option<&Leg<'_>>, grace: Grace, now: Instant) -> Step {
+    pub fn step(&mut self, leg: Option<&Leg<'_>>, grace: Duration, now: Instant) -> Step {
         self.missed = if leg.is_some() { 0 } else { self.missed.saturating_add(1) };
         let Some(leg) = leg else {
             return if self.missed >= 2 && self.session != Session::Live { Step::Gone } else { Step::Wait };
@@ -64,13 +64,10 @@ impl Watch {
         if (written, read) != self.counts {
             self.still_since = now;
         }
-        let Session::Left { sent, left_behind } = self.session else {
+        let Session::Left { sent, .. } = self.session else {
             return if read == self.counts.1 { Step::Wait } else { Step::RuntimeRead };
         };
-        let due = match grace {
-            Grace::Of(grace) => now >= self.still_since + grace,
-            Grace::OnlyForWholeInput => left_behind != LeftBehind::WholeInput,
-        };
+        let due = self.due(grace).is_some_and(|due| now >= due);
         match sent {
             _ if !due || !leg.is_stuck() => Step::Wait,
             Some(sent) if leg.near.written > self.head + sent => Step::Mistaken,
@@ -89,7 +86,7 @@ mod tests {
     use super::*;
     use crate::node::sockets::scene::Scene;
 
-    const GRACE: Grace = Grace::Of(Duration::from_secs(300));
+    const GRACE: Duration = Duration::from_secs(300);
     const WHOLE: Session = Session::Left { sent: Some(9 << 20), left_behind: LeftBehind::WholeInput };
 
     fn blocked() -> (Scene, Watch) {
@@ -99,7 +96,7 @@ mod tests {
         (scene, watch)
     }
 
-    fn step(scene: &Scene, watch: &mut Watch, grace: Grace, second: u64) -> Step {
+    fn step(scene: &Scene, watch: &mut Watch, grace: Duration, second: u64) -> Step {
         watch.step(scene.table().legs().first(), grace, scene.start + Duration::from_secs(second))
     }
 
@@ -133,12 +130,12 @@ mod tests {
     }
 
     #[test]
-    fn at_exit_only_input_that_is_cut_short_already_loses_its_grace() {
+    fn input_that_is_cut_short_already_is_not_waited_for() {
         let (scene, mut watch) = blocked();
         watch.session = WHOLE;
-        assert_eq!(step(&scene, &mut watch, Grace::OnlyForWholeInput, 1), Step::Wait);
+        assert_eq!(step(&scene, &mut watch, GRACE, 1), Step::Wait);
         watch.session = Session::Left { sent: None, left_behind: LeftBehind::PartOfInput };
-        assert_eq!(step(&scene, &mut watch, Grace::OnlyForWholeInput, 1), Step::Destroy);
+        assert_eq!(step(&scene, &mut watch, GRACE, 1), Step::Destroy);
     }
 
     #[test]
