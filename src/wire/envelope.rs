@@ -5,7 +5,7 @@
 use super::Error;
 use super::codec::Side;
 use super::dialect::Dialect;
-use super::pieces::Control;
+use super::pieces::{Control, Pieces};
 use super::translator::Translator;
 use super::tunnel::Unwrapper;
 use super::websocket::{self, Opcode};
@@ -37,6 +37,7 @@ impl Envelope {
     pub fn of(side: Side, dialect: Dialect, target: &Target) -> Option<Self> {
         let contents = match dialect.protocol {
             _ if dialect.version.is_none() || (dialect.translated && side == Side::Upstream) => return None,
+            Protocol::Tunnel if dialect.translated => Contents::Tunnel(Unwrapper(Pieces::as_server())),
             Protocol::Tunnel => Contents::Tunnel(Unwrapper::default()),
             Protocol::WebSocket if dialect.translated => Contents::Channels(Translator::new(target)),
             Protocol::WebSocket | Protocol::Spdy => return None,

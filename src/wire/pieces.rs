@@ -9,6 +9,8 @@ pub struct Pieces {
     partial: Vec<u8>,
     /// The data frame under way, and how much of its payload has passed.
     current: Option<(Head, usize)>,
+    /// Nobody behind us reads these frames, so it is for us to refuse what a server would.
+    ends_here: bool,
 }
 
 pub enum Piece<'a> {
@@ -32,6 +34,11 @@ pub struct Control {
 }
 
 impl Pieces {
+    /// For a client whose WebSocket we end.
+    pub fn as_server() -> Self {
+        Self { ends_here: true, ..Self::default() }
+    }
+
     /// Takes the next piece off the front of `bytes`. `None` when they are used up.
     pub fn next<'a>(&mut self, bytes: &mut &'a [u8]) -> Result<Option<Piece<'a>>, Error> {
         loop {
@@ -52,6 +59,9 @@ impl Pieces {
             let Some(head) = Head::parse(&self.partial)? else {
                 continue;
             };
+            if self.ends_here && head.mask.is_none() {
+                return Err(Error::Malformed("an unmasked WebSocket frame from a client"));
+            }
             if !head.opcode.is_control() {
                 self.current = Some((head, 0));
                 self.partial.clear();

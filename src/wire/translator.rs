@@ -15,6 +15,8 @@ const STREAMS: [(u8, &str); 5] =
     [(ERROR, "error"), (STDIN, "stdin"), (STDOUT, "stdout"), (STDERR, "stderr"), (RESIZE, "resize")];
 /// What kubectl sends at most. A runtime holds 50 frames for a command that is not reading.
 const MAX_FRAME: usize = 32 << 10;
+/// The limit of Kubernetes' own translator.
+const MAX_CLIENT_FRAME: usize = 32 << 20;
 /// A status is cut here, which leaves JSON that no client takes for success.
 const MAX_STATUS: usize = 128 << 10;
 /// Starts the payload of a ping that stands for a SPDY one, ahead of its id.
@@ -53,7 +55,7 @@ impl Translator {
     pub fn new(target: &Target) -> Self {
         let streams = [true, target.stdin, target.stdout, target.stderr, target.tty]
             .map(|wanted| if wanted { Stream::Requested } else { Stream::Unused });
-        Self { streams, pieces: Pieces::default(), message: Message::Between, status: Vec::new() }
+        Self { streams, pieces: Pieces::as_server(), message: Message::Between, status: Vec::new() }
     }
 
     /// Opens the streams, and greets the client as a runtime does.
@@ -94,8 +96,8 @@ impl Translator {
 
     fn read_data(&mut self, mut data: Data<'_>, frames: &mut Vec<u8>) -> Result<(), Error> {
         const BAD_SIGNAL: Error = Error::Malformed("a close signal that does not name one channel");
-        if data.head.mask.is_none() {
-            return Err(Error::Malformed("an unmasked WebSocket frame from a client"));
+        if data.head.payload_len > MAX_CLIENT_FRAME {
+            return Err(Error::Oversized("a WebSocket frame of over 32 MiB"));
         }
         if data.offset == 0
             && (data.head.opcode == Opcode::Continuation) == (self.message == Message::Between)

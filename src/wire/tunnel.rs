@@ -6,7 +6,7 @@ use super::Error;
 use super::pieces::{Control, Piece, Pieces};
 
 #[derive(Default)]
-pub struct Unwrapper(Pieces);
+pub struct Unwrapper(pub(super) Pieces);
 
 impl Unwrapper {
     /// Moves tunnelled bytes from `bytes` to `inner`, and stops early at a control frame.

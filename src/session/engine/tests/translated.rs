@@ -70,9 +70,11 @@ fn drops_what_kubernetes_own_translator_drops() {
 #[test]
 fn a_malformed_frame_from_either_side_ends_the_session_with_a_reason() {
     let unmasked = message(Upstream, Opcode::Binary, &[b"\0x"]);
+    let huge = b"\x82\xff\0\0\0\0\x40\0\0\0mask!".to_vec();
     let signals =
         [&b"\xff"[..], b"\xff\x05", b"\xff\0\0"].map(|signal| message(Client, Opcode::Binary, &[signal]));
-    let from_client = [unmasked, message(Client, Opcode::Continuation, &[b"\0x"]), b"\x83\x80....".to_vec()];
+    let from_client =
+        [unmasked, huge, message(Client, Opcode::Continuation, &[b"\0x"]), b"\x83\x80....".to_vec()];
     let from_runtime = [&b"\x80\x09 a later version"[..], b"\x80\x03\0\x02\0\xff\xff\xff"];
     let cases = signals.iter().chain(&from_client).map(|bytes| (Client, &bytes[..]));
     for (side, bytes) in cases.chain(from_runtime.map(|bytes| (Upstream, bytes))) {
