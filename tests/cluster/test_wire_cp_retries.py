@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import select
 
 import pytest
 
@@ -28,7 +29,11 @@ class Copy(Run):
         self.messages = path.with_suffix(".out")
         with self.messages.open("wb") as stdout:
             process = kubectl.start(lab, "cp", "--retries=5", "box:/tmp/large", path, stdout=stdout)
-        super().__init__(process, source=os.open(path, os.O_RDWR), paused=True)
+        self._pipe = os.open(path, os.O_RDWR)
+        super().__init__(process, source=self._pipe, paused=True)
+
+    def begun(self):
+        return bool(select.select([self._pipe], [], [], 0)[0])
 
     def resumed(self):
         return "Resuming copy" in self.messages.read_text()
@@ -38,8 +43,7 @@ def start_copies(lab, folder):
     """Returns when each copy has begun, and holds them all there."""
     folder.mkdir()
     copies = [Copy(lab, kubectl, folder / kubectl.protocol) for kubectl in KUBECTLS]
-    # kubectl warns about this once it has read the archive's first header.
-    eventually(lambda: all(b"emoving leading" in it.err + it.messages.read_bytes() for it in copies))
+    eventually(lambda: all(copy.begun() for copy in copies), what="the copies to begin")
     return copies
 
 
