@@ -35,6 +35,8 @@ const LEFT_BEFORE_ECHO: f64 = 48.0 * MIB;
 const FAST_BYTES_PER_SECOND: f64 = 48.0 * MIB;
 /// A reader that has not kept us waiting may still have it all to read, and is given this pace.
 const SLOW_BYTES_PER_SECOND: f64 = 0.25 * MIB;
+/// Behind a relay only the FIN waits, which delays nobody, so a far slower reader is allowed for.
+const RELAY_BYTES_PER_SECOND: f64 = MIB / 32.0;
 const NOISE: Duration = Duration::from_millis(100);
 /// Shorter waits than this come from a busy machine as well as from a slow reader.
 const SLOW_STEP: Duration = Duration::from_millis(750);
@@ -110,8 +112,11 @@ impl Hold {
             Via::Translator if self.recent >= TRANSLATOR_MIN_OUTPUT => TRANSLATOR_PINGS,
             Via::Direct | Via::Relay | Via::Translator => 0,
         };
-        let patience = if self.via == Via::Translator { patience.min(MAX_REST) } else { patience };
-        let unseen = Duration::from_secs_f64(self.recent as f64 / SLOW_BYTES_PER_SECOND);
+        let (patience, pace) = match self.via {
+            Via::Translator => (patience.min(MAX_REST), SLOW_BYTES_PER_SECOND),
+            Via::Direct | Via::Relay => (patience, RELAY_BYTES_PER_SECOND),
+        };
+        let unseen = Duration::from_secs_f64(self.recent as f64 / pace);
         let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(unseen).max(patience).clamp(MIN_ASK, MAX_ASK);
         self.phase = match pings {
             0 => Phase::Released,

@@ -311,3 +311,16 @@ fn only_the_report_of_a_reset_connection_is_withheld_from_a_port_forward() {
         assert_eq!(sim.notices.contains(&Notice::ResetWithheld), withheld);
     }
 }
+
+#[test]
+fn behind_a_relay_the_fin_outwaits_a_slow_reader_whose_output_the_buffers_swallowed() {
+    let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Policy::default());
+    stream(&mut sim, Upstream, 150);
+    sim.send(Upstream, &sim.ending(SUCCESS));
+    sim.hang_up(Upstream, End::Closed);
+    // 5 MB at 50 kB/s.
+    sim.pass(seconds(100));
+    assert_eq!(sim.client.far().fin, None);
+    sim.pass(seconds(60));
+    assert_eq!(sim.client.far().fin, Some(true));
+}
