@@ -82,3 +82,24 @@ def test_a_drain_never_leaves_a_short_copy_with_exit_0(wire, data, tmp_path, rep
     report(f"wire: cp --retries over SPDY and WebSocket after a drain: {got}")
     assert [line["reason"] for line in closes(draining, 2)] == ["shutdown"] * 2
     assert all(it["whole"] or it["exit"] != 0 for it in got), copies
+
+
+def test_a_cut_between_two_files_leaves_no_short_copy(wire, tmp_path, report):
+    """There an end with no status could pass for the end of the archive."""
+    # Eight folders and each file take 4 KiB of the archive, which is what tar writes at a time.
+    entry, count, folder = 4096, 12_000, "/tmp/many/1/2/3/4/5/6/7"
+    fill = f"for i in $(seq {count}); do printf %0{entry - 512}d 0 >x$i; done"
+    wire.stock.kubectl("exec", "box", "--", "sh", "-c", f"mkdir -p {folder} && cd {folder} && {fill}")
+    wire.serve()
+    for kubectl in KUBECTLS:
+        target = tmp_path / kubectl.protocol
+        copy = Run(kubectl.start(wire.ours, "cp", "--retries=5", "box:/tmp/many", target))
+        eventually(target.exists, what="the copy to begin")
+        reset_the_kubelets_streams(wire.stock)
+        assert copy.finish(90) == 0, copy
+        [offset] = map(int, re.findall(rb"Resuming copy at (\d+) bytes", copy.out))
+        report(f"wire: cp --retries by {kubectl} is cut {offset % entry} bytes into an entry")
+        sizes = [path.stat().st_size for path in target.rglob("x*")]
+        assert sizes == [entry - 512] * count
+        if offset % entry:
+            pytest.skip("the cut fell inside a file, so this run shows nothing")
