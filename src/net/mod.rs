@@ -19,9 +19,6 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::model::TcpHealth;
 
-/// Loopback's segments are 64 KiB. With those, a sender to a small receive buffer falls to under 1 MB/s.
-/// No real network has segments this large, and the kernel still joins them into packets of 64 KiB.
-const MAX_SEGMENT: u32 = 16 << 10;
 /// Half of Linux's default, so that a session stalled both ways fits its allowance.
 const FIRST_RECEIVE_BUFFER: usize = 64 << 10;
 const KEEPALIVE_PROBES: u32 = 3;
@@ -230,7 +227,6 @@ fn unless_blocked(result: io::Result<usize>) -> Option<io::Result<usize>> {
 /// A receive buffer can be kept from growing, but not shrunk safely: what the peer has been offered room
 /// for would be dropped. So it starts small, and the kernel grows it with use.
 fn start_small(socket: &socket2::Socket) -> io::Result<()> {
-    socket.set_tcp_mss(MAX_SEGMENT)?;
     // On an older kernel it would stay small for ever.
     if options::lock_receive_buffer(socket, false).is_ok() {
         // The kernel doubles what it is given.

@@ -163,6 +163,9 @@ impl Backstop {
 
     fn take(&mut self, errand: Errand) {
         match errand {
+            Errand::Look(look) if self.prover.is_hopeless(Instant::now()) => {
+                self.conclude(&look, Searched::Unproven)
+            }
             Errand::Look(look) => self.looks.add(look, Instant::now()),
             Errand::Left(left) => self.session_left(&left),
             Errand::Settle => self.settling = true,
@@ -196,14 +199,14 @@ impl Backstop {
         let now = Instant::now();
         let candidates = self.prover.candidates(&table, kubelet, now);
         for (look, clue) in self.looks.answer(&table, &candidates, now) {
-            self.tell(look, clue, &candidates, now);
+            self.tell(&look, clue, &table, &candidates, now);
         }
         if now >= self.next_poll {
             self.follow(&table, now);
         }
     }
 
-    fn tell(&mut self, look: Look, clue: Clue, candidates: &Candidates<'_>, now: Instant) {
+    fn tell(&mut self, look: &Look, clue: Clue, table: &Table, candidates: &Candidates<'_>, now: Instant) {
         let searched = match (clue, candidates.kubelet) {
             (Clue::NotYet, _) => return look.mailbox.sighted(Sighting::NotYet),
             (Clue::Found(lead), _) => {
@@ -215,9 +218,19 @@ impl Backstop {
                 Searched::Found
             }
             (Clue::Never, Kubelet::Unseen) => Searched::KubeletUnseen,
+            // A session that the kubelet has ended says nothing about the node.
+            (Clue::Never, _)
+                if table.get(look.kubelet, look.local).is_none_or(|socket| socket.inode == 0) =>
+            {
+                return look.mailbox.sighted(Sighting::Never);
+            }
             (Clue::Never, Kubelet::Listener) if candidates.legs.is_empty() => Searched::Unproven,
             (Clue::Never, Kubelet::Listener | Kubelet::Process(_)) => Searched::Unmatched,
         };
+        self.conclude(look, searched);
+    }
+
+    fn conclude(&self, look: &Look, searched: Searched) {
         look.mailbox.sighted(if searched == Searched::Found { Sighting::Found } else { Sighting::Never });
         SEARCHES.counter([searched.label()]).increment(1);
         *lock(&self.latest) = Some(searched);

@@ -13,9 +13,17 @@ use crate::node::sockets::table::{Leg, Table, accepts};
 const REMEMBER: Duration = Duration::from_secs(60);
 const ROOT_CGROUP: u64 = 1;
 
-/// The kubelet's process if it is in view, the inode of its listener, and when we looked.
 #[derive(Default)]
-pub struct Prover(Option<(Option<Process>, u32, Instant)>);
+pub struct Prover(Option<Memory>);
+
+#[derive(Clone, Copy)]
+struct Memory {
+    /// `None` if the kubelet's process is not in view.
+    process: Option<Process>,
+    listener_inode: u32,
+    in_own_cgroup: bool,
+    until: Instant,
+}
 
 /// The sockets of one list that may be the kubelet's, by cookie.
 pub struct Candidates<'a> {
@@ -34,14 +42,23 @@ pub enum Kubelet {
 }
 
 impl Prover {
+    /// Whether no list of sockets could prove anything, which saves making one.
+    pub fn is_hopeless(&self, now: Instant) -> bool {
+        self.0.is_some_and(|memory| now < memory.until && memory.process.is_none() && !memory.in_own_cgroup)
+    }
+
     pub fn candidates<'a>(&mut self, table: &'a Table, kubelet: SocketAddr, now: Instant) -> Candidates<'a> {
         let listener = table.listeners(kubelet.port()).find(|listener| accepts(listener, kubelet));
         let Some(listener) = listener else {
             return Candidates { legs: HashMap::new(), kubelet: Kubelet::Unseen, held: OnceCell::new() };
         };
-        self.0.take_if(|(_, inode, at)| *inode != listener.inode || now >= *at + REMEMBER);
-        let (process, ..) =
-            *self.0.get_or_insert_with(|| (Process::kubelet(&[listener.inode]), listener.inode, now));
+        self.0.take_if(|memory| memory.listener_inode != listener.inode || now >= memory.until);
+        let Memory { process, .. } = *self.0.get_or_insert_with(|| Memory {
+            process: Process::kubelet(&[listener.inode]),
+            listener_inode: listener.inode,
+            in_own_cgroup: listener.cgroup > Some(ROOT_CGROUP),
+            until: now + REMEMBER,
+        });
         Candidates::new(table, listener, process)
     }
 }
