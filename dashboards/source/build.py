@@ -302,7 +302,7 @@ def proxy() -> list[Json]:
         ),
         graph(
             "Gaps in the guard",
-            "Times that hangup could not protect the kubelet. For undecided stalls, raise --max-buffered-bytes.",
+            "Times that hangup could not protect the kubelet. Undecided stalls need more buffers.",
             {
                 "pacing suspended: {{cause}}": per_minute("pacing_suspensions_total", "cause"),
                 "unguarded close": per_minute("unguarded_closes_total"),
