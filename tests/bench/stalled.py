@@ -62,9 +62,9 @@ def upgrade(rig: Rig, context: ssl.SSLContext, script: str) -> ssl.SSLSocket:
     query = urlencode(
         {"command": command, "input": int("dd" not in script), "output": 1, "error": 1}, doseq=True
     )
-    client = context.wrap_socket(
-        socket.create_connection(("127.0.0.1", rig.site.port), timeout=60), server_hostname="127.0.0.1"
-    )
+    plain = socket.create_connection(("127.0.0.1", rig.site.port), timeout=60)
+    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    client = context.wrap_socket(plain, server_hostname="127.0.0.1")
     client.sendall(
         f"GET /exec/default/simulated/main?{query} HTTP/1.1\r\nHost: node\r\nConnection: Upgrade\r\n"
         "Upgrade: websocket\r\nSec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n"
