@@ -10,6 +10,7 @@ mod cli;
 mod daemon;
 mod doctor;
 mod file;
+mod fleet;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;

@@ -7,6 +7,7 @@ mod config;
 mod data_plane;
 mod listen;
 mod node;
+mod steering;
 mod trim;
 mod upkeep;
 
@@ -109,7 +110,8 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let listener = TcpListener::from(socket);
     let address = listener.local_addr()?;
     let mut accepting = data_plane.spawn(proxy.clone().serve(listener));
-    let holding = redirect.map(|redirect| tokio::spawn(upkeep::hold_redirect(redirect, status.clone())));
+    let holding =
+        redirect.map(|redirect| tokio::spawn(steering::hold(redirect, status.clone(), data_plane.clone())));
     tracing::info!(%address, %upstream, version = env!("CARGO_PKG_VERSION"), "listening");
 
     tokio::select! {
@@ -122,7 +124,6 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     if let Some(holding) = holding {
         let redirect = holding.await;
         tokio::time::sleep(HANDSHAKES_IN_FLIGHT).await;
-        // The table refuses direct connections for as long as we would accept them.
         tokio::spawn(async move { drop((accepting.await, redirect)) });
     }
     let timeout = config.drain_timeout.unwrap_or(Duration::MAX);

@@ -1,4 +1,4 @@
-//! What the daemon keeps doing besides traffic: following files and holding the redirect.
+//! What the daemon keeps doing besides traffic: following files.
 
 use std::fs::File;
 use std::sync::Arc;
@@ -7,9 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::trim::Trimmer;
-use crate::admin::endpoint::Status;
 use crate::identity::{Files, Store};
-use crate::redirect::{RENEWAL_INTERVAL, Redirect};
 use crate::setup::{self, Folder, Located};
 use crate::telemetry::{Exporter, catalog};
 
@@ -81,30 +79,4 @@ fn follow_cluster_ca(folder: &Folder, warned: bool) -> bool {
         Ok(false) | Err(_) => {}
     }
     result.is_ok()
-}
-
-/// Renews the redirect while traffic sent to us would work, until we drain.
-pub async fn hold_redirect(mut redirect: Redirect, status: Arc<Status>) -> Redirect {
-    let mut last = None;
-    loop {
-        let checked = status.draining.run_until_cancelled(status.works()).await;
-        let state = checked.unwrap_or_else(|| Err("draining".into()));
-        let state = state.and_then(|()| redirect.renew().map_err(|error| format!("--redirect: {error}")));
-        if last.as_ref() != Some(&state) {
-            match &state {
-                Ok(()) => tracing::info!("the redirect is on"),
-                Err(why) => {
-                    // If this fails, the lease runs out.
-                    let _ = redirect.suspend();
-                    tracing::warn!(why, "the redirect is off; new connections go straight to the kubelet");
-                }
-            }
-            status.set_redirect(state.clone());
-        }
-        if status.draining.is_cancelled() && state.is_err() {
-            return redirect;
-        }
-        last = Some(state);
-        status.draining.run_until_cancelled(tokio::time::sleep(RENEWAL_INTERVAL)).await;
-    }
 }

@@ -41,6 +41,7 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     let http1 = head.version != Version::HTTP_2;
     let identity = proxy.identity.identify(&client.presented, UnixTime::now());
     let run = identity.as_ref().ok().and_then(|identity| audit_run(proxy, client, identity, &head));
+    let stood_in = identity.as_ref().is_ok_and(|identity| identity.caller.name().is_some());
     let result = match (identity, upgrade) {
         (Err(error), _) => Err(Refused::new(Refusal::Internal, error.to_string())),
         (Ok(identity), Some(protocol)) => {
@@ -49,6 +50,9 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
         (Ok(identity), None) => plain(proxy, client, &identity, head, body).await,
     };
     let mut response = result.unwrap_or_else(|refused| refused.into_response(upgrade.is_some()));
+    if stood_in && response.status() == StatusCode::UNAUTHORIZED {
+        proxy.upstream.doubt();
+    }
     if let Some(mut run) = run {
         run.event = Some(Event::Run { status: Some(response.status().as_u16()) });
     }

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustls::ClientConfig;
@@ -24,6 +25,8 @@ pub struct Upstream {
     mark: Option<u32>,
     dead_peer: Option<Duration>,
     identity: Arc<Store>,
+    /// Whether the kubelet has refused a stand-in since the last check.
+    doubted: AtomicBool,
 }
 
 impl Upstream {
@@ -33,7 +36,13 @@ impl Upstream {
             mark: config.upstream_mark,
             dead_peer: config.policy.dead_peer,
             identity,
+            doubted: AtomicBool::new(false),
         }
+    }
+
+    /// Notes that the kubelet answered a stand-in certificate with a 401.
+    pub fn doubt(&self) {
+        self.doubted.store(true, Ordering::Relaxed);
     }
 
     pub async fn connect(

@@ -71,7 +71,7 @@ catalog! {
         "Requests that hangup answered itself.");
     CONNECTIONS: 0 = new_gauge("hangup_connections", [], "Client connections that are not sessions.");
     CONNECTION_ERRORS: 1 = new_counter("hangup_connection_errors_total",
-        [("cause", &["accept", "overload", "tls", "http", "handshake_timeout", "dead_peer"])],
+        [("cause", &["accept", "overload", "direct", "tls", "http", "handshake_timeout", "dead_peer"])],
         "Client connections that failed outside a session.");
 
     CERTIFICATE_EXPIRY: 1 = new_gauge("hangup_certificate_expiry_timestamp_seconds", [("certificate", &[])],

@@ -136,7 +136,7 @@ struct Limits {
     #[arg(long, env = "HANGUP_MAX_BUFFERED_BYTES", value_name = "N", value_parser = count(1, 1 << 40))]
     #[arg(default_value_t = session::Limits::default().buffered_bytes)]
     max_buffered_bytes: usize,
-    /// Client connections that are not sessions; past it, 503
+    /// Client connections that are not sessions; past it, the oldest that has not authenticated is closed
     #[arg(long, env = "HANGUP_MAX_CONNECTIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
     #[arg(default_value_t = proxy::Limits::default().connections)]
     max_connections: usize,
