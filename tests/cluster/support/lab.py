@@ -14,9 +14,10 @@ from .waiting import eventually
 SCRIPT = Path(__file__).parents[1] / "lab"
 CONTROL_IP = "10.250.0.1"
 NODE_IP = "10.250.0.2"
+NODE2_IP = "10.250.0.3"
 CLONE_NEWNET = 0x40000000
 
-Host = Literal["control", "node"]
+Host = Literal["control", "node", "node2"]
 Protocol = Literal["spdy", "websocket"]
 Word = str | int | Path
 
@@ -66,6 +67,10 @@ class Lab:
     def up(self) -> None:
         self.script("up", timeout=900)
 
+    def join(self) -> None:
+        """Adds the host node2, with the pod box2."""
+        self.script("join")
+
     def down(self) -> None:
         self.end_children()
         self.script("down")
@@ -73,14 +78,17 @@ class Lab:
     def node(self, *command: Word, **options: Any) -> subprocess.CompletedProcess[str]:
         return self.script("node", *command, **options)
 
+    def node2(self, *command: Word, **options: Any) -> subprocess.CompletedProcess[str]:
+        return self.script("node2", *command, **options)
+
     def control(self, *command: Word, **options: Any) -> subprocess.CompletedProcess[str]:
         return self.script("control", *command, **options)
 
     def kubectl(self, *arguments: Word, **options: Any) -> subprocess.CompletedProcess[str]:
         return self.script("kubectl", *arguments, **options)
 
-    def pod(self, name: str, spec_line: str = "") -> None:
-        self.script("pod", name, spec_line)
+    def pod(self, name: str, spec_line: str = "", node: str = "node1") -> None:
+        self.script("pod", name, spec_line, node)
 
     def spawn(self, host: Host, name: str, *command: Word) -> None:
         """Starts a background process on a host; `log`, `pid` and `signal` then know it by `name`."""
@@ -104,13 +112,13 @@ class Lab:
         """As its own host numbers it."""
         return int((self.dir / "run" / f"{name}.pid").read_text())
 
-    def path(self, host: Host, path: str) -> Path:
+    def path(self, host: str, path: str) -> Path:
         """Where this process finds a path of a host's own mounts."""
         return Path(f"/proc/{int((self.dir / f'{host}.pid').read_text())}/root{path}")
 
     def proc(self, name: str) -> Path:
-        """The /proc folder of a service, or of something spawned on the node."""
-        host: Host = "control" if name in ("etcd", "apiserver", "apiserver2") else "node"
+        """The /proc folder of a service, or of something spawned."""
+        host = (self.dir / "run" / f"{name}.host").read_text().strip()
         return self.path(host, f"/proc/{self.pid(name)}")
 
     def running(self, name: str) -> bool:
