@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
@@ -27,17 +27,37 @@ pub fn start(logs: &Logs) -> anyhow::Result<Audit> {
 struct Followed {
     path: PathBuf,
     file: File,
+    state: Line,
+}
+
+/// What the end of the file is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Line {
+    Whole,
+    /// We have written a part of one, and the rest comes next.
+    Begun,
+    /// A process that met a full disk has left a part of one.
+    Abandoned,
 }
 
 impl Followed {
     fn open(path: &Path) -> io::Result<Self> {
         let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
-        Ok(Self { path: path.into(), file })
+        let mut last = [b'\n'];
+        if let Some(at) = file.metadata()?.len().checked_sub(1) {
+            let _ = File::open(path).and_then(|readable| readable.read_at(&mut last, at));
+        }
+        Ok(Self {
+            path: path.into(),
+            file,
+            state: if last == *b"\n" { Line::Whole } else { Line::Abandoned },
+        })
     }
 }
 
 impl Write for Followed {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let begun = self.state == Line::Begun;
         let identity = |found: io::Result<Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
         // If the new file cannot be opened, the old one is better than none.
         if identity(fs::metadata(&self.path)) != identity(self.file.metadata())
@@ -45,7 +65,20 @@ impl Write for Followed {
         {
             *self = reopened;
         }
-        self.file.write_all(bytes).map(|()| bytes.len())
+        // The start of this line went with a file that was rotated or emptied to make room.
+        if begun && self.file.metadata().is_ok_and(|found| found.is_file() && found.len() == 0) {
+            self.state = Line::Whole;
+            return Ok(bytes.iter().position(|byte| *byte == b'\n').map_or(bytes.len(), |at| at + 1));
+        }
+        if self.state == Line::Abandoned {
+            self.file.write_all(b"\n")?;
+            self.state = Line::Whole;
+        }
+        let count = self.file.write(bytes)?;
+        if let Some(last) = bytes[..count].last() {
+            self.state = if *last == b'\n' { Line::Whole } else { Line::Begun };
+        }
+        Ok(count)
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -56,6 +89,18 @@ impl Write for Followed {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_line_is_joined_to_a_part_of_another() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, "left by an earlier proc").unwrap();
+        let mut log = Followed::open(file.path()).unwrap();
+        log.write_all(b"one\ntw").unwrap();
+        assert_eq!(fs::read_to_string(&file).unwrap(), "left by an earlier proc\none\ntw");
+        fs::write(&file, "").unwrap();
+        log.write_all(b"o\nthree\n").unwrap();
+        assert_eq!(fs::read_to_string(&file).unwrap(), "three\n");
+    }
 
     #[test]
     fn follows_a_rotation() {

@@ -36,8 +36,8 @@ pub fn head(data: &[u8]) {
     let offered = values(&sent.headers, "upgrade");
     let wanted = match offered.as_slice() {
         _ if sent.version != Version::HTTP_11 || !mentions(&sent.headers, "connection", "upgrade") => None,
-        [only] if only == "spdy/3.1" => Some(Protocol::Spdy),
-        [only] if only == "websocket" => Some(Protocol::WebSocket),
+        [first, ..] if first.contains("spdy/3.1") => Some(Protocol::Spdy),
+        [first, ..] if first == "websocket" => Some(Protocol::WebSocket),
         _ => None,
     };
     assert_eq!(upgrade, wanted);
@@ -76,7 +76,7 @@ fn check_passed(sent: &request::Parts, passed: &request::Parts, hop_by_hop: &[&s
     if passed.version == Version::HTTP_2 {
         assert!(passed.uri.authority().is_some() && !passed.headers.contains_key("host"));
     } else {
-        // A spliced query is put in behind the path, so nothing may be written ahead of that.
+        // A carried target takes the place of the path, so nothing may be written ahead of that.
         assert!(passed.uri.to_string().starts_with(path) && passed.headers.contains_key("host"));
     }
     let chunked = sent.headers.contains_key("transfer-encoding");

@@ -3,13 +3,15 @@
 super::labels! {
     Refusal {
         BadRequest = "bad_request",
+        /// Never given, like the two below that say so. Their labels stay for queries that name them.
         TargetTooLong = "target_too_long",
         HeadersTooLarge = "headers_too_large",
+        /// Never given: an older connection is closed instead.
         TooManyConnections = "max_connections",
         TooManyRequests = "max_requests",
         TooManySessions = "max_sessions",
         TooManySessionsForPod = "max_sessions_per_pod",
-        /// Never given: memory refuses no session. The label stays for queries that name it.
+        /// Never given: memory refuses no session.
         TooManyBufferedBytes = "max_buffered_bytes",
         KubeletUnreachable = "kubelet_unreachable",
         KubeletSilent = "kubelet_silent",

@@ -90,6 +90,10 @@ impl Socket {
         SockRef::from(&self.0.stream)
     }
 
+    pub fn local_address(&self) -> Option<SocketAddr> {
+        self.0.stream.local_addr().ok()
+    }
+
     /// Bytes read so far through [`AsyncRead`].
     pub fn received(&self) -> u64 {
         self.0.received.load(Ordering::Relaxed)

@@ -39,6 +39,15 @@ impl Body {
     }
 }
 
+impl From<Bytes> for Body {
+    fn from(bytes: Bytes) -> Self {
+        Self {
+            source: if bytes.is_empty() { Source::Empty } else { Source::Text(bytes) },
+            guards: Vec::new(),
+        }
+    }
+}
+
 impl hyper::body::Body for Body {
     type Data = Bytes;
     type Error = hyper::Error;
@@ -125,8 +134,7 @@ impl Refused {
         } else {
             ("text/plain; charset=utf-8", message)
         };
-        let mut response =
-            Response::new(Body { source: Source::Text((text + "\n").into()), guards: Vec::new() });
+        let mut response = Response::new(Body::from(Bytes::from(text + "\n")));
         let status = StatusCode::from_u16(self.cause.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         *response.status_mut() = status;
         let headers = response.headers_mut();

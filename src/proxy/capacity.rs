@@ -1,21 +1,25 @@
-//! Shares out `--max-connections`. Nobody is authenticated yet, so one host must not be able to take it all.
+//! Shares out `--max-connections`, so that a crowd of strangers cannot keep a caller out.
+//!
+//! Nobody is refused, because only a handshake tells who is calling. At the limit, a new connection takes
+//! the place of the oldest one that has proved nothing.
 
-use std::collections::HashMap;
-use std::net::IpAddr;
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+
+use tokio_util::sync::CancellationToken;
 
 use crate::model::lock;
 
-/// The size of each of the two classes beyond the limit. Past those, a connection is just closed.
-const EXTRA: usize = 256;
+/// However many have proved themselves, this many newcomers get the time to do so. As many places again are
+/// kept for callers with a certificate, as the apiserver is.
+const RESERVE: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Class {
-    Regular,
-    /// Served past the limit, because its host holds less than a quarter of it.
-    Reserve,
-    /// Accepted only to be told that we are full.
-    Overflow,
+pub enum Proof {
+    /// The client CA has signed its certificate.
+    Certificate,
+    /// The kubelet has granted one of its requests.
+    Granted,
 }
 
 pub struct Capacity {
@@ -25,15 +29,17 @@ pub struct Capacity {
 
 #[derive(Default)]
 struct Held {
-    by_class: [usize; 3],
-    by_host: HashMap<IpAddr, usize>,
+    /// By age, each with the means to close it.
+    unproven: BTreeMap<u64, CancellationToken>,
+    proven: usize,
+    last_serial: u64,
 }
 
 /// Room for one connection, given back when dropped.
 pub struct Slot {
     capacity: Arc<Capacity>,
-    host: IpAddr,
-    class: Class,
+    serial: u64,
+    shed: CancellationToken,
 }
 
 impl Capacity {
@@ -41,38 +47,50 @@ impl Capacity {
         Arc::new(Self { limit, held: Mutex::default() })
     }
 
-    pub fn take(self: &Arc<Self>, host: IpAddr) -> Option<Slot> {
+    pub fn take(self: &Arc<Self>) -> Slot {
         let mut held = lock(&self.held);
-        let modest = held.by_host.get(&host).copied().unwrap_or(0) < self.limit / 4;
-        let sizes = [
-            (Class::Regular, self.limit),
-            (Class::Reserve, if modest { EXTRA } else { 0 }),
-            (Class::Overflow, EXTRA),
-        ];
-        let (class, _) = sizes.into_iter().find(|(class, size)| held.by_class[*class as usize] < *size)?;
-        held.by_class[class as usize] += 1;
-        *held.by_host.entry(host).or_default() += 1;
-        Some(Slot { capacity: self.clone(), host, class })
+        if held.unproven.len() >= self.limit.saturating_sub(held.proven).max(RESERVE)
+            && let Some((_, oldest)) = held.unproven.pop_first()
+        {
+            oldest.cancel();
+        }
+        held.last_serial += 1;
+        let slot = Slot { capacity: self.clone(), serial: held.last_serial, shed: CancellationToken::new() };
+        held.unproven.insert(slot.serial, slot.shed.clone());
+        slot
     }
 
     pub fn in_use(&self) -> usize {
-        lock(&self.held).by_class.iter().sum()
+        let held = lock(&self.held);
+        held.unproven.len() + held.proven
     }
 }
 
 impl Slot {
-    pub fn overflowing(&self) -> bool {
-        self.class == Class::Overflow
+    /// Keeps this connection from being shed, if the limit has room. Without room it is served all the same.
+    pub fn prove(&self, proof: Proof) {
+        let room = self.capacity.limit + if proof == Proof::Certificate { RESERVE } else { 0 };
+        let mut held = lock(&self.capacity.held);
+        if held.proven < room && held.unproven.remove(&self.serial).is_some() {
+            held.proven += 1;
+        }
+    }
+
+    pub fn is_proven(&self) -> bool {
+        !lock(&self.capacity.held).unproven.contains_key(&self.serial) && !self.shed.is_cancelled()
+    }
+
+    /// Completes when a newer connection has taken this one's place.
+    pub fn shed(&self) -> impl Future<Output = ()> + use<> {
+        self.shed.clone().cancelled_owned()
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
         let mut held = lock(&self.capacity.held);
-        held.by_class[self.class as usize] -= 1;
-        match held.by_host.get_mut(&self.host) {
-            Some(count) if *count > 1 => *count -= 1,
-            Some(_) | None => drop(held.by_host.remove(&self.host)),
+        if held.unproven.remove(&self.serial).is_none() && !self.shed.is_cancelled() {
+            held.proven -= 1;
         }
     }
 }
@@ -81,16 +99,42 @@ impl Drop for Slot {
 mod tests {
     use super::*;
 
+    fn crowd(capacity: &Arc<Capacity>, size: usize, proof: Option<Proof>) -> Vec<Slot> {
+        let arrive = |_| {
+            let slot = capacity.take();
+            proof.inspect(|proof| slot.prove(*proof));
+            slot
+        };
+        (0..size).map(arrive).collect()
+    }
+
+    fn kept(slots: &[Slot]) -> Vec<usize> {
+        (0..slots.len()).filter(|at| !slots[*at].shed.is_cancelled()).collect()
+    }
+
     #[test]
-    fn a_host_that_takes_everything_does_not_lock_out_another() {
-        let capacity = Capacity::new(100);
-        let greedy: Vec<Slot> = std::iter::from_fn(|| capacity.take([127, 0, 0, 2].into())).collect();
-        assert_eq!(
-            (greedy.len(), greedy.iter().filter(|slot| slot.overflowing()).count()),
-            (100 + EXTRA, EXTRA)
-        );
-        assert!(!capacity.take([127, 0, 0, 3].into()).unwrap().overflowing());
-        drop(greedy);
-        assert_eq!((capacity.in_use(), lock(&capacity.held).by_host.len()), (0, 0));
+    fn sheds_the_oldest_strangers_and_nobody_else() {
+        let capacity = Capacity::new(1000);
+        let known = crowd(&capacity, 100, Some(Proof::Granted));
+        let strangers = crowd(&capacity, 5000, None);
+        assert_eq!(kept(&known).len(), 100);
+        assert_eq!(kept(&strangers), Vec::from_iter(4100..5000));
+        strangers[0].prove(Proof::Certificate);
+        assert_eq!(capacity.in_use(), 1000);
+        drop((known, strangers));
+        assert_eq!(capacity.in_use(), 0);
+    }
+
+    #[test]
+    fn a_certificate_keeps_its_place_when_tokens_fill_the_limit() {
+        let capacity = Capacity::new(10);
+        let tokens = crowd(&capacity, 1000, Some(Proof::Granted));
+        let apiserver = crowd(&capacity, 1, Some(Proof::Certificate));
+        let strangers = crowd(&capacity, 1000, None);
+        assert_eq!((kept(&tokens), kept(&apiserver)), (Vec::from_iter(0..10), vec![0]));
+        let certificates = crowd(&capacity, 1000, Some(Proof::Certificate));
+        assert_eq!(capacity.in_use(), 10 + 2 * RESERVE);
+        drop((tokens, apiserver, strangers, certificates));
+        assert_eq!(capacity.in_use(), 0);
     }
 }

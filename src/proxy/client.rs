@@ -8,9 +8,9 @@ use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
 use super::Proxy;
-use super::body::Refused;
+use super::capacity::Slot;
 use crate::identity::Presented;
-use crate::model::{Refusal, lock};
+use crate::model::lock;
 use crate::net::Socket;
 use crate::session::{Record, TlsLeg};
 
@@ -21,24 +21,21 @@ pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 pub struct Client {
     pub peer: SocketAddr,
     pub presented: Presented,
-    /// Accepted past `--max-connections`, only to be told so.
-    pub overflowing: bool,
+    pub slot: Slot,
     pub multiplexed: bool,
     pub header_bytes: usize,
     pub socket: Socket,
     activity: Mutex<Activity>,
-    spliced_query: Mutex<Option<String>>,
     accepted: Mutex<Option<Box<Accepted>>>,
 }
 
-/// What is known of a client once TLS is complete and, on HTTP/1.1, its first line has been read.
+/// What is known of a client once TLS is complete.
 pub struct Greeting {
     pub peer: SocketAddr,
     pub presented: Presented,
-    pub overflowing: bool,
+    pub slot: Slot,
     pub multiplexed: bool,
     pub header_bytes: usize,
-    pub spliced_query: Option<String>,
 }
 
 /// A session whose kubelet has switched, waiting for our 101 to reach the client.
@@ -72,7 +69,7 @@ pub enum Verdict {
 impl Client {
     /// The deadline for the first request's head counts from `started`.
     pub fn new(socket: Socket, greeting: Greeting, started: Instant) -> Self {
-        let Greeting { peer, presented, overflowing, multiplexed, header_bytes, spliced_query } = greeting;
+        let Greeting { peer, presented, slot, multiplexed, header_bytes } = greeting;
         let activity = Activity {
             in_flight: 0,
             served: false,
@@ -83,12 +80,11 @@ impl Client {
         Self {
             peer,
             presented,
-            overflowing,
+            slot,
             multiplexed,
             header_bytes,
             socket,
             activity: Mutex::new(activity),
-            spliced_query: Mutex::new(spliced_query),
             accepted: Mutex::default(),
         }
     }
@@ -98,15 +94,6 @@ impl Client {
         activity.in_flight += 1;
         (activity.served, activity.head_since) = (true, None);
         InFlight(self.clone())
-    }
-
-    pub fn check_room(&self) -> Result<(), Refused> {
-        if self.overflowing { Err(Refused::at_limit(Refusal::TooManyConnections)) } else { Ok(()) }
-    }
-
-    /// The query that was cut out of this connection's first request, if it was.
-    pub fn take_spliced_query(&self) -> Option<String> {
-        lock(&self.spliced_query).take()
     }
 
     pub fn accept(&self, accepted: Accepted) {
@@ -145,7 +132,7 @@ impl Client {
         // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.
         let between_requests =
             activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
-        let unwanted = proxy.draining.is_cancelled() || self.overflowing;
+        let unwanted = proxy.draining.is_cancelled();
         (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (self.multiplexed || between_requests)))
             .then_some(Verdict::Retire)
     }

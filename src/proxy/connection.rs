@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
+use super::capacity::{Proof, Slot};
 use super::client::{Accepted, Client, Greeting, IDLE_TIMEOUT, Verdict};
 use super::splice::Spliced;
 use super::upstream::HTTP2;
@@ -22,13 +23,12 @@ use super::{Proxy, SMALL_HEAD, forward, within};
 use crate::identity::Presented;
 use crate::model::Refusal;
 use crate::net::Socket;
+use crate::redirect;
 use crate::session::{self, TlsLeg};
 use crate::telemetry::catalog;
 
 /// How long a client that is still sending gets to read our last answer before a close resets it.
 const LINGER: Duration = Duration::from_secs(2);
-/// The same past `--max-connections`, where the next client needs the place to be told so too.
-const OVERFLOW_LINGER: Duration = Duration::from_millis(50);
 const DRAINING_TICK: Duration = Duration::from_millis(100);
 /// hyper's default of 100 is below what the kubelet takes; the size limit bounds them anyway.
 const MAX_HEADERS: usize = 256;
@@ -39,11 +39,11 @@ const STREAM_BUFFER: u32 = 128 << 10;
 
 type Transport = TokioIo<Spliced<TlsStream<Socket>>>;
 
-pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflowing: bool) {
+pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, slot: Slot) {
     let (client, transport, _large_head) =
-        match within(proxy.handshake_timeout, Box::pin(greet(proxy, socket, peer, overflowing))).await {
+        match within(proxy.handshake_timeout, Box::pin(greet(proxy, socket, peer, slot))).await {
             Some(Ok(greeted)) => greeted,
-            Some(Err((cause, error))) => return failed(peer, cause, &error),
+            Some(Err(error)) => return failed(peer, "tls", &error),
             None => return failed(peer, "handshake_timeout", &"no request"),
         };
     let orderly = match client.multiplexed {
@@ -52,23 +52,21 @@ pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, overflo
     };
     match client.take_accepted() {
         Some(accepted) => start_session(proxy, *accepted).await,
-        None if orderly => {
-            linger(client.socket.clone(), if overflowing { OVERFLOW_LINGER } else { LINGER }).await
-        }
+        None if orderly => linger(client.socket.clone()).await,
         None => client.socket.reset_on_close(),
     }
 }
 
-/// Completes TLS and, on HTTP/1.1, reads the first line. An error comes with its label.
+/// Completes TLS, and settles what this caller is allowed.
 async fn greet(
     proxy: &Proxy,
     socket: Socket,
     peer: SocketAddr,
-    overflowing: bool,
-) -> Result<(Arc<Client>, Transport, Option<SemaphorePermit<'_>>), (&'static str, io::Error)> {
+    slot: Slot,
+) -> io::Result<(Arc<Client>, Transport, Option<SemaphorePermit<'_>>)> {
     let started = Instant::now();
     let acceptor = TlsAcceptor::from(proxy.identity.server_config());
-    let stream = acceptor.accept(socket.clone()).await.map_err(|error| ("tls", error))?;
+    let stream = acceptor.accept(socket.clone()).await?;
     let tls = stream.get_ref().1;
     let (presented, multiplexed) =
         (Presented::new(tls.peer_certificates()), tls.alpn_protocol() == Some(HTTP2));
@@ -77,16 +75,18 @@ async fn greet(
         .identity
         .identify(&presented, UnixTime::now())
         .is_ok_and(|identity| identity.caller.name().is_some());
+    if verified {
+        slot.prove(Proof::Certificate);
+    }
+    if multiplexed && proxy.redirected {
+        // Without the mark its caller only waits longer for a hangup that hangs.
+        let _ = socket.raw().set_mark(redirect::RESET_IF_HUNG);
+    }
     let large_head = if verified { None } else { proxy.large_heads.try_acquire().ok() };
     let header_bytes =
         proxy.limits.header_bytes.min(if verified || large_head.is_some() { usize::MAX } else { SMALL_HEAD });
-    let (stream, spliced_query) = match multiplexed {
-        true => (Spliced::new(stream), None),
-        false => {
-            Spliced::without_awkward_query(stream, header_bytes).await.map_err(|error| ("http", error))?
-        }
-    };
-    let greeting = Greeting { peer, presented, overflowing, multiplexed, header_bytes, spliced_query };
+    let stream = Spliced::new(stream, multiplexed, header_bytes);
+    let greeting = Greeting { peer, presented, slot, multiplexed, header_bytes };
     let client = Client::new(socket, greeting, started);
     Ok((Arc::new(client), TokioIo::new(stream), large_head))
 }
@@ -170,9 +170,9 @@ async fn start_session(proxy: &Proxy, accepted: Accepted) {
     tokio::spawn(session::run((TlsLeg::new(socket, tls, early), upstream), proxy.policy.clone(), record));
 }
 
-async fn linger(mut socket: Socket, time: Duration) {
+async fn linger(mut socket: Socket) {
     if socket.raw().shutdown(Shutdown::Write).is_ok() {
-        let _ = tokio::time::timeout(time, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
+        let _ = tokio::time::timeout(LINGER, tokio::io::copy(&mut socket, &mut tokio::io::sink())).await;
     }
 }
 

@@ -3,6 +3,7 @@
 use http::header::{self, HeaderMap, HeaderName};
 use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderValue, Uri, Version, request};
+use percent_encoding::percent_decode_str;
 
 use crate::model::{Caller, Protocol, Via};
 
@@ -18,12 +19,19 @@ pub fn requested_upgrade(head: &request::Parts) -> Option<Protocol> {
     upgrade_protocol(&head.headers).filter(|_| asks && head.version == Version::HTTP_11)
 }
 
+/// Reads the header as Kubernetes does.
 pub fn upgrade_protocol(headers: &HeaderMap) -> Option<Protocol> {
-    let mut values = headers.get_all(header::UPGRADE).iter();
-    let only = values.next().filter(|_| values.next().is_none())?;
-    [(Protocol::Spdy, "SPDY/3.1"), (Protocol::WebSocket, "websocket")].into_iter().find_map(
-        |(protocol, name)| only.as_bytes().eq_ignore_ascii_case(name.as_bytes()).then_some(protocol),
-    )
+    match headers.get(header::UPGRADE)? {
+        first if first.as_bytes().eq_ignore_ascii_case(b"websocket") => Some(Protocol::WebSocket),
+        first => contains(first, b"spdy/3.1").then_some(Protocol::Spdy),
+    }
+}
+
+/// hyper would decode such a body by half. The kubelet refuses it.
+pub fn has_other_encoding(headers: &HeaderMap) -> bool {
+    let mut encodings = headers.get_all(header::TRANSFER_ENCODING).iter();
+    encodings.next().is_some_and(|first| !first.as_bytes().eq_ignore_ascii_case(b"chunked"))
+        || encodings.next().is_some()
 }
 
 /// The server's choice in a 101. `None` if its frames will not be ones that we can read.
@@ -55,8 +63,12 @@ pub fn has_token_in_subprotocol(headers: &HeaderMap) -> bool {
     headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter().any(|value| contains(value, BEARER_SUBPROTOCOL))
 }
 
-pub fn may_be_slow(uri: &Uri) -> bool {
-    uri.path().split('/').nth(1).is_some_and(|route| SLOW_ROUTES.contains(&route))
+pub fn may_be_slow(path: &str) -> bool {
+    percent_decode_str(path)
+        .decode_utf8_lossy()
+        .split('/')
+        .nth(1)
+        .is_some_and(|route| SLOW_ROUTES.contains(&route))
 }
 
 /// Drops the headers that concern one connection only.

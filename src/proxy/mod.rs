@@ -7,6 +7,7 @@ mod client;
 mod connection;
 mod forward;
 pub(crate) mod head;
+mod plain;
 mod pool;
 pub(crate) mod splice;
 mod translation;
@@ -99,6 +100,9 @@ pub struct Proxy {
     pool: Pool,
     connections: Arc<Capacity>,
     requests: Arc<Semaphore>,
+    /// Those that wait for the kubelet's answer, on connections that have proved nothing.
+    unproven_requests: Arc<Capacity>,
+    redirected: bool,
     unread_errors: Arc<Semaphore>,
     large_heads: Semaphore,
     tasks: TaskTracker,
@@ -118,6 +122,8 @@ impl Proxy {
             registry,
             connections: Capacity::new(config.limits.connections),
             requests: Arc::new(Semaphore::new(config.limits.requests)),
+            unproven_requests: Capacity::new(config.limits.requests),
+            redirected: config.upstream_mark.is_some(),
             unread_errors: Arc::new(Semaphore::new(UNREAD_ERRORS)),
             large_heads: Semaphore::new(LARGE_HEADS),
             tasks: TaskTracker::new(),
@@ -129,12 +135,13 @@ impl Proxy {
     /// Accepts connections until [`Proxy::drain`] is called.
     pub async fn serve(self: Arc<Self>, listener: std::net::TcpListener) -> io::Result<()> {
         let _running = self.tasks.token();
+        let own_port = listener.local_addr()?.port();
         let listener = Listener::new(listener, self.policy.dead_peer)?;
         let mut sweep = tokio::time::interval(pool::SWEEP_INTERVAL);
         loop {
             tokio::select! {
                 accepted = listener.accept() => match accepted {
-                    Ok((socket, peer)) => self.take(socket, peer),
+                    Ok((socket, peer)) => self.take(socket, peer, own_port),
                     Err(error) => {
                         catalog::CONNECTION_ERRORS.counter(["accept"]).increment(1);
                         tracing::debug!(%error, "cannot accept a connection");
@@ -147,7 +154,7 @@ impl Proxy {
         }
         // Closing the listener would reset the connections that the kernel has already accepted.
         while let Ok((socket, peer)) = listener.accept_queued() {
-            self.take(socket, peer);
+            self.take(socket, peer, own_port);
         }
         Ok(())
     }
@@ -177,16 +184,21 @@ impl Proxy {
         self.upstream.check().await
     }
 
-    fn take(self: &Arc<Self>, socket: Socket, peer: SocketAddr) {
-        let Some(slot) = self.connections.take(peer.ip()) else {
-            return catalog::CONNECTION_ERRORS.counter(["overload"]).increment(1);
-        };
-        let proxy = self.clone();
+    fn take(self: &Arc<Self>, socket: Socket, peer: SocketAddr, own_port: u16) {
+        // A firewall that guards the kubelet's port knows nothing of ours.
+        if self.redirected && socket.local_address().is_none_or(|local| local.port() == own_port) {
+            socket.reset_on_close();
+            return catalog::CONNECTION_ERRORS.counter(["direct"]).increment(1);
+        }
+        let (proxy, slot) = (self.clone(), self.connections.take());
+        let shed = slot.shed();
         self.tasks.spawn(async move {
-            proxy
-                .aborting
-                .run_until_cancelled(connection::serve(&proxy, socket, peer, slot.overflowing()))
-                .await;
+            tokio::select! {
+                biased;
+                () = proxy.aborting.cancelled() => {}
+                () = shed => catalog::CONNECTION_ERRORS.counter(["overload"]).increment(1),
+                () = connection::serve(&proxy, socket, peer, slot) => {}
+            }
         });
     }
 

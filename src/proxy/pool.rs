@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::body::{Body, Refused};
 use super::head;
+use super::splice::{Restoring, target};
 use super::upstream::{HTTP1, HTTP2, Upstream};
 use crate::identity::Identity;
 use crate::model::lock;
@@ -57,26 +58,32 @@ impl Pool {
         &self,
         upstream: &Upstream,
         identity: &Identity,
-        version: Version,
+        head: &request::Parts,
+        multiplexed: bool,
     ) -> Result<Lease, Refused> {
-        let multiplexed = version == Version::HTTP_2;
+        // Only a connection's first line can be restored.
+        if target::carried(head).is_some() {
+            return self.dial(upstream, identity, head, false).await;
+        }
         if let Some(lease) = self.reuse(identity, multiplexed) {
             return Ok(lease);
         }
         let _turn = if multiplexed { Some(self.dialling.lock().await) } else { None };
         match self.reuse(identity, multiplexed) {
             Some(lease) => Ok(lease),
-            None => self.dial(upstream, identity, version).await,
+            None => self.dial(upstream, identity, head, multiplexed).await,
         }
     }
 
+    /// `head` must be the first request that is sent.
     pub async fn dial(
         &self,
         upstream: &Upstream,
         identity: &Identity,
-        version: Version,
+        head: &request::Parts,
+        multiplexed: bool,
     ) -> Result<Lease, Refused> {
-        let protocols: &[&[u8]] = if version == Version::HTTP_2 { &[HTTP2, HTTP1] } else { &[HTTP1] };
+        let protocols: &[&[u8]] = if multiplexed { &[HTTP2, HTTP1] } else { &[HTTP1] };
         let stream = upstream.connect(&identity.tls, protocols).await?;
         let failed = |error: hyper::Error| Refused::unreachable(&error);
         // Each connection's task ends once its sender and its last response are dropped.
@@ -91,7 +98,8 @@ impl Pool {
         } else {
             let mut builder = http1::Builder::new();
             builder.title_case_headers(true).max_buf_size(MAX_READ_BUFFER);
-            let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.map_err(failed)?;
+            let (sender, connection) =
+                builder.handshake(TokioIo::new(Restoring::new(stream, head))).await.map_err(failed)?;
             tokio::spawn(connection);
             Sender::Http1(Mutex::new(sender))
         };

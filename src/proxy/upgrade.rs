@@ -7,8 +7,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bytes::Bytes;
 use http::{Request, Response, StatusCode, Version, request};
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
@@ -18,8 +19,9 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::attempt::{self, Attempt};
 use super::body::{Body, Refused};
+use super::capacity::Proof;
 use super::client::{Accepted, Client};
-use super::splice::Spliced;
+use super::splice::{Restoring, target};
 use super::upstream::HTTP1;
 use super::{Proxy, head, translation, within};
 use crate::identity::Identity;
@@ -30,7 +32,10 @@ use crate::telemetry::audit::Event;
 use crate::telemetry::catalog;
 use crate::wire::dialect::Dialect;
 
-type Transport = TokioIo<Spliced<TlsStream<Socket>>>;
+/// No client sends a body with an upgrade, and the kubelet ignores one.
+const MAX_BODY: usize = 16 << 10;
+
+type Transport = TokioIo<Restoring<TlsStream<Socket>>>;
 
 /// An upgrade that has room, and that the kubelet has yet to answer.
 struct Admitted {
@@ -40,6 +45,7 @@ struct Admitted {
     protocol: Protocol,
     /// Yields the client's connection once our 101 has been written.
     on_upgrade: OnUpgrade,
+    body: Bytes,
     at: Instant,
 }
 
@@ -58,9 +64,8 @@ pub async fn forward(
     head: request::Parts,
     body: Incoming,
 ) -> Result<Response<Body>, Refused> {
-    let spliced_query = client.take_spliced_query();
-    let mut target =
-        Target::parse(head.uri.path(), spliced_query.as_deref().or(head.uri.query()).unwrap_or_default());
+    let (path, query) = target::path_and_query(&head);
+    let mut target = Target::parse(&path, &query);
     if !proxy.registry.audit.commands {
         target.command = Vec::new();
     }
@@ -74,11 +79,11 @@ pub async fn forward(
     };
 
     let steps = async {
-        let (admitted, head) = admit(proxy, client, about, protocol, Request::from_parts(head, body)).await?;
-        let reply = ask(proxy, identity, &admitted, head, spliced_query.as_deref()).await?;
-        Ok(answer(proxy, client, admitted, reply))
+        let (admitted, head) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
+        let reply = within(proxy.policy.upgrade, ask(proxy, identity, &admitted, head)).await;
+        Ok(answer(proxy, client, admitted, reply.ok_or_else(Refused::silent)??))
     };
-    let result = within(proxy.policy.upgrade, steps).await.unwrap_or_else(|| Err(Refused::silent()));
+    let result: Result<_, Refused> = steps.await;
     attempt.event = match &result {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => None,
         Ok(response) => refused("kubelet", Some(response.status().as_u16())),
@@ -94,18 +99,20 @@ pub fn unasked() -> Refused {
 /// Checks the request against our limits. It comes first because a command may run from the kubelet's 101 on.
 async fn admit(
     proxy: &Proxy,
-    client: &Client,
     about: Arc<About>,
     protocol: Protocol,
     mut request: Request<Incoming>,
 ) -> Result<(Admitted, request::Parts), Refused> {
-    client.check_room()?;
     let on_upgrade = hyper::upgrade::on(&mut request);
-    let (head, mut body) = request.into_parts();
+    let (head, body) = request.into_parts();
     // An empty chunked body is common, and must be read or its end would be taken for the first frame.
-    if body.frame().await.is_some() {
-        return Err(Refused::new(Refusal::BadRequest, "an upgrade request must have no body"));
-    }
+    let body = match within(proxy.policy.upgrade, Limited::new(body, MAX_BODY).collect()).await {
+        Some(Ok(body)) => body.to_bytes(),
+        Some(Err(error)) => {
+            return Err(Refused::new(Refusal::BadRequest, format!("the upgrade's body: {error}")));
+        }
+        None => return Err(Refused::new(Refusal::BadRequest, "the upgrade's body did not come in time")),
+    };
     let kind = about.target.kind;
     let admission = proxy.registry.admit(about).map_err(|full| {
         Refused::at_limit(match full {
@@ -113,7 +120,7 @@ async fn admit(
             Full::Pod => Refusal::TooManySessionsForPod,
         })
     })?;
-    Ok((Admitted { admission, kind, protocol, on_upgrade, at: Instant::now() }, head))
+    Ok((Admitted { admission, kind, protocol, on_upgrade, body, at: Instant::now() }, head))
 }
 
 /// Asks in SPDY where we translate, and otherwise as the client did.
@@ -122,16 +129,15 @@ async fn ask(
     identity: &Identity,
     admitted: &Admitted,
     head: request::Parts,
-    spliced_query: Option<&str>,
 ) -> Result<Reply, Refused> {
     let Admitted { kind, protocol, .. } = *admitted;
-    let query = spliced_query.or(head.uri.query()).unwrap_or_default();
+    let (_, query) = target::path_and_query(&head);
     let count = |outcome: Translation| catalog::TRANSLATIONS.counter([outcome.label()]).increment(1);
-    match translation::plan(kind, &head, query, proxy.policy.translate)
+    match translation::plan(kind, &head, &query, proxy.policy.translate)
         .filter(|_| protocol == Protocol::WebSocket)
     {
         Some(Ok(plan)) => {
-            match connect(proxy, identity, kind, Protocol::Spdy, plan.request(&head), spliced_query).await? {
+            match connect(proxy, identity, admitted, Protocol::Spdy, plan.request(&head)).await? {
                 Reply::Switched { response, upstream, local, .. } => {
                     let (response, dialect) = plan.response(response.headers()).ok_or_else(unasked)?;
                     count(Translation::Translated);
@@ -146,7 +152,7 @@ async fn ask(
         Some(Err(why)) => count(why),
         None => {}
     }
-    connect(proxy, identity, kind, protocol, head, spliced_query).await
+    connect(proxy, identity, admitted, protocol, head).await
 }
 
 /// Sends `head`, which asks for `protocol`, to the kubelet on a new connection.
@@ -155,20 +161,16 @@ async fn ask(
 async fn connect(
     proxy: &Proxy,
     identity: &Identity,
-    kind: Kind,
+    admitted: &Admitted,
     protocol: Protocol,
     mut head: request::Parts,
-    spliced_query: Option<&str>,
 ) -> Result<Reply, Refused> {
     head::strip_framing(&mut head.headers);
     head::address(&mut head, Version::HTTP_11);
 
     let stream = proxy.upstream.connect(&identity.tls, &[HTTP1]).await?;
-    let local = stream.get_ref().0.raw().local_addr().ok().and_then(|address| address.as_socket());
-    let stream = match spliced_query {
-        Some(query) => Spliced::with_query(stream, &head.method, head.uri.path(), query),
-        None => Spliced::new(stream),
-    };
+    let local = stream.get_ref().0.local_address();
+    let stream = Restoring::new(stream, &head);
     let failed = |error: hyper::Error| Refused::unreachable(&error);
     let mut builder = http1::Builder::new();
     let (mut sender, connection) = builder
@@ -177,8 +179,10 @@ async fn connect(
         .await
         .map_err(failed)?;
     let connection = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
-    let mut response =
-        sender.send_request(Request::from_parts(head, Body::default())).await.map_err(failed)?;
+    let mut response = sender
+        .send_request(Request::from_parts(head, Body::from(admitted.body.clone())))
+        .await
+        .map_err(failed)?;
 
     if response.status() != StatusCode::SWITCHING_PROTOCOLS {
         return Ok(Reply::Declined(response.map(|body| Body::relaying(body).holding(connection))));
@@ -190,16 +194,15 @@ async fn connect(
     let parts = upgraded
         .downcast::<Transport>()
         .map_err(|_| Refused::new(Refusal::Internal, "lost the kubelet's connection"))?;
-    let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
-    let (socket, tls) = stream.into_inner();
+    let (socket, tls) = parts.io.into_inner().inner.into_inner();
     let dialect = match head::subprotocol(protocol, response.headers()) {
-        Some(name) => Dialect::negotiated(kind, protocol == Protocol::WebSocket, name),
+        Some(name) => Dialect::negotiated(admitted.kind, protocol == Protocol::WebSocket, name),
         None => Dialect::unknown(protocol),
     };
     Ok(Reply::Switched {
         response: response.map(drop),
         dialect,
-        upstream: Box::new(TlsLeg::new(socket, tls, early)),
+        upstream: Box::new(TlsLeg::new(socket, tls, parts.read_buf.to_vec())),
         local: local.unwrap_or(proxy.upstream.address),
     })
 }
@@ -216,6 +219,7 @@ fn answer(proxy: &Proxy, client: &Client, admitted: Admitted, reply: Reply) -> R
             response
         }
         Reply::Switched { response, dialect, upstream, local } => {
+            client.slot.prove(Proof::Granted);
             let handshake = Handshake { dialect, local, kubelet: proxy.upstream.address, requested_at: at };
             let record = Record::open(admission, handshake);
             client.accept(Accepted { client: on_upgrade, upstream: *upstream, record });

@@ -3,7 +3,6 @@
 //! Each attribute's number is its place in the expression's enum in `linux/netfilter/nf_tables.h`.
 
 use std::net::IpAddr;
-use std::time::Duration;
 
 use super::netlink::Attributes;
 
@@ -17,6 +16,9 @@ const META_FAMILY: u32 = 15;
 const META_TRANSPORT: u32 = 16;
 const NETWORK_HEADER: u32 = 1;
 const TRANSPORT_HEADER: u32 = 2;
+const SOCKET_TRANSPARENT: u32 = 0;
+const SOCKET_MARK: u32 = 1;
+const UDP_HEADER_LEN: usize = 8;
 const LOOPBACK_INDEX: u32 = 1;
 const ROUTE_TYPE_LOCAL: u32 = 2;
 const SYN: u8 = 0x02;
@@ -71,6 +73,24 @@ impl Rule {
         self.load_destination_port().then("lookup", Attributes::default().text(1, set).number(2, REGISTER))
     }
 
+    pub fn destination_port_not_in(self, set: &str) -> Self {
+        let inverted = Attributes::default().text(1, set).number(2, REGISTER).number(5, 1);
+        self.load_destination_port().then("lookup", inverted)
+    }
+
+    /// A UDP packet with as many bytes as `payload`.
+    pub fn carrying(self, payload: &[u8]) -> Self {
+        self.payload(TRANSPORT_HEADER, 4, 2).equals(&((UDP_HEADER_LEN + payload.len()) as u16).to_be_bytes())
+    }
+
+    pub fn for_transparent_socket(self) -> Self {
+        self.socket(SOCKET_TRANSPARENT).equals(&[1])
+    }
+
+    pub fn for_socket_marked(self, mark: u32) -> Self {
+        self.socket(SOCKET_MARK).equals(&mark.to_ne_bytes())
+    }
+
     /// The first packet of a TCP connection.
     pub fn opening(self) -> Self {
         self.payload(TRANSPORT_HEADER, 13, 1).masked(&[SYN | ACK]).equals(&[SYN])
@@ -88,10 +108,11 @@ impl Rule {
         self.then("fib", lookup).equals(&ROUTE_TYPE_LOCAL.to_ne_bytes())
     }
 
-    pub fn keep_destination_port_in(self, set: &str, time: Duration) -> Self {
-        let (update, millis) = (1, time.as_millis() as u64);
+    /// Starts the set's timeout afresh.
+    pub fn keep_destination_port_in(self, set: &str) -> Self {
+        let update = 1;
         let fields = Attributes::default().text(1, set).number(3, update).number(4, REGISTER);
-        self.load_destination_port().then("dynset", fields.bytes(6, &millis.to_be_bytes()))
+        self.load_destination_port().then("dynset", fields)
     }
 
     /// Gives the packet, unchanged, to the transparent socket that listens there.
@@ -131,6 +152,10 @@ impl Rule {
 
     fn meta(self, key: u32) -> Self {
         self.then("meta", Attributes::default().number(1, REGISTER).number(2, key))
+    }
+
+    fn socket(self, key: u32) -> Self {
+        self.then("socket", Attributes::default().number(1, key).number(2, REGISTER))
     }
 
     fn payload(self, header: u32, offset: u32, len: u32) -> Self {

@@ -2,47 +2,52 @@
 //!
 //! - It uses `tproxy`, not NAT. Packets keep their port, so the host's firewall treats them as before,
 //!   and open connections depend on no rule.
-//! - The kernel removes the table when this process ends.
-//! - The rule needs a lease, which runs out when this process hangs. A packet renews it, because a
-//!   transaction every second would make other programs that list or restore rules start over.
+//! - The table is an ordinary one, which other tools may save, flush and restore. We put it back when it
+//!   differs from what we wrote.
+//! - A table that outlives its process does nothing: `tproxy` passes a packet on when no transparent
+//!   socket listens, and steering needs a lease, which only a [`Heartbeat`] renews.
 
 mod expression;
+mod heartbeat;
 mod netlink;
 mod served;
 mod table;
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
-use std::time::Duration;
+use std::sync::Arc;
 
 use socket2::{SockRef, Socket};
 
-use netlink::Netfilter;
+pub use heartbeat::Heartbeat;
+use netlink::{Attributes, Listing, Netfilter};
 use served::Served;
 use table::Table;
 
 /// On our own connections to the kubelet, which must not come back to us.
 pub const MARK: u32 = 0x48;
+/// On callers' HTTP/2 connections, which the kernel resets if we hang.
+pub const RESET_IF_HUNG: u32 = 0x49;
 pub const TABLE_PREFIX: &str = "hangup_";
-pub const RENEWAL_INTERVAL: Duration = Duration::from_secs(1);
-const LEASE_TIME: Duration = Duration::from_secs(4);
 
+/// Dropping it removes the table.
 pub struct Redirect {
     netfilter: Netfilter,
     table: Table,
-    heartbeat: UdpSocket,
+    heartbeat: Arc<Heartbeat>,
     upstream: SocketAddr,
-    served: Served,
+    /// What the table steers, and its rules as the kernel listed them once they were written.
+    written: Option<(Served, Vec<Attributes>)>,
 }
 
 impl Redirect {
-    /// From now on direct connections to `socket` are refused. Nothing is steered before [`Redirect::renew`].
+    /// Nothing is steered before [`Redirect::turn_on`].
     pub fn install(socket: &Socket, upstream: SocketAddr) -> io::Result<Self> {
         Self::try_install(socket, upstream).map_err(|error| {
             let need = match error.raw_os_error() {
                 Some(libc::EPERM) => "it needs CAP_NET_ADMIN on the host's network",
                 Some(libc::EOPNOTSUPP | libc::ENOENT | libc::EINVAL | libc::EPROTONOSUPPORT) => {
-                    "it needs Linux 5.13 or later with nft_tproxy, nft_fib_inet and nft_reject_inet"
+                    "it needs Linux 5.13 or later with nft_tproxy and nft_fib_inet"
                 }
                 Some(_) | None => return error,
             };
@@ -51,42 +56,78 @@ impl Redirect {
     }
 
     fn try_install(socket: &Socket, upstream: SocketAddr) -> io::Result<Self> {
-        let heartbeat = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
-        heartbeat.set_nonblocking(true)?;
-        SockRef::from(&heartbeat).set_mark(MARK)?;
+        let heartbeat = Arc::new(Heartbeat::new(upstream.port())?);
         let listen = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-        let table =
-            Table { heartbeat_port: heartbeat.local_addr()?.port(), listen, kubelet_port: upstream.port() };
+        let table = Table { heartbeat_port: heartbeat.port()?, listen, kubelet_port: upstream.port() };
+        let mut redirect = Self { netfilter: Netfilter::open()?, table, heartbeat, upstream, written: None };
         // The widest rules, so that a kernel that lacks something says so now.
-        let (netfilter, served) = (Netfilter::open()?, Served::All(None));
-        netfilter.commit(&table.create(served))?;
+        redirect.write(Served::All(None))?;
         // This one option covers both families.
         socket.set_ip_transparent_v4(true)?;
-        Ok(Self { netfilter, table, heartbeat, upstream, served })
+        Ok(redirect)
     }
 
-    /// Steers the addresses that the kubelet now serves, for a few seconds more.
-    pub fn renew(&mut self) -> io::Result<()> {
+    pub fn heartbeat(&self) -> Arc<Heartbeat> {
+        self.heartbeat.clone()
+    }
+
+    /// Steers the addresses that the kubelet now serves, and mends the table if another tool has changed it.
+    pub fn turn_on(&mut self) -> io::Result<()> {
         let served = Served::find(self.upstream)?
             .ok_or_else(|| io::Error::other("nothing on this host listens at --upstream"))?;
         if !self.table.can_steer(served) {
             return Err(io::Error::other("--listen and the kubelet have no IP family in common"));
         }
-        if served != self.served {
-            self.netfilter.commit(&self.table.steer(served))?;
-            self.served = served;
+        let rules = self.rules()?;
+        if self.written.as_ref().is_some_and(|(_, written)| *written != rules) {
+            tracing::info!("another tool has changed our nftables table; putting it back");
         }
-        match self.heartbeat.send_to(&[], (Ipv4Addr::LOCALHOST, self.upstream.port())) {
-            // The rule that renews the lease drops the packet, and this is how the kernel reports a drop.
-            Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(()),
-            Err(error) => Err(error),
-            Ok(_) => Err(io::Error::other("our nftables rule did not see the heartbeat")),
+        if self.written != Some((served, rules)) {
+            self.write(served)?;
         }
+        self.heartbeat.set_steering(true);
+        self.heartbeat.send()?;
+        // What is left of them does no harm.
+        let _ = self.remove_dead_tables();
+        Ok(())
     }
 
     /// Sends new connections to the kubelet again, without waiting for the lease to run out.
-    pub fn suspend(&self) -> io::Result<()> {
-        self.netfilter.commit(&self.table.end_lease())
+    pub fn turn_off(&self) {
+        self.heartbeat.set_steering(false);
+        // If this fails, the lease runs out.
+        let _ = self.netfilter.commit(&self.table.end_lease());
+    }
+
+    fn write(&mut self, served: Served) -> io::Result<()> {
+        self.written = None;
+        self.netfilter.commit(&self.table.replace(served))?;
+        if let Err(error) = self.netfilter.commit(&self.table.add_resets()) {
+            tracing::warn!(%error, "without nft_socket and nft_reject_inet, callers notice a hung hangup late");
+        }
+        self.written = Some((served, self.rules()?));
+        Ok(())
+    }
+
+    fn rules(&self) -> io::Result<Vec<Attributes>> {
+        self.netfilter.list(Listing::Rules, &self.table.named())
+    }
+
+    /// A crash leaves a table behind, and restoring a saved ruleset brings old ones back.
+    fn remove_dead_tables(&self) -> io::Result<()> {
+        for listed in self.netfilter.list(Listing::Tables, &Attributes::default())? {
+            if let Some(port) = table::heartbeat_port(&listed).filter(|port| Heartbeat::has_ended(*port)) {
+                self.netfilter.commit(&table::remove(port))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Redirect {
+    fn drop(&mut self) {
+        // If this fails, the next hangup removes it.
+        let _ = self.netfilter.commit(&table::remove(self.table.heartbeat_port));
     }
 }
 

@@ -1,7 +1,6 @@
 //! Sends transactions to nftables. The numbers are those of `linux/netfilter/nf_tables.h`.
 //!
-//! We speak netlink ourselves because a table dies with the socket that made it, and that socket
-//! must be this process's, not that of an `nft` which has exited.
+//! We speak netlink ourselves, so that a node needs no `nft` and the image nothing but our binary.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -12,32 +11,40 @@ use rustix::net::{
 };
 
 const HEADER_LEN: usize = 16;
+/// The kernel puts no more than this into one part of a listing.
+const MAX_REPLY: usize = 32 << 10;
 const NESTED: u16 = 1 << 15;
 const ERROR: u16 = 2;
+const DONE: u16 = 3;
 const BATCH_BEGIN: u16 = 16;
 const BATCH_END: u16 = 17;
 const NFTABLES: u16 = 10;
 const FAMILY_INET: u8 = 1;
 const REQUEST: u16 = 0x1;
-const EXCLUSIVE: u16 = 0x200;
+const DUMP: u16 = 0x300;
 const CREATE: u16 = 0x400;
 const APPEND: u16 = 0x800;
 
 #[derive(Clone, Copy)]
 pub enum Command {
     NewTable = 0,
+    DeleteTable = 2,
     NewChain = 3,
     NewRule = 6,
-    /// Of a whole chain, when no rule is named.
-    DeleteRules = 8,
     NewSet = 9,
     /// Of a whole set, when no element is named.
     DeleteElements = 14,
 }
 
+#[derive(Clone, Copy)]
+pub enum Listing {
+    Tables = 1,
+    Rules = 7,
+}
+
 pub type Message = (Command, Attributes);
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub struct Attributes(Vec<u8>);
 
 impl Attributes {
@@ -60,6 +67,10 @@ impl Attributes {
     pub fn nested(self, kind: u16, inner: &Self) -> Self {
         self.bytes(kind | NESTED, &inner.0)
     }
+
+    pub fn first_text(&self) -> Option<&str> {
+        std::ffi::CStr::from_bytes_until_nul(self.0.get(4..)?).ok()?.to_str().ok()
+    }
 }
 
 pub struct Netfilter(OwnedFd);
@@ -75,15 +86,38 @@ impl Netfilter {
         let mut batch = frame(BATCH_BEGIN, 0, (0, NFTABLES), &[]);
         for (command, attributes) in messages {
             let flags = match command {
-                Command::NewTable | Command::NewChain | Command::NewSet => CREATE | EXCLUSIVE,
+                Command::NewTable | Command::NewChain | Command::NewSet => CREATE,
                 Command::NewRule => CREATE | APPEND,
-                Command::DeleteRules | Command::DeleteElements => 0,
+                Command::DeleteTable | Command::DeleteElements => 0,
             };
             batch.extend(frame(NFTABLES << 8 | *command as u16, flags, (FAMILY_INET, 0), &attributes.0));
         }
         batch.extend(frame(BATCH_END, 0, (0, NFTABLES), &[]));
         send(&self.0, &batch, SendFlags::empty())?;
         self.first_error()
+    }
+
+    /// The `inet` family's objects of one kind that match `filter`.
+    pub fn list(&self, listing: Listing, filter: &Attributes) -> io::Result<Vec<Attributes>> {
+        let question = frame(NFTABLES << 8 | listing as u16, DUMP, (FAMILY_INET, 0), &filter.0);
+        send(&self.0, &question, SendFlags::empty())?;
+        let (mut found, mut reply) = (Vec::new(), vec![0; MAX_REPLY]);
+        loop {
+            // The kernel makes each part while we ask for it, so there is nothing to wait for.
+            let (len, _) = recv(&self.0, &mut reply[..], RecvFlags::DONTWAIT)?;
+            let mut rest = &reply[..len];
+            while let [a, b, c, d, kind_0, kind_1, ..] = *rest {
+                let len = u32::from_ne_bytes([a, b, c, d]) as usize;
+                let body = rest.get(HEADER_LEN..len).and_then(<[u8]>::split_first_chunk);
+                let (start, attributes) = body.ok_or(io::ErrorKind::InvalidData)?;
+                match (u16::from_ne_bytes([kind_0, kind_1]), i32::from_ne_bytes(*start)) {
+                    (DONE | ERROR, 0) => return Ok(found),
+                    (DONE | ERROR, code) => return Err(io::Error::from_raw_os_error(-code)),
+                    _ => found.push(Attributes(attributes.into())),
+                }
+                rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+            }
+        }
     }
 
     /// The kernel has done its work when `send` returns, and answers only with errors.

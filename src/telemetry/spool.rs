@@ -1,6 +1,6 @@
 //! Writes lines on a thread of their own, so that a blocked log never blocks traffic.
 
-use std::io::{self, Write};
+use std::io::{self, BufRead, Write};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
@@ -56,6 +56,7 @@ impl Spool {
 
 impl Shared {
     fn drain_into(&self, mut destination: impl Write) {
+        let mut torn = Vec::new();
         loop {
             let mut queue = lock(&self.queue);
             if queue.bytes.is_empty() {
@@ -68,17 +69,44 @@ impl Shared {
             }
             let lines = std::mem::take(&mut queue.bytes);
             drop(queue);
-            if destination.write_all(&lines).and_then(|()| destination.flush()).is_err() {
-                self.count_dropped(&lines);
-            }
+            self.count_dropped(write_lines(&mut destination, &mut torn, &lines));
             std::thread::sleep(GATHER);
         }
     }
 
     fn count_dropped(&self, lines: &[u8]) {
         let count = lines.iter().filter(|byte| **byte == b'\n').count();
-        catalog::LINES_DROPPED.counter([self.name]).increment(count as u64);
+        if count > 0 {
+            catalog::LINES_DROPPED.counter([self.name]).increment(count as u64);
+        }
     }
+}
+
+/// Returns the lines that were not written. A full disk can stop a write within a line: `torn` keeps the rest
+/// of that one, which is written before any other.
+fn write_lines<'a>(destination: &mut impl Write, torn: &mut Vec<u8>, lines: &'a [u8]) -> &'a [u8] {
+    torn.drain(..write_until_error(destination, torn));
+    if !torn.is_empty() {
+        return lines;
+    }
+    let (written, mut rest) = lines.split_at(write_until_error(destination, lines));
+    if written.last().is_some_and(|last| *last != b'\n') {
+        let _ = rest.read_until(b'\n', torn);
+    }
+    let _ = destination.flush();
+    rest
+}
+
+fn write_until_error(destination: &mut impl Write, bytes: &[u8]) -> usize {
+    let mut written = 0;
+    while written < bytes.len() {
+        match destination.write(&bytes[written..]) {
+            Ok(count @ 1..) => written += count,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Ok(0) | Err(_) => break,
+        }
+    }
+    written
 }
 
 impl Write for Spool {
@@ -97,6 +125,15 @@ mod tests {
     use std::io::Read;
 
     use super::*;
+
+    #[test]
+    fn a_line_that_a_full_disk_tore_is_finished_before_the_next() {
+        let (mut disk, mut torn) = ([0; 14], Vec::new());
+        assert_eq!(write_lines(&mut &mut disk[..6], &mut torn, b"one\ntwo\nlost\n"), b"lost\n");
+        assert_eq!(write_lines(&mut &mut disk[6..7], &mut torn, b"gone\n"), b"gone\n");
+        assert_eq!(write_lines(&mut &mut disk[7..], &mut torn, b"three\n"), b"");
+        assert_eq!(&disk, b"one\ntwo\nthree\n");
+    }
 
     #[test]
     fn a_blocked_destination_loses_whole_lines_and_blocks_nobody() {

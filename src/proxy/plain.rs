@@ -1,0 +1,97 @@
+//! Requests that are not upgrades: health, metrics, logs and the like.
+
+use std::error::Error as _;
+
+use http::{Method, Response, StatusCode, Version, request};
+use hyper::body::{Body as _, Incoming};
+
+use super::body::{Body, Refused};
+use super::client::Client;
+use super::pool::Lease;
+use super::splice::target;
+use super::{Proxy, head, upgrade, within};
+use crate::identity::Identity;
+use crate::model::Refusal;
+
+pub async fn forward(
+    proxy: &Proxy,
+    client: &Client,
+    identity: &Identity,
+    head: request::Parts,
+    body: Incoming,
+) -> Result<Response<Body>, Refused> {
+    if head.method == Method::CONNECT {
+        return Err(Refused::new(Refusal::BadRequest, "CONNECT is not supported"));
+    }
+    let full = || Refused::at_limit(Refusal::TooManyRequests);
+    let take_permit = || proxy.requests.clone().try_acquire_owned().ok();
+    let (permit, (mut response, lease)) = if client.slot.is_proven() {
+        (Some(take_permit().ok_or_else(full)?), ask(proxy, identity, head, body).await?)
+    } else {
+        // A stranger can keep the kubelet waiting for a body, and must use up nobody else's room by that.
+        let (waiting, harmless) = (proxy.unproven_requests.take(), head.method.is_safe());
+        let answer = tokio::select! {
+            answer = ask(proxy, identity, head, body) => answer?,
+            () = waiting.shed() => return Err(full()),
+        };
+        match take_permit() {
+            None if harmless && answer.0.status().is_success() => return Err(full()),
+            permit => (permit, answer),
+        }
+    };
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS {
+        return Err(upgrade::unasked());
+    }
+    head::strip_hop_by_hop(response.headers_mut());
+    *response.version_mut() = Version::default();
+    // Or a stranger could fill `--max-requests` by never reading its 401s and redirects.
+    let permit = permit.filter(|_| response.status().is_success());
+    Ok(response.map(|body| Body::relaying(body).holding((lease, permit))))
+}
+
+async fn ask(
+    proxy: &Proxy,
+    identity: &Identity,
+    mut head: request::Parts,
+    body: Incoming,
+) -> Result<(Response<Incoming>, Lease), Refused> {
+    head::strip_hop_by_hop(&mut head.headers);
+    let slow = head::may_be_slow(&target::path_and_query(&head).0);
+    let bodiless = body.is_end_stream();
+    let dial_timeout = proxy.policy.upgrade;
+    // With a body it may be the client that is slow.
+    let answer_timeout = dial_timeout.filter(|_| !slow && bodiless);
+    // On a shared connection each unread log line would pin a whole read buffer. On its own, TCP pushes back.
+    let multiplexed = head.version == Version::HTTP_2 && !slow;
+    let repeatable = (bodiless && head.method.is_safe()).then(|| head.clone());
+    let body = if bodiless { Body::default() } else { Body::relaying(body) };
+
+    let lease = proxy.pool.lease(&proxy.upstream, identity, &head, multiplexed);
+    let mut lease = within(dial_timeout, lease).await.ok_or_else(Refused::silent)??;
+    let mut answer = within(answer_timeout, lease.send(head, body)).await;
+    // A pooled connection can turn out to be closed, for instance after a restart of the kubelet.
+    if let (Some(Err(error)), Some(head), true) = (&answer, repeatable, lease.reused)
+        && !is_the_clients_fault(error)
+    {
+        let fresh = proxy.pool.dial(&proxy.upstream, identity, &head, multiplexed);
+        lease = within(dial_timeout, fresh).await.ok_or_else(Refused::silent)??;
+        answer = within(answer_timeout, lease.send(head, Body::default())).await;
+    }
+    match answer.ok_or_else(Refused::silent)? {
+        Ok(response) => Ok((response, lease)),
+        Err(error) if is_the_clients_fault(&error) => {
+            Err(Refused::new(Refusal::BadRequest, "the request is malformed or was cut short"))
+        }
+        Err(error) => Err(Refused::unreachable(&error)),
+    }
+}
+
+/// Anyone can send a broken body, or a request that the kubelet resets, so neither may raise an alert.
+fn is_the_clients_fault(error: &hyper::Error) -> bool {
+    let reset = error.source().and_then(|cause| cause.downcast_ref::<h2::Error>());
+    let broken_body = error.source().is_some_and(|cause| cause.is::<hyper::Error>());
+    broken_body
+        || reset.is_some_and(|reset| {
+            reset.is_reset() && (!reset.is_remote() || reset.reason() == Some(h2::Reason::PROTOCOL_ERROR))
+        })
+}

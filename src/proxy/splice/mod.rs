@@ -1,0 +1,155 @@
+//! Carries a request's target around hyper and h2, where they would refuse or change it.
+//!
+//! An exec's command line is in its URL. The kubelet takes 1 MiB, and CI jobs do pass whole scripts
+//! that way, but hyper stops at 64 KiB. It also refuses some raw punctuation, and silently drops all
+//! that follows a `#`. So such a target is moved into a header before they read it, and
+//! [`Restoring`] puts it back into the first line that the kubelet gets.
+
+mod hpack;
+mod http1;
+mod http2;
+mod huffman;
+mod restoring;
+pub mod target;
+
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
+
+use bytes::{Buf, Bytes, BytesMut};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
+
+pub use restoring::Restoring;
+
+const READ_SIZE: usize = 2048;
+
+/// A client's connection, as hyper reads it.
+pub struct Spliced<T> {
+    inner: T,
+    filter: Filter,
+    /// Read, and not judged yet. It stops growing at about twice the limit of a head.
+    held: BytesMut,
+    /// Judged, and still to be handed on.
+    ready: Bytes,
+    /// How many bytes after those need no look.
+    passing: u64,
+}
+
+enum Filter {
+    Http1(http1::Filter),
+    Http2(http2::Filter),
+}
+
+/// What becomes of the bytes that are held.
+enum Step {
+    NeedMore,
+    /// The first `used` go on, or `instead` does. Then `then` more go on as they are.
+    Take {
+        used: usize,
+        instead: Option<Vec<u8>>,
+        then: u64,
+    },
+    Refuse(&'static str),
+}
+
+impl Step {
+    fn pass(count: u64) -> Self {
+        Self::Take { used: 0, instead: None, then: count }
+    }
+}
+
+impl<T> Spliced<T> {
+    /// `limit` is that of a request's head.
+    pub fn new(inner: T, multiplexed: bool, limit: usize) -> Self {
+        let (filter, passing) = match multiplexed {
+            true => (Filter::Http2(http2::Filter::new(limit)), http2::PREFACE_LEN),
+            false => (Filter::Http1(http1::Filter::new(limit)), 0),
+        };
+        Self { inner, filter, held: BytesMut::new(), ready: Bytes::new(), passing }
+    }
+
+    /// The stream, and the bytes that were read from it but not used: `buffered` and then ours.
+    pub fn into_parts(self, buffered: &[u8]) -> (T, Vec<u8>) {
+        (self.inner, [buffered, &self.ready, &self.held].concat())
+    }
+
+    fn release(&mut self, count: usize) -> Bytes {
+        match count == self.held.len() {
+            // An empty remainder would keep the allocation.
+            true => std::mem::take(&mut self.held).freeze(),
+            false => self.held.split_to(count).freeze(),
+        }
+    }
+}
+
+impl<T: AsyncRead + Unpin> AsyncRead for Spliced<T> {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let this = self.get_mut();
+        while this.ready.is_empty() {
+            if this.passing > 0 && !this.held.is_empty() {
+                let count = this.passing.min(this.held.len() as u64);
+                this.passing -= count;
+                this.ready = this.release(count as usize);
+                continue;
+            }
+            let step = match &mut this.filter {
+                _ if this.held.is_empty() => Step::NeedMore,
+                Filter::Http1(filter) => filter.step(&this.held),
+                Filter::Http2(filter) => filter.step(&this.held),
+            };
+            match step {
+                Step::NeedMore => {
+                    this.held.reserve(READ_SIZE);
+                    if ready!(pin!(this.inner.read_buf(&mut this.held)).poll(cx))? == 0 {
+                        // What is held is half a head, which nobody could use.
+                        return Poll::Ready(Ok(()));
+                    }
+                }
+                Step::Take { used, instead, then } => {
+                    let taken = this.release(used);
+                    (this.ready, this.passing) = (instead.map_or(taken, Bytes::from), then);
+                }
+                Step::Refuse(why) => {
+                    return Poll::Ready(Err(io::Error::new(io::ErrorKind::InvalidData, why)));
+                }
+            }
+        }
+        let count = this.ready.len().min(buffer.remaining());
+        buffer.put_slice(&this.ready[..count]);
+        this.ready.advance(count);
+        if this.ready.is_empty() {
+            this.ready = Bytes::new();
+        }
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<T: AsyncWrite + Unpin> AsyncWrite for Spliced<T> {
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.inner).poll_write_vectored(cx, parts)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.inner.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.inner).poll_shutdown(cx)
+    }
+}

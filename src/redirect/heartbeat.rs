@@ -1,0 +1,57 @@
+//! Tells the kernel that this process still runs.
+//!
+//! A packet does that, because a transaction five times a second would make other programs that list or
+//! restore rules start over.
+
+use std::io;
+use std::net::{Ipv4Addr, UdpSocket};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use socket2::SockRef;
+
+use super::MARK;
+
+/// The payload of a heartbeat that renews the lease. Any other says only that we are alive.
+pub(super) const STEER: &[u8] = b"s";
+
+pub struct Heartbeat {
+    socket: UdpSocket,
+    kubelet_port: u16,
+    steering: AtomicBool,
+}
+
+impl Heartbeat {
+    pub const INTERVAL: Duration = Duration::from_millis(200);
+
+    pub(super) fn new(kubelet_port: u16) -> io::Result<Self> {
+        let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
+        socket.set_nonblocking(true)?;
+        SockRef::from(&socket).set_mark(MARK)?;
+        Ok(Self { socket, kubelet_port, steering: AtomicBool::new(false) })
+    }
+
+    /// Whether no process sends heartbeats from `port` any more.
+    pub(super) fn has_ended(port: u16) -> bool {
+        UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
+    }
+
+    pub(super) fn port(&self) -> io::Result<u16> {
+        Ok(self.socket.local_addr()?.port())
+    }
+
+    pub(super) fn set_steering(&self, steering: bool) {
+        self.steering.store(steering, Ordering::Relaxed);
+    }
+
+    /// Never blocks.
+    pub fn send(&self) -> io::Result<()> {
+        let payload = if self.steering.load(Ordering::Relaxed) { STEER } else { &[] };
+        match self.socket.send_to(payload, (Ipv4Addr::LOCALHOST, self.kubelet_port)) {
+            // Our table drops the packet, and this is how the kernel reports a drop.
+            Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(()),
+            Err(error) => Err(error),
+            Ok(_) => Err(io::Error::other("our nftables rule did not see the heartbeat")),
+        }
+    }
+}
