@@ -281,6 +281,7 @@ fn only_a_successor_may_have_a_taken_port() {
         node.fails(&format!("serve {flags} {other}"), 1, "--listen: cannot listen");
     }
     node.fails(&format!("serve --listen=127.0.0.1:0 --metrics-listen={metrics}"), 1, "--metrics-listen");
+    node.fails(&format!("serve {flags} --admin-socket=other.sock"), 1, "another program has this port");
 
     // The newest answers the probes, until it dies.
     let waiting = || get(&metrics, "/readyz").contains("waiting for");

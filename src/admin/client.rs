@@ -44,7 +44,7 @@ pub fn kill(path: &Path, ids: &[u64]) -> anyhow::Result<Answers<u64>> {
 
 pub fn processes(path: &Path) -> anyhow::Result<Answers<Process>> {
     ask_all(path, &Request::Status, |response| match response {
-        Response::Status(process) => Some(vec![process]),
+        Response::Status(process) => Some(vec![*process]),
         _ => None,
     })
 }

@@ -1,4 +1,4 @@
-//! `/metrics`, `/healthz` and `/readyz`, in plain HTTP.
+//! `/metrics`, `/healthz`, `/readyz` and `/rolloutz`, in plain HTTP.
 
 use std::convert::Infallible;
 use std::sync::{Arc, OnceLock};
@@ -17,7 +17,7 @@ use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::protocol::Guarding;
+use super::protocol::{Guarding, Refused};
 use crate::proxy::Proxy;
 use crate::telemetry::{Exporter, catalog};
 
@@ -38,12 +38,18 @@ pub struct Status {
     pub proxy: OnceLock<Arc<Proxy>>,
     /// Tells how sessions are guarded. Set once the backstop runs.
     pub guarding: OnceLock<Box<dyn Fn() -> Guarding + Send + Sync>>,
+    pub(super) mode: OnceLock<Mode>,
     pub draining: CancellationToken,
     /// Why the redirect is off, if it is. Absent without `--redirect`.
     redirect: watch::Sender<Option<Result<(), String>>>,
     /// How many newer processes answer on our metrics port.
     successors: watch::Sender<usize>,
     last_check: Mutex<Option<(Instant, Result<(), String>)>>,
+}
+
+pub(super) struct Mode {
+    pub trust: &'static str,
+    pub observing: bool,
 }
 
 /// While this lives, the metrics port is left to another process.
@@ -57,8 +63,27 @@ impl Drop for Yielding<'_> {
 
 impl Status {
     pub fn new(exporter: Exporter, data_plane: Handle) -> Arc<Self> {
-        let (proxy, guarding, draining, redirect, successors, last_check) = Default::default();
-        Arc::new(Self { exporter, data_plane, proxy, guarding, draining, redirect, successors, last_check })
+        let (proxy, guarding, mode, draining, redirect, successors, last_check) = Default::default();
+        Arc::new(Self {
+            exporter,
+            data_plane,
+            proxy,
+            guarding,
+            mode,
+            draining,
+            redirect,
+            successors,
+            last_check,
+        })
+    }
+
+    pub fn describe(&self, trust: &'static str, observing: bool) {
+        catalog::OBSERVING.gauge([]).set(u8::from(observing));
+        self.mode.get_or_init(|| Mode { trust, observing });
+    }
+
+    pub fn refused(&self) -> Option<Refused> {
+        None
     }
 
     pub fn redirect_active(&self) -> Option<bool> {
@@ -66,6 +91,9 @@ impl Status {
     }
 
     pub fn set_redirect(&self, state: Result<(), String>) {
+        if let Some(proxy) = self.proxy.get() {
+            proxy.set_bypassed(state.is_err());
+        }
         self.redirect.send_replace(Some(state));
     }
 
@@ -125,7 +153,11 @@ impl Status {
             "/metrics" => (StatusCode::OK, self.metrics()),
             "/healthz" => verdict(self.healthy().await),
             "/readyz" => verdict(self.ready().await),
-            _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz or /readyz\n".into()),
+            "/rolloutz" => match self.refused() {
+                Some(refused) => (StatusCode::OK, format!("refused: {}\n", refused.detail)),
+                None => verdict(self.ready().await),
+            },
+            _ => (StatusCode::NOT_FOUND, "try /metrics, /healthz, /readyz or /rolloutz\n".into()),
         };
         let mut response = Response::new(Full::from(text));
         *response.status_mut() = status;

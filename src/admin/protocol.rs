@@ -34,7 +34,7 @@ pub enum Request {
 pub enum Response {
     Sessions(Vec<Session>),
     Killed(Vec<u64>),
-    Status(Process),
+    Status(Box<Process>),
     /// Which sockets come with this message, in this order.
     Sockets {
         listen: bool,
@@ -50,7 +50,7 @@ pub struct Addresses {
     pub metrics: SocketAddr,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Process {
     pub addresses: Addresses,
     pub draining: bool,
@@ -60,6 +60,41 @@ pub struct Process {
     pub redirect_active: Option<bool>,
     /// Absent from a release that paces every session and translates none.
     pub guarding: Option<Guarding>,
+    /// hangup's version. This and the fields after it are absent from the first release.
+    pub release: Option<String>,
+    /// `--observe`.
+    pub observing: Option<bool>,
+    /// How the kubelet comes to trust it: `auto`, `setup` or `flags`.
+    pub trust: Option<String>,
+    pub refused: Option<Refused>,
+}
+
+/// Why a process leaves its node stock on purpose.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Refused {
+    /// As in `hangup_auto_trust_refused`.
+    pub cause: String,
+    pub detail: String,
+}
+
+/// What a process does for its node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protection<'a> {
+    Protected,
+    Draining,
+    Refused(&'a str),
+    Broken(&'a str),
+}
+
+impl Process {
+    pub fn protection(&self) -> Protection<'_> {
+        match (&self.refused, &self.not_ready) {
+            _ if self.draining => Protection::Draining,
+            (Some(refused), _) => Protection::Refused(&refused.detail),
+            (None, Some(why)) => Protection::Broken(why),
+            (None, None) => Protection::Protected,
+        }
+    }
 }
 
 /// How a process keeps its sessions from leaving the kubelet blocked.
@@ -171,6 +206,13 @@ mod tests {
         assert!(matches!(decode(line), Ok(Request::Takeover(addresses)) if addresses.upstream.port() == 2));
         let line = br#"{"version":1,"sockets":{"listen":true,"metrics":false,"later":1}}"#;
         assert!(matches!(decode(line), Ok(Response::Sockets { listen: true, metrics: false })));
+    }
+
+    #[test]
+    fn judges_a_process_of_the_first_release() {
+        let line = br#"{"version":1,"status":{"addresses":{"listen":"[::]:1","upstream":"[::1]:2","metrics":"[::1]:3"},"draining":false,"not_ready":"why","redirect_active":false}}"#;
+        let Ok(Response::Status(process)) = decode(line) else { panic!("not read") };
+        assert_eq!(process.protection(), Protection::Broken("why"));
     }
 
     #[test]

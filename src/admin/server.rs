@@ -66,13 +66,17 @@ impl Server {
                 self.registry.list().iter().map(|listing| Session::new(listing, draining)).collect(),
             ),
             Ok(Request::Kill { ids }) => Response::Killed(self.kill(ids.into_iter().collect(), uid)),
-            Ok(Request::Status) => Response::Status(Process {
+            Ok(Request::Status) => Response::Status(Box::new(Process {
                 addresses: self.offer.addresses,
                 draining,
                 not_ready: self.status.ready().await.err(),
                 redirect_active: self.status.redirect_active(),
                 guarding: self.status.guarding.get().map(|guarding| guarding()),
-            }),
+                release: Some(env!("CARGO_PKG_VERSION").into()),
+                observing: self.status.mode.get().map(|mode| mode.observing),
+                trust: self.status.mode.get().map(|mode| mode.trust.into()),
+                refused: self.status.refused(),
+            })),
             Ok(Request::Takeover(wanted)) => return self.offer.hand_over(stream, wanted, &self.status).await,
             Err(why) => Response::Error(why),
         };

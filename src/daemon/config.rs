@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::identity::Offer;
 use crate::session::{self, Policy};
 use crate::setup::Sources;
 use crate::telemetry::log;
@@ -22,6 +23,8 @@ pub struct Config {
     /// `None` waits for as long as any session lasts.
     pub drain_timeout: Option<Duration>,
     pub certificates: Sources,
+    /// The most that callers are offered.
+    pub tls: Offer,
     pub handshake_timeout: Option<Duration>,
     pub policy: Policy,
     pub proxy_limits: proxy::Limits,

@@ -62,9 +62,11 @@ impl Sockets {
             None if inherited.predecessors.exist() => bind_when_free(address).await,
             None => bind(address),
         };
-        let proxy = proxy.with_context(|| cannot_listen(address))?;
+        let proxy =
+            proxy.map_err(|error| explained(error, "port")).with_context(|| cannot_listen(address))?;
         let metrics = (inherited.metrics.map_or_else(|| bind(metrics), Ok))
             .and_then(|socket| socket.listen(BACKLOG).map(|()| socket))
+            .map_err(|error| explained(error, "metrics.port"))
             .with_context(|| format!("--metrics-listen: cannot listen on {metrics}"));
         let metrics = required_if(config.metrics_listen.is_some(), metrics)?;
         let admin = path.and_then(|path| {
@@ -107,6 +109,17 @@ fn for_both_families(address: SocketAddr) -> SocketAddr {
 
 fn cannot_listen(address: SocketAddr) -> String {
     format!("--listen: cannot listen on {address}")
+}
+
+/// `value` is the chart's name for the port.
+fn explained(error: io::Error, value: &str) -> io::Error {
+    if error.kind() != io::ErrorKind::AddrInUse {
+        return error;
+    }
+    io::Error::other(format!(
+        "{error}; another program has this port, and `ss -ltnp` on the node names it. \
+         Choose a free one with this flag, or with the chart's `{value}`"
+    ))
 }
 
 fn required_if<T>(asked: bool, result: anyhow::Result<T>) -> anyhow::Result<anyhow::Result<T>> {

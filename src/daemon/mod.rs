@@ -34,6 +34,7 @@ use crate::telemetry::{Audit, Exporter, log};
 /// Closing the listener at once would reset the connections that were steered to it a moment ago.
 const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
 const READINESS_POLL: Duration = Duration::from_millis(50);
+const LAST_WARNING: Duration = Duration::from_secs(30);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Serves until a signal comes and the drain is over. A process can call this only once.
@@ -69,6 +70,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let sockets = Sockets::open(config, upstream).await?;
     let (socket, asked) = (sockets.proxy.try_clone()?, sockets.addresses.listen);
     let status = Status::new(exporter.clone(), data_plane.clone());
+    status.describe(if located.setup.is_some() { "setup" } else { "flags" }, config.policy.observe);
     let redirect =
         config.redirect.then(|| Redirect::install(&socket, upstream)).transpose().context("--redirect")?;
     if redirect.is_some() {
@@ -91,10 +93,15 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
             Some(identity) => identity,
             None => upkeep::await_identity(&located.files).await,
         });
+        identity.restrict(config.tls.clone())?;
         listen::listen(&socket, asked)?;
-        let proxy =
-            status.proxy.get_or_init(|| Proxy::new(config.proxy(upstream), identity.clone(), registry));
+        let proxy = status
+            .proxy
+            .get_or_init(|| Proxy::new(config.proxy(upstream), identity.clone(), registry.clone()));
         tokio::spawn(upkeep::keep_house(identity, exporter, located.setup.map(|(folder, _)| folder)));
+        tokio::spawn(upkeep::follow_kubelet(status.clone()));
+        // The first caller must not be offered TLS that the kubelet refuses.
+        let _ = status.works().await;
         // While a predecessor serves, a process that does not work must take none of its traffic.
         tokio::select! {
             biased;
@@ -126,12 +133,24 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
         tokio::time::sleep(HANDSHAKES_IN_FLIGHT).await;
         tokio::spawn(async move { drop((accepting.await, redirect)) });
     }
+    if let Some(timeout) = config.drain_timeout {
+        tokio::spawn(warn_terminals(timeout, move |left| registry.warn_of_shutdown(left)));
+    }
     let timeout = config.drain_timeout.unwrap_or(Duration::MAX);
     // A second signal cuts the drain short.
     let deadline = async { drop(tokio::time::timeout(timeout, stop_signal()).await) }.shared();
     proxy.drain(deadline.clone()).await;
     jobs.finish(deadline).await;
     Ok(())
+}
+
+/// Warns at once, and again near the end of a long drain.
+async fn warn_terminals(timeout: Duration, mut warn: impl FnMut(Duration)) {
+    warn(timeout);
+    if timeout >= LAST_WARNING * 2 {
+        tokio::time::sleep(timeout - LAST_WARNING).await;
+        warn(LAST_WARNING);
+    }
 }
 
 async fn until_it_works(status: &Status) {
@@ -145,4 +164,19 @@ fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If this fails we make do, and `hangup_process_max_fds` shows with what.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_long_drain_warns_twice() {
+        for (timeout, expected) in [(300, vec![(0, 300), (270, 30)]), (40, vec![(0, 40)])] {
+            let (start, mut warnings) = (tokio::time::Instant::now(), Vec::new());
+            let note = |left: Duration| warnings.push((start.elapsed().as_secs(), left.as_secs()));
+            warn_terminals(Duration::from_secs(timeout), note).await;
+            assert_eq!(warnings, expected);
+        }
+    }
 }

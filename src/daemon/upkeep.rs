@@ -7,12 +7,15 @@ use std::time::Duration;
 use anyhow::Context;
 
 use super::trim::Trimmer;
+use crate::admin::endpoint::Status;
 use crate::identity::{Files, Store};
 use crate::setup::{self, Folder, Located};
 use crate::telemetry::{Exporter, catalog};
 
 /// How often certificate files are compared with the ones in use.
 const HOUSEKEEPING: Duration = Duration::from_secs(1);
+/// How often the kubelet is checked when neither the redirect nor a readiness probe does that.
+const KUBELET_CHECK: Duration = Duration::from_secs(10);
 
 /// `None` while the kubelet has yet to write its serving certificate.
 pub fn load_identity(located: &Located) -> anyhow::Result<Option<Store>> {
@@ -61,6 +64,14 @@ pub async fn keep_house(identity: Arc<Store>, exporter: Exporter, folder: Option
         identity.reload();
         exporter.upkeep();
         trimmer.trim_if_due();
+    }
+}
+
+/// Each check also brings our TLS settings in step with the kubelet's.
+pub async fn follow_kubelet(status: Arc<Status>) {
+    loop {
+        tokio::time::sleep(KUBELET_CHECK).await;
+        let _ = status.works().await;
     }
 }
 

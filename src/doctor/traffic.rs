@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use super::finding::{Check, Finding};
-use crate::admin::protocol::{Guarding, Process};
+use crate::admin::protocol::{Guarding, Process, Protection};
 use crate::admin::{client, socket};
 use crate::setup::firewall::{self, Rule};
 
@@ -87,9 +87,13 @@ fn translation(translates: bool, minor: Option<u32>) -> Finding {
 
 fn readiness(process: &Process) -> Finding {
     let listen = process.addresses.listen;
-    match &process.not_ready {
-        None => PROXY.ok(format!("ready on {listen}")),
-        Some(why) => PROXY.fail(
+    match process.protection() {
+        Protection::Protected if process.observing == Some(true) => {
+            PROXY.ok(format!("ready on {listen}; with --observe, no idle or stall deadline ends a session"))
+        }
+        Protection::Protected => PROXY.ok(format!("ready on {listen}")),
+        Protection::Draining => PROXY.ok(format!("draining on {listen}")),
+        Protection::Refused(why) | Protection::Broken(why) => PROXY.fail(
             format!("not ready on {listen}: {why}"),
             "fix the failures above; it becomes ready by itself",
         ),

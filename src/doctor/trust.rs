@@ -123,7 +123,7 @@ fn life(what: &str, end: Timestamp, now: Timestamp, fix: &str) -> Finding {
     }
 }
 
-/// The same handshake by which `serve` decides that it is ready.
+/// The same request by which `serve` decides that it is ready.
 fn trust(store: Store, upstream: SocketAddr) -> anyhow::Result<Finding> {
     let upstream_mark = redirect::can_mark().then_some(redirect::MARK);
     let registry = Registry::new(Limits::default(), telemetry::Audit::default(), None);

@@ -78,8 +78,7 @@ pub struct Pair {
     pub keys: Arc<CertifiedKey>,
     /// The raw subject of the key's certificate.
     pub subject: Vec<u8>,
-    /// That subject and its issuer: a kubelet that trusts this pair names one of them.
-    pub names: [Vec<u8>; 2],
+    pub self_issued: bool,
     pub not_after: i64,
     may_issue: bool,
 }
@@ -131,7 +130,7 @@ fn pair(
     let (subject, issuer) = (leaf.subject().as_raw().to_vec(), leaf.issuer().as_raw().to_vec());
     let (not_after, may_issue) = (leaf.validity().not_after.timestamp(), chain::may_issue(&leaf));
     let keys = Arc::new(CertifiedKey::new(chain, key));
-    Ok(Pair { keys, names: [subject.clone(), issuer], subject, not_after, may_issue })
+    Ok(Pair { keys, self_issued: subject == issuer, subject, not_after, may_issue })
 }
 
 fn certificates(flag: &'static str, text: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {

@@ -97,7 +97,7 @@ impl Minter {
             });
         });
         // A node CA that is not its own issuer is needed to complete the path.
-        let issuers = ca.keys.cert.iter().filter(|_| ca.names[0] != ca.names[1]).cloned();
+        let issuers = ca.keys.cert.iter().filter(|_| !ca.self_issued).cloned();
         let chain = std::iter::once(certificate.into()).chain(issuers).collect();
         Ok(Arc::new(CertifiedKey::new(chain, self.key.clone())))
     }

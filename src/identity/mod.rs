@@ -7,6 +7,8 @@
 pub(crate) mod chain;
 mod material;
 mod mint;
+mod offer;
+mod probe;
 mod provider;
 mod reload;
 #[cfg(test)]
@@ -25,8 +27,8 @@ use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ServerConfig};
 
 pub use material::{Error, Pem};
+pub use offer::Offer;
 pub use reload::Files;
-pub use tls::Hints;
 
 use crate::model::{Caller, lock};
 use material::Material;
@@ -68,15 +70,24 @@ impl Presented {
 
 pub struct Store {
     current: ArcSwap<Generation>,
+    server: ArcSwap<ServerConfig>,
+    /// Held while `server` is made, so that it follows from the newest files and the newest offers.
+    offers: Mutex<Offers>,
     minter: Minter,
     pins: Arc<Pins>,
     watched: Option<Mutex<reload::Watched>>,
 }
 
+/// We offer what both allow.
+#[derive(Default)]
+struct Offers {
+    operator: Offer,
+    kubelet: Offer,
+}
+
 /// Everything that follows from one set of files. A change to any starts afresh, with empty caches.
 struct Generation {
     material: Material,
-    server: Arc<ServerConfig>,
     anonymous: Arc<Identity>,
     untrusted: Arc<Identity>,
     verified: Mutex<LruCache<Vec<u8>, Arc<Identity>>>,
@@ -86,12 +97,31 @@ impl Store {
     pub fn from_pem(pem: &Pem) -> Result<Self, Error> {
         let material = Material::parse(pem)?;
         let (minter, pins) = (Minter::new()?, Arc::default());
+        let server = ArcSwap::new(tls::server_config(&material, &Offer::default())?);
         let current = ArcSwap::from_pointee(Generation::new(material, &minter, &pins)?);
-        Ok(Self { current, minter, pins, watched: None })
+        Ok(Self { current, server, offers: Mutex::default(), minter, pins, watched: None })
     }
 
     pub fn server_config(&self) -> Arc<ServerConfig> {
-        self.current.load().server.clone()
+        self.server.load_full()
+    }
+
+    /// Offers callers no more than this, whatever the kubelet accepts.
+    pub fn restrict(&self, offer: Offer) -> Result<(), Error> {
+        self.renew_server_config(|offers| offers.operator = offer)
+    }
+
+    /// Offers callers no more than the kubelet has been found to accept.
+    pub fn follow_kubelet(&self, offer: Offer) -> Result<(), Error> {
+        self.renew_server_config(|offers| offers.kubelet = offer)
+    }
+
+    fn renew_server_config(&self, change: impl FnOnce(&mut Offers)) -> Result<(), Error> {
+        let mut offers = lock(&self.offers);
+        change(&mut offers);
+        let offer = offers.kubelet.within(&offers.operator);
+        self.server.store(tls::server_config(&self.current.load().material, &offer)?);
+        Ok(())
     }
 
     /// Called for each request, so that an expiry or a change of CA also reaches open connections.
@@ -123,19 +153,12 @@ impl Store {
         lock(&generation.verified).put(presented.fingerprint.clone(), identity.clone());
         Ok(identity)
     }
-
-    /// TLS settings that show no certificate and note which CAs the kubelet says it trusts.
-    pub fn probe(&self) -> Result<(Arc<ClientConfig>, Arc<Hints>), Error> {
-        let hints = Arc::new(Hints::new(self.current.load().material.node_ca.names.clone()));
-        Ok((tls::client_config(hints.clone(), &self.pins)?, hints))
-    }
 }
 
 impl Generation {
     fn new(material: Material, minter: &Minter, pins: &Arc<Pins>) -> Result<Self, Error> {
         pins.add(&material.serving.keys);
         Ok(Self {
-            server: tls::server_config(&material)?,
             anonymous: Identity::new(Caller::Anonymous, None, i64::MAX, pins)?,
             untrusted: Identity::new(Caller::UntrustedCertificate, Some(minter.untrusted()), i64::MAX, pins)?,
             verified: Mutex::new(LruCache::sparse(MAX_IDENTITIES)),

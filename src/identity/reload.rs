@@ -71,9 +71,12 @@ impl Store {
             node_ca: node_ca.unwrap_or(old.node_ca),
         };
         publish_expiry(&material);
-        match Generation::new(material, &self.minter, &self.pins) {
-            Ok(generation) => self.current.store(Arc::new(generation)),
-            Err(error) => tracing::error!(%error, "cannot use the new certificates"),
+        let renewed = Generation::new(material, &self.minter, &self.pins).and_then(|generation| {
+            self.current.store(Arc::new(generation));
+            self.renew_server_config(|_| {})
+        });
+        if let Err(error) = renewed {
+            tracing::error!(%error, "cannot use the new certificates");
         }
     }
 }

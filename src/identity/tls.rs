@@ -1,21 +1,23 @@
 //! The TLS settings of both legs.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, Resumption};
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::NoServerSessionStorage;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme,
+    SupportedCipherSuite,
 };
 
 use super::chain;
 use super::material::{Error, Material};
+use super::offer::Offer;
 use super::provider::{ALGORITHMS, PROVIDER};
 use crate::model::lock;
 
@@ -24,10 +26,16 @@ const MAX_PINS: usize = 4;
 /// For each identity. rustls needs more than 8 to keep any.
 const MAX_TLS_SESSIONS: usize = 16;
 
-pub fn server_config(material: &Material) -> Result<Arc<ServerConfig>, Error> {
+pub fn server_config(material: &Material, offer: &Offer) -> Result<Arc<ServerConfig>, Error> {
     let hints = material.roots.subjects().into_iter().map(DistinguishedName::from).collect();
-    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
-        .with_safe_default_protocol_versions()
+    let mut provider = CryptoProvider::clone(&PROVIDER);
+    provider.cipher_suites.retain(|suite| suite.tls13().is_some() || offer.has(suite.suite()));
+    let versions = match provider.cipher_suites.iter().all(|suite| suite.tls13().is_some()) {
+        true => &[&rustls::version::TLS13],
+        false => rustls::DEFAULT_VERSIONS,
+    };
+    let mut config = ServerConfig::builder_with_provider(Arc::new(provider))
+        .with_protocol_versions(versions)
         .map_err(Error::crypto)?
         .with_client_cert_verifier(Arc::new(AnyCertificate { hints }))
         .with_cert_resolver(Arc::new(SingleCertAndKey::from(material.serving.keys.clone())));
@@ -49,6 +57,21 @@ pub fn client_config(
         .with_custom_certificate_verifier(pins.clone())
         .with_client_cert_resolver(certificate);
     config.resumption = Resumption::in_memory_sessions(MAX_TLS_SESSIONS);
+    Ok(Arc::new(config))
+}
+
+/// Speaks this suite and its version alone, and shows no certificate.
+pub fn single_suite_config(
+    suite: SupportedCipherSuite,
+    pins: &Arc<Pins>,
+) -> Result<Arc<ClientConfig>, Error> {
+    let provider = CryptoProvider { cipher_suites: vec![suite], ..CryptoProvider::clone(&PROVIDER) };
+    let config = ClientConfig::builder_with_provider(Arc::new(provider))
+        .with_protocol_versions(&[suite.version()])
+        .map_err(Error::crypto)?
+        .dangerous()
+        .with_custom_certificate_verifier(pins.clone())
+        .with_no_client_auth();
     Ok(Arc::new(config))
 }
 
@@ -174,35 +197,5 @@ impl ResolvesClientCert for Always {
 
     fn has_certs(&self) -> bool {
         self.0.is_some()
-    }
-}
-
-/// Learns from a handshake whether the kubelet trusts the node's CA, with no request and no rights.
-#[derive(Debug)]
-pub struct Hints {
-    node_ca: [Vec<u8>; 2],
-    node_ca_missing: AtomicBool,
-}
-
-impl Hints {
-    pub(super) fn new(node_ca: [Vec<u8>; 2]) -> Self {
-        Self { node_ca, node_ca_missing: AtomicBool::new(false) }
-    }
-
-    /// Whether the kubelet named the CAs that it trusts, and ours was not among them.
-    pub fn node_ca_missing(&self) -> bool {
-        self.node_ca_missing.load(Ordering::Relaxed)
-    }
-}
-
-impl ResolvesClientCert for Hints {
-    fn resolve(&self, trusted: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        let named = self.node_ca.iter().any(|name| trusted.contains(&name.as_slice()));
-        self.node_ca_missing.store(!trusted.is_empty() && !named, Ordering::Relaxed);
-        None
-    }
-
-    fn has_certs(&self) -> bool {
-        false
     }
 }

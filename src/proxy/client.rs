@@ -132,7 +132,7 @@ impl Client {
         // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.
         let between_requests =
             activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
-        let unwanted = proxy.draining.is_cancelled();
+        let unwanted = proxy.sends_clients_away();
         (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (self.multiplexed || between_requests)))
             .then_some(Verdict::Retire)
     }

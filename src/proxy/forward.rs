@@ -70,10 +70,7 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     if let Some(mut run) = run {
         run.event = Some(Event::Run { status: Some(response.status().as_u16()) });
     }
-    if http1
-        && (last || proxy.draining.is_cancelled())
-        && response.status() != StatusCode::SWITCHING_PROTOCOLS
-    {
+    if http1 && (last || proxy.sends_clients_away()) && response.status() != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
     if http1 || !is_error(response.status()) {

@@ -17,6 +17,7 @@ mod upstream;
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::Semaphore;
@@ -108,6 +109,7 @@ pub struct Proxy {
     tasks: TaskTracker,
     draining: CancellationToken,
     aborting: CancellationToken,
+    bypassed: AtomicBool,
 }
 
 impl Proxy {
@@ -129,6 +131,7 @@ impl Proxy {
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
             aborting: CancellationToken::new(),
+            bypassed: AtomicBool::new(false),
         })
     }
 
@@ -182,6 +185,16 @@ impl Proxy {
     /// Whether traffic sent to us would work: the kubelet answers with our certificate and trusts the node's CA.
     pub async fn check_upstream(&self) -> Result<(), String> {
         self.upstream.check().await
+    }
+
+    /// While new connections go straight to the kubelet, kept-alive ones are sent there too.
+    pub fn set_bypassed(&self, bypassed: bool) {
+        self.bypassed.store(bypassed, Ordering::Relaxed);
+    }
+
+    /// Whether a connection should close once it has been answered.
+    fn sends_clients_away(&self) -> bool {
+        self.draining.is_cancelled() || self.bypassed.load(Ordering::Relaxed)
     }
 
     fn take(self: &Arc<Self>, socket: Socket, peer: SocketAddr, own_port: u16) {

@@ -1,9 +1,11 @@
 //! Dials the kubelet.
 
+mod check;
+mod schedule;
+
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rustls::ClientConfig;
@@ -18,15 +20,15 @@ use crate::net::Socket;
 
 pub const HTTP1: &[u8] = b"http/1.1";
 pub const HTTP2: &[u8] = b"h2";
-const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Upstream {
     pub address: SocketAddr,
     mark: Option<u32>,
     dead_peer: Option<Duration>,
     identity: Arc<Store>,
-    /// Whether the kubelet has refused a stand-in since the last check.
-    doubted: AtomicBool,
+    /// Held while the certificate files are read, so that a burst of requests takes one thread.
+    reloading: tokio::sync::Mutex<()>,
+    checks: check::Checks,
 }
 
 impl Upstream {
@@ -36,13 +38,9 @@ impl Upstream {
             mark: config.upstream_mark,
             dead_peer: config.policy.dead_peer,
             identity,
-            doubted: AtomicBool::new(false),
+            reloading: tokio::sync::Mutex::default(),
+            checks: check::Checks::default(),
         }
-    }
-
-    /// Notes that the kubelet answered a stand-in certificate with a 401.
-    pub fn doubt(&self) {
-        self.doubted.store(true, Ordering::Relaxed);
     }
 
     pub async fn connect(
@@ -53,7 +51,7 @@ impl Upstream {
         let mut result = self.handshake(tls, protocols).await;
         if result.as_ref().is_err_and(is_unknown_certificate) {
             // The kubelet may have rotated its certificate since we last looked.
-            self.identity.reload();
+            self.reload().await;
             result = self.handshake(tls, protocols).await;
         }
         result.map_err(|error| match is_unknown_certificate(&error) {
@@ -65,14 +63,11 @@ impl Upstream {
         })
     }
 
-    pub async fn check(&self) -> Result<(), String> {
-        let (tls, hints) = self.identity.probe().map_err(|error| error.to_string())?;
-        let connected = tokio::time::timeout(CHECK_TIMEOUT, self.connect(&tls, &[HTTP1])).await;
-        connected.map_err(|_| "the kubelet does not answer")?.map_err(|refused| refused.to_string())?;
-        if hints.node_ca_missing() {
-            return Err("the kubelet does not trust --node-ca-cert; see `hangup setup`".into());
-        }
-        Ok(())
+    /// Reads the files on a thread that may block.
+    async fn reload(&self) {
+        let (_turn, identity) = (self.reloading.lock().await, self.identity.clone());
+        // A panic there has been logged.
+        let _ = tokio::task::spawn_blocking(move || identity.reload()).await;
     }
 
     async fn handshake(&self, tls: &Arc<ClientConfig>, protocols: &[&[u8]]) -> io::Result<TlsStream<Socket>> {

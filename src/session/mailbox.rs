@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 use std::task::Waker;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::engine::Progress;
 use crate::model::{Reason, Sighting, lock};
@@ -22,6 +22,7 @@ pub(super) struct News {
     pub order: Option<Reason>,
     pub sighting: Option<Sighting>,
     pub runtime_read: Option<Instant>,
+    pub shutdown_in: Option<Duration>,
 }
 
 impl Mailbox {
@@ -44,6 +45,12 @@ impl Mailbox {
     pub(super) fn order(&self, reason: Reason) {
         let mut contents = lock(&self.0);
         contents.news.order.get_or_insert(reason);
+        contents.waker.wake_by_ref();
+    }
+
+    pub(super) fn warn_of_shutdown(&self, left: Duration) {
+        let mut contents = lock(&self.0);
+        contents.news.shutdown_in = Some(left);
         contents.waker.wake_by_ref();
     }
 

@@ -149,6 +149,13 @@ impl Registry {
         self.entries().iter().filter(|entry| chosen(entry.id, &entry.about)).map(order).collect()
     }
 
+    /// Tells each terminal how long it has.
+    pub fn warn_of_shutdown(&self, left: Duration) {
+        for entry in self.entries().iter().filter(|entry| entry.about.target.tty) {
+            entry.mailbox.warn_of_shutdown(left);
+        }
+    }
+
     /// Waits until no session is open or about to be.
     pub async fn idle(&self) {
         loop {

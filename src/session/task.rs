@@ -48,6 +48,9 @@ impl<L: Leg> Driver<L> {
         if let Some(at) = news.runtime_read {
             self.engine.runtime_read(at);
         }
+        if let Some(left) = news.shutdown_in {
+            self.engine.warn_of_shutdown(left);
+        }
         let turns = catch_unwind(AssertUnwindSafe(|| {
             let turns = (0..TURNS_PER_POLL).map(|_| self.engine.turn(cx, now));
             turns.into_iter().find(|turn| *turn != Turn::Again).unwrap_or(Turn::Again)

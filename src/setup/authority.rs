@@ -25,7 +25,7 @@ struct Summary {
     not_after: i64,
 }
 
-/// No two nodes share one, so a kubelet that names it in a handshake trusts this node's CA.
+/// No two CAs share one, so that a verifier never has to choose between them.
 pub fn new_name() -> anyhow::Result<String> {
     let mut random = [0; 8];
     aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow!("no random numbers"))?;

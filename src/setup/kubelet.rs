@@ -153,10 +153,10 @@ impl Layers {
             .file("/tlsCertFile", "tls-cert-file")
             .zip(self.file("/tlsPrivateKeyFile", "tls-private-key-file"));
         let serving = match given {
-            Some((cert, key)) => (cert.path, key.path),
-            None if rotates => {
+            _ if rotates => {
                 (cert_dir.join(super::ROTATING_CERTIFICATE), cert_dir.join(super::ROTATING_CERTIFICATE))
             }
+            Some((cert, key)) => (cert.path, key.path),
             None => (cert_dir.join("kubelet.crt"), cert_dir.join("kubelet.key")),
         };
         // On 0.0.0.0 and on :: alike, Go listens on both families.
@@ -252,6 +252,15 @@ mod tests {
         assert!(matches!(&setting.source, Source::File(file) if file.ends_with("20.conf")));
         assert_eq!(kubelet.serving.0, Path::new("/pki/kubelet-server-current.pem"));
         assert_eq!(kubelet.upstream.port(), 1);
+    }
+
+    #[test]
+    fn a_bootstrapped_certificate_beats_a_named_one() {
+        let named = "tlsCertFile: /a.crt\ntlsPrivateKeyFile: /a.key\n";
+        let serving =
+            |settings: &str| kubelet("kubelet --config c.yaml", &[("c.yaml", settings)]).0.serving.0;
+        assert_eq!(serving(named), Path::new("/a.crt"));
+        assert!(serving(&format!("{named}serverTLSBootstrap: true")).ends_with("kubelet-server-current.pem"));
     }
 
     #[test]

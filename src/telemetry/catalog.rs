@@ -86,6 +86,7 @@ catalog! {
     REDIRECT_ENABLED: 0 = new_gauge("hangup_redirect_enabled", [], "1 with --redirect.");
     REDIRECT_ACTIVE: 0 = new_gauge("hangup_redirect_active", [],
         "1 while --redirect steers the kubelet's new connections to this process.");
+    OBSERVING: 0 = new_gauge("hangup_observing", [], "1 with --observe.");
     DRAINING: 0 = new_gauge("hangup_draining", [], "1 once the process has been told to stop.");
     BUNDLE_STALE: 0 = new_gauge("hangup_client_ca_bundle_stale", [],
         "1 while the kubelet's client CA bundle cannot be brought in step with the cluster's CA.");

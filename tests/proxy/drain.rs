@@ -52,6 +52,25 @@ async fn at_the_timeout_sessions_fail_logs_abort_and_a_stuck_reader_holds_nothin
 }
 
 #[tokio::test]
+async fn terminals_alone_are_warned_and_only_of_a_drain_that_will_cut_them() {
+    for (timeout, warned) in [("--drain-timeout=5m", true), ("--drain-timeout=0", false)] {
+        let rig = Rig::start(&[timeout]).await;
+        let terminals = join_all(Wire::USUAL.map(|wire| rig.open(Ask::tty(wire)))).await;
+        let script = rig.exec(Wire::SPDY).await;
+        begin_drain(&rig).await;
+        for Session { client, kubelet, .. } in &terminals {
+            if warned {
+                assert!(text(&client.read(Stdout, 1).await).contains("will be closed in 5m"));
+            }
+            join!(kubelet.exit(0), client.assert_exited(0));
+            assert_eq!(client.text(Stdout).contains("hangup:"), warned);
+        }
+        script.finish(0).await;
+        assert_eq!(script.client.text(Stdout) + &script.client.text(Stream::Stderr), "");
+    }
+}
+
+#[tokio::test]
 async fn requests_under_way_are_answered_and_idle_connections_hold_nothing_up() {
     let rig = Rig::start(&["--drain-timeout=0"]).await;
     let (mut idle, mut calls) = (Vec::new(), Vec::new());

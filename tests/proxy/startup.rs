@@ -79,7 +79,7 @@ async fn each_mistake_stops_start_up_with_one_line_that_names_the_flag_and_the_c
     let encrypted = file("encrypted", &pem("ENCRYPTED PRIVATE KEY", b"secret"));
     let not_x509 = file("not-x509", &pem("CERTIFICATE", b"no certificate"));
     let not_a_ca = file("not-a-ca", &leaf.pem);
-    let cases: [(&[&str], i32, &str); 24] = [
+    let cases: [(&[&str], i32, &str); 26] = [
         (&["--tls-cert", &missing], 1, "No such file"),
         (&["--tls-key", &missing], 1, "No such file"),
         (&["--client-ca", &missing], 1, "No such file"),
@@ -103,6 +103,8 @@ async fn each_mistake_stops_start_up_with_one_line_that_names_the_flag_and_the_c
         (&["--idle-timeout-tty", "1d"], 2, "\"d\""),
         (&["--drain-timeout", "soon"], 2, "number"),
         (&["--max-sessions", "0"], 2, "not in 1"),
+        (&["--tls-min-version", "1.3"], 2, "VersionTLS13"),
+        (&["--tls-cipher-suites", "AES128-SHA"], 2, "not one of Go's names"),
         (&["--threads", "many"], 2, "invalid digit"),
     ];
     for (flags, code, cause) in cases {
@@ -119,11 +121,17 @@ async fn each_mistake_stops_start_up_with_one_line_that_names_the_flag_and_the_c
 async fn it_is_ready_only_while_the_kubelet_trusts_the_nodes_ca() {
     let rig = Rig::start(&[]).await;
     assert_eq!(rig.hangup.get("/readyz").await.0, 200);
+    // Past the request that confirms the first, only a caller's 401 makes hangup ask again.
+    pause(2100).await;
+    assert_eq!(rig.hangup.get("/readyz").await.0, 200);
     rig.kubelet.reconfigure(&rig.pki.serving, &[&rig.pki.cluster]);
+    let call = rig.client(Version::Http1, Some(&rig.pki.cluster.client("alice"))).await.get("/pods").await;
+    rig.kubelet.request().await.answer(401, "").await;
+    assert_eq!(call.answer().await.0, 401);
     let why = eventually("/readyz to fail", async || {
         Some(rig.hangup.get("/readyz").await).filter(|(code, _)| *code == 503)
     });
-    assert!(why.await.1.contains("--node-ca-cert"));
+    assert!(why.await.1.contains("does not trust the node CA"));
     assert_eq!((rig.hangup.get("/healthz").await.0, rig.hangup.get("/other").await.0), (200, 404));
 }
 

@@ -13,6 +13,7 @@ use super::certificates::Certificates;
 use super::values::{Switch, Timeout, unless_zero};
 use super::{AdminSocket, address};
 use crate::daemon::{self, AuditLog};
+use crate::identity::Offer;
 use crate::model::duration;
 use crate::proxy;
 use crate::session::{self, Idle, Pacing, Policy};
@@ -30,7 +31,7 @@ pub struct Args {
     /// While ready, steer the kubelet's new connections to --listen, and refuse direct ones (needs CAP_NET_ADMIN)
     #[arg(long, env = "HANGUP_REDIRECT", value_parser = BoolishValueParser::new())]
     redirect: bool,
-    /// Where to serve /metrics, /healthz and /readyz [default: 127.0.0.1:10261]
+    /// Where to serve /metrics, /healthz, /readyz and /rolloutz [default: 127.0.0.1:10261]
     #[arg(long, env = "HANGUP_METRICS_LISTEN", value_name = "ADDR", value_parser = address)]
     metrics_listen: Option<SocketAddr>,
     #[command(flatten)]
@@ -56,6 +57,12 @@ pub struct Args {
     /// Log and count idle and stall deadlines, but end nothing for them
     #[arg(long, env = "HANGUP_OBSERVE", value_parser = BoolishValueParser::new())]
     observe: bool,
+    /// As the kubelet's flag. Without it hangup offers the versions that it finds the kubelet to accept
+    #[arg(long, env = "HANGUP_TLS_MIN_VERSION", value_name = "VERSION", value_parser = Offer::of_min_version)]
+    tls_min_version: Option<Offer>,
+    /// As the kubelet's flag. Without it hangup offers the suites that it finds the kubelet to accept
+    #[arg(long, env = "HANGUP_TLS_CIPHER_SUITES", value_name = "LIST", value_parser = Offer::of_suites)]
+    tls_cipher_suites: Option<Offer>,
 
     #[command(flatten)]
     certificates: Certificates,
@@ -191,6 +198,8 @@ impl Args {
             threads: self.threads,
             drain_timeout: unless_zero(self.drain_timeout),
             certificates: self.certificates.sources(),
+            tls: (self.tls_min_version.iter().chain(&self.tls_cipher_suites))
+                .fold(Offer::default(), |offer, limit| offer.within(limit)),
             handshake_timeout: self.deadlines.handshake_timeout.0,
             policy: self.policy(),
             proxy_limits: self.limits.of_proxy(),

@@ -109,6 +109,14 @@ impl<L: Leg> Engine<L> {
         true
     }
 
+    pub fn warn_of_shutdown(&mut self, left: Duration) {
+        if self.client_may_be_alive() {
+            let left = duration::format(left);
+            let text = format!("this node's proxy is stopping; this session will be closed in {left}");
+            self.tell_client(&self.codec.notice(&text));
+        }
+    }
+
     /// Whether the client is there as far as we know, and we have not cut it.
     fn client_may_be_alive(&self) -> bool {
         self.client.source() == Source::Open && !self.ending.left_upstream()

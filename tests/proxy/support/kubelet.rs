@@ -1,4 +1,4 @@
-//! A kubelet that does nothing by itself: it hands each request to the test.
+//! A kubelet that does nothing by itself: it hands each caller's request to the test.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -146,7 +146,13 @@ async fn serve(stream: TcpStream, tls: Arc<ServerConfig>, mut origin: Origin) ->
 async fn next_request(connection: Arc<Connection>, origin: Origin) -> Option<()> {
     let head = connection.read_head().await.ok()?;
     let body = Incoming::after(&head, connection.clone());
-    origin.requests.clone().send(Request { head, origin, body, responder: Responder::Http1(connection) }).ok()
+    let request = Request { head, origin, body, responder: Responder::Http1(connection) };
+    if request.head.all("user-agent") != ["hangup"] {
+        return request.origin.requests.clone().send(request).ok();
+    }
+    // hangup's own check of trust. It may hang up at any moment.
+    let status = if request.caller() == "CN=hangup:trust-check" { 403 } else { 401 };
+    request.hijack().try_write(format!("HTTP/1.1 {status} X\r\n\r\n").as_bytes()).await.ok()
 }
 
 impl Request {
