@@ -15,6 +15,7 @@ mod fleet;
 #[doc(hidden)]
 pub mod fuzzing;
 mod identity;
+mod kubeconfig;
 mod load;
 mod model;
 mod net;

@@ -9,6 +9,9 @@ use super::client;
 use super::protocol::{MAX_IDS, Session};
 use crate::usage::Usage;
 
+/// `kubectl hangup` knows this complaint by its words, in every release.
+pub const UNKNOWN_ID: &str = "no session has the id";
+
 #[derive(Default)]
 pub struct Killed {
     pub ids: BTreeSet<u64>,
@@ -19,7 +22,7 @@ pub struct Killed {
 pub fn by_id(socket: &Path, ids: &[u64]) -> anyhow::Result<Killed> {
     let mut killed = kill(socket, ids)?;
     let unknown = ids.iter().filter(|id| !killed.ids.contains(id));
-    killed.failures.extend(unknown.map(|id| anyhow!("no session has the id {id}; see `hangup sessions`")));
+    killed.failures.extend(unknown.map(|id| anyhow!("{UNKNOWN_ID} {id}; see `hangup sessions`")));
     Ok(killed)
 }
 

@@ -4,17 +4,20 @@ mod certificates;
 mod completions;
 mod demo;
 mod doctor;
+mod fleet;
 mod kill;
 mod load;
 mod node;
 mod serve;
 mod sessions;
 mod setup;
+mod status;
+mod table;
 mod values;
 
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
@@ -42,6 +45,8 @@ enum Command {
     Doctor(Box<doctor::Args>),
     /// Run the proxy in front of a kubelet
     Serve(Box<serve::Args>),
+    /// Say in one line whether this node is protected
+    Status(status::Args),
     /// List the exec, attach and port-forward sessions on this node
     Sessions(sessions::Args),
     /// End sessions, and tell their clients why
@@ -76,24 +81,37 @@ enum Output {
 
 /// Exits 0 when fine, 1 on failure or when leaks were found, and 2 on wrong usage.
 pub fn run() -> ExitCode {
-    let cli = Cli::try_parse().unwrap_or_else(|error| exit_for(&error));
     // Fails only when a provider is already installed.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let outcome = match cli.command {
-        Command::Demo(args) => demo::run(args),
-        Command::Setup(args) => setup::run(&args),
-        Command::Doctor(args) => doctor::run(&args),
-        Command::Serve(args) => serve::run(&args),
-        Command::Sessions(args) => sessions::run(&args),
-        Command::Kill(args) => kill::run(&args),
-        Command::Load(args) => load::run(*args),
-        Command::Node(args) => node::run(*args),
-        Command::Completions(args) => completions::run(&args),
+    let program = std::env::args_os().next().unwrap_or_default();
+    let outcome = match Path::new(&program).file_name().and_then(|name| name.to_str()) {
+        Some(fleet::PROGRAM) => fleet::run(parse()),
+        Some(fleet::COMPLETER) => fleet::complete(),
+        _ => run_command(parse::<Cli>().command),
     };
     outcome.unwrap_or_else(|error| {
         complain(&error);
         ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
     })
+}
+
+fn parse<T: Parser>() -> T {
+    T::try_parse().unwrap_or_else(|error| exit_for(&error))
+}
+
+fn run_command(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
+        Command::Demo(args) => demo::run(args),
+        Command::Setup(args) => setup::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Serve(args) => serve::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Sessions(args) => sessions::run(&args),
+        Command::Kill(args) => kill::run(&args),
+        Command::Load(args) => load::run(*args),
+        Command::Node(args) => node::run(*args),
+        Command::Completions(args) => completions::run(&args),
+    }
 }
 
 fn complain(error: &anyhow::Error) {
@@ -134,4 +152,13 @@ fn address(text: &str) -> Result<SocketAddr, String> {
         .to_socket_addrs()
         .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:10250 or [::1]:10250"))?;
     addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
+}
+
+fn kubernetes_name(text: &str) -> Result<String, &'static str> {
+    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
+    if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.bytes().all(allowed) {
+        Ok(text.into())
+    } else {
+        Err("a Kubernetes name has only lower-case letters, digits, '-' and '.'")
+    }
 }

@@ -4,17 +4,15 @@ use std::io::IsTerminal;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use comfy_table::Table;
-use comfy_table::presets::NOTHING;
-
+use super::table::{self, CLEAR_SCREEN};
 use super::{AdminSocket, Output, complain, print};
-use crate::admin::client;
+use crate::admin::client::{self, Answers};
 use crate::admin::protocol::{self, Response, Session};
-use crate::model::{duration, text};
+use crate::fleet::asker;
+use crate::model::duration;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
-const COLUMNS: [&str; 14] = [
+pub const COLUMNS: [&str; 15] = [
     "ID",
     "POD",
     "CONTAINER",
@@ -29,14 +27,21 @@ const COLUMNS: [&str; 14] = [
     "WAITING",
     "PATH",
     "GUARD",
+    "COMMAND",
 ];
 
 #[derive(clap::Args)]
 #[group(id = "sessions")]
 pub struct Args {
+    /// Only this namespace's sessions
+    #[arg(short, long)]
+    namespace: Option<String>,
     /// Only this pod's sessions
     #[arg(long, value_name = "[NAMESPACE/]NAME")]
     pod: Option<String>,
+    /// Add each exec's command line, which may hold secrets
+    #[arg(long)]
+    show_command: bool,
     /// JSON is one line for each listing
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
@@ -44,17 +49,42 @@ pub struct Args {
     #[arg(short, long)]
     watch: bool,
     #[command(flatten)]
-    admin_socket: AdminSocket,
+    lister: Lister,
+}
+
+#[derive(clap::Args)]
+pub struct Lister {
+    #[command(flatten)]
+    pub admin_socket: AdminSocket,
+    /// Leave out the exec that runs this command line, which the value makes unique
+    #[arg(long, hide = true)]
+    asker: Option<String>,
+}
+
+impl Lister {
+    pub fn list(&self) -> anyhow::Result<Answers<Session>> {
+        let mut answers = client::sessions(&self.admin_socket.path()?)?;
+        if self.asker.is_some() {
+            let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+            asker::leave_out(&mut answers.found, &words.join(" "));
+        }
+        Ok(answers)
+    }
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let path = args.admin_socket.path()?;
     let redraw = args.watch && args.output == Output::Table && std::io::stdout().is_terminal();
     loop {
-        let mut answers = client::sessions(&path)?;
+        let mut answers = args.lister.list()?;
+        answers.found.retain(|session| args.namespace.as_ref().is_none_or(|it| session.namespace == *it));
         answers.found.retain(|session| args.pod.as_ref().is_none_or(|pod| session.is_in_pod(pod)));
+        if !args.show_command {
+            answers.found.iter_mut().for_each(|session| session.command = None);
+        }
+        let columns = COLUMNS.len() - usize::from(!args.show_command);
+        let rows = answers.found.iter().map(|session| row(session).into_iter().take(columns));
         let listing = match args.output {
-            Output::Table => table(&answers.found),
+            Output::Table => table::render(COLUMNS.into_iter().take(columns), rows),
             Output::Json => String::from_utf8(protocol::encode(Response::Sessions(answers.found))?)?,
         };
         let read = print(&format!("{}{listing}", if redraw { CLEAR_SCREEN } else { "" }))?;
@@ -67,16 +97,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     }
 }
 
-fn table(sessions: &[Session]) -> String {
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(COLUMNS).add_rows(sessions.iter().map(row));
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt() + "\n"
-}
-
-fn row(session: &Session) -> [String; COLUMNS.len()] {
+pub fn row(session: &Session) -> [String; COLUMNS.len()] {
     let time = |seconds: f64| duration::format(Duration::from_secs(seconds as u64));
-    let cells = [
+    [
         session.id.to_string(),
         format!("{}/{}", session.namespace, session.pod),
         session.container.clone(),
@@ -91,8 +114,8 @@ fn row(session: &Session) -> [String; COLUMNS.len()] {
         session.waiting.clone(),
         format!("{}{}", session.via, if session.translated { "+translated" } else { "" }),
         session.guard.clone(),
-    ];
-    cells.map(|cell| if cell.is_empty() { "-".into() } else { text::escaped(&cell) })
+        session.command.clone().unwrap_or_default(),
+    ]
 }
 
 fn size(bytes: u64) -> String {

@@ -65,10 +65,7 @@ pub async fn forward(
     body: Incoming,
 ) -> Result<Response<Body>, Refused> {
     let (path, query) = target::path_and_query(&head);
-    let mut target = Target::parse(&path, &query);
-    if !proxy.registry.audit.commands {
-        target.command = Vec::new();
-    }
+    let target = Target::parse(&path, &query);
     let about = attempt::about(target, client, identity, &head.headers);
     let refused = |reason, status| Some(Event::Refused { reason, status });
     let mut attempt = Attempt {

@@ -4,8 +4,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use kube::config::KubeConfigOptions;
 
-use crate::load::client::{Address, Credentials, Endpoint, Pod, kubeconfig, unquoted};
+use crate::cli::kubernetes_name;
+use crate::kubeconfig;
+use crate::load::client::{Address, Credentials, Endpoint, Pod};
 use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
 use crate::setup::kubelet;
 
@@ -14,13 +17,13 @@ use crate::setup::kubelet;
 #[command(next_help_heading = "Target")]
 pub struct Args {
     /// A running pod with sh and the usual small tools, such as busybox
-    #[arg(long, value_name = "NAME", value_parser = name, required_unless_present = "simulated")]
+    #[arg(long, value_name = "NAME", value_parser = kubernetes_name, required_unless_present = "simulated")]
     pod: Option<String>,
     /// The pod's namespace [default: the context's, or "default"]
-    #[arg(long, short, value_name = "NAME", value_parser = name)]
+    #[arg(long, short, value_name = "NAME", value_parser = kubernetes_name)]
     namespace: Option<String>,
     /// The pod's container [default: the one that kubectl picks]
-    #[arg(long, short, value_name = "NAME", value_parser = name)]
+    #[arg(long, short, value_name = "NAME", value_parser = kubernetes_name)]
     container: Option<String>,
     /// As for kubectl [default: $KUBECONFIG, or ~/.kube/config]
     #[arg(long, value_name = "FILE")]
@@ -84,8 +87,9 @@ impl Args {
                 Pod::at_kubelet(Endpoint::kubelet(kubelet, self.credentials()?)?, address("default")).await?
             }
             None => {
-                let config = kubeconfig::load(self.kubeconfig.as_deref(), self.context.as_deref()).await;
-                let config = config.map_err(unquoted).context("reading the kubeconfig")?;
+                let choice =
+                    KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+                let config = kubeconfig::load(self.kubeconfig.as_deref(), &choice).await?;
                 Pod::through_apiserver(Endpoint::apiserver(&config)?, address(&config.default_namespace))
                     .await?
             }
@@ -117,15 +121,6 @@ impl Args {
             token,
             server_name: self.tls_server_name.clone(),
         })
-    }
-}
-
-fn name(text: &str) -> Result<String, &'static str> {
-    let allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
-    if text.starts_with(|c: char| c.is_ascii_alphanumeric()) && text.bytes().all(allowed) {
-        Ok(text.into())
-    } else {
-        Err("a Kubernetes name has only lower-case letters, digits, '-' and '.'")
     }
 }
 

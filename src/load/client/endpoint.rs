@@ -47,7 +47,7 @@ impl Endpoint {
         ensure!(
             config.proxy_url.is_none(),
             "the kubeconfig's proxy-url or HTTPS_PROXY names a proxy, which would hide the clients' faults; \
-             unset it to dial the apiserver directly (NO_PROXY is not read)"
+             unset it, or list the apiserver in NO_PROXY"
         );
         ensure!(
             config.cluster_url.scheme_str() == Some("https"),
@@ -135,16 +135,10 @@ impl Endpoint {
     }
 }
 
-/// kube's errors quote the kubeconfig or a plugin's output, where tokens are. This drops the quote.
-pub fn unquoted(error: impl std::fmt::Display) -> anyhow::Error {
-    let text = error.to_string();
-    let line = text.lines().next().unwrap_or_default();
-    anyhow::anyhow!("{}", line.split_once(": Output {").map_or(line, |(cause, _)| cause))
-}
-
 /// Prefers AES-128, as Go does, so that a proxy under test does a real node's work.
 pub fn go_provider() -> CryptoProvider {
     let mut provider = rustls::crypto::aws_lc_rs::default_provider();
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     provider
 }
+use crate::kubeconfig::unquoted;

@@ -1,11 +1,10 @@
 //! Clients that behave as kubectl does, until a scenario tells them not to.
 
 mod endpoint;
-pub mod kubeconfig;
 mod pod;
 mod session;
 
-pub use endpoint::{Credentials, Endpoint, go_provider, unquoted};
+pub use endpoint::{Credentials, Endpoint, go_provider};
 pub use pod::{Address, Pod};
 pub use session::{Session, Style};
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::KubeConfigOptions;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -90,14 +90,7 @@ fn kubelets_own(kubelet: Process) -> Option<PathBuf> {
 
 async fn connect(kubeconfig: Option<PathBuf>) -> anyhow::Result<kube::Client> {
     let config = match kubeconfig {
-        Some(path) => {
-            // A parser's message may quote the file, and with it a key.
-            std::fs::File::open(&path).with_context(|| format!("cannot open {}", path.display()))?;
-            let file = Kubeconfig::read_from(&path)
-                .ok()
-                .with_context(|| format!("{} is not a kubeconfig", path.display()))?;
-            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?
-        }
+        Some(path) => crate::kubeconfig::load(Some(&path), &KubeConfigOptions::default()).await?,
         None => kube::Config::incluster()
             .ok()
             .context("found neither the kubelet's kubeconfig nor a service account")?,

@@ -1,0 +1,197 @@
+//! The plugin's command line. Flags that kubectl also has are spelled as there.
+
+use std::path::PathBuf;
+
+use kube::config::KubeConfigOptions;
+
+use crate::admin::protocol::Session;
+use crate::cli::kubernetes_name;
+use crate::cli::values::Timeout;
+use crate::fleet::Access;
+use crate::usage::Usage;
+
+/// See and end exec, attach and port-forward sessions on every node that runs hangup
+#[derive(clap::Parser)]
+#[command(name = "kubectl-hangup", bin_name = "kubectl hangup", version)]
+pub struct Plugin {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Ask only these nodes
+    #[arg(long = "node", global = true, value_name = "NAME", value_delimiter = ',')]
+    pub nodes: Vec<String>,
+    /// The namespace of the sessions' pods [default: the context's]
+    #[arg(short, long, global = true, value_parser = kubernetes_name)]
+    namespace: Option<String>,
+    /// Sessions in every namespace
+    #[arg(short = 'A', long, global = true)]
+    all_namespaces: bool,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Say for each node whether it is protected, or why not
+    Status(Listing),
+    /// List the open sessions
+    Sessions {
+        /// Only this pod's sessions
+        #[arg(long, value_name = "[NAMESPACE/]NAME")]
+        pod: Option<String>,
+        /// Add each exec's command line, which may hold secrets
+        #[arg(long)]
+        show_command: bool,
+        #[command(flatten)]
+        listing: Listing,
+    },
+    /// End sessions, and tell their clients why
+    Kill {
+        /// As `kubectl hangup sessions` lists them
+        #[arg(value_name = "ID", required_unless_present = "pod", conflicts_with = "pod")]
+        ids: Vec<u64>,
+        /// Every session of this pod
+        #[arg(long, value_name = "[NAMESPACE/]NAME")]
+        pod: Option<String>,
+        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+        output: Format,
+    },
+    /// Say what is wrong with each node, and how to fix it
+    Doctor {
+        /// wide also shows the checks that passed
+        #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+        output: Format,
+    },
+}
+
+#[derive(clap::Args)]
+pub struct Listing {
+    /// JSON is one line for each listing
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    pub output: Format,
+    /// Ask again every two seconds
+    #[arg(short, long)]
+    pub watch: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Wide,
+    Json,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Reaching the cluster")]
+pub struct Connection {
+    /// [default: the files in KUBECONFIG, else ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// The kubeconfig's cluster to use
+    #[arg(long, global = true, value_name = "NAME")]
+    cluster: Option<String>,
+    /// The kubeconfig's user to use
+    #[arg(long, global = true, value_name = "NAME")]
+    user: Option<String>,
+    /// A user to impersonate
+    #[arg(long = "as", global = true, value_name = "USER")]
+    as_user: Option<String>,
+    /// A group to impersonate; may be repeated
+    #[arg(long = "as-group", global = true, value_name = "GROUP", requires = "as_user")]
+    as_groups: Vec<String>,
+    /// How long the apiserver, or one node, may take to answer; 0 is no limit
+    #[arg(long, global = true, value_name = "TIME", default_value = "20s")]
+    request_timeout: Timeout,
+    /// Where the chart is installed [default: kube-system, else wherever its pods are]
+    #[arg(long, global = true, env = "HANGUP_NAMESPACE", value_name = "NAME", value_parser = kubernetes_name)]
+    hangup_namespace: Option<String>,
+}
+
+impl Connection {
+    pub fn access(&self) -> Access {
+        // To kubectl, `--context ""` means the current one.
+        let named = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
+        Access {
+            kubeconfig: self.kubeconfig.clone(),
+            choice: KubeConfigOptions {
+                context: named(&self.context),
+                cluster: named(&self.cluster),
+                user: named(&self.user),
+            },
+            as_user: named(&self.as_user),
+            as_groups: self.as_groups.clone(),
+            timeout: self.request_timeout.0,
+            hangup_namespace: self.hangup_namespace.clone(),
+        }
+    }
+}
+
+/// Which sessions a command is about.
+#[derive(Debug, PartialEq)]
+pub struct Scope {
+    pub namespace: Option<String>,
+    pub pod: Option<String>,
+}
+
+impl Scope {
+    pub fn holds(&self, session: &Session) -> bool {
+        self.namespace.as_ref().is_none_or(|namespace| session.namespace == *namespace)
+            && self.pod.as_ref().is_none_or(|pod| session.pod == *pod)
+    }
+}
+
+impl Plugin {
+    /// `usual` is the namespace when the command line names none.
+    pub fn scope(&self, pod: Option<&str>, usual: Option<&str>) -> Result<Scope, Usage> {
+        let (in_pod, pod) = match pod.and_then(|pod| pod.split_once('/')) {
+            Some((namespace, name)) => (Some(namespace), Some(name)),
+            None => (None, pod),
+        };
+        for name in in_pod.iter().chain(&pod) {
+            kubernetes_name(name).map_err(|why| Usage(format!("--pod: {why}")))?;
+        }
+        let namespace = match (in_pod, self.namespace.as_deref()) {
+            (Some(one), Some(other)) if one != other => {
+                return Err(Usage(format!("--pod names the namespace {one}, and -n names {other}")));
+            }
+            (Some(namespace), _) => Some(namespace),
+            (None, _)
+                if self.all_namespaces && pod.is_some() && matches!(self.command, Command::Kill { .. }) =>
+            {
+                return Err(Usage("kill --pod takes one namespace, not -A".into()));
+            }
+            (None, _) if self.all_namespaces => None,
+            (None, named) => named.or(usual),
+        };
+        Ok(Scope { namespace: namespace.map(Into::into), pod: pod.map(Into::into) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    fn namespace(line: &str, pod: Option<&str>) -> Result<Option<String>, Usage> {
+        let plugin = Plugin::parse_from(["kubectl-hangup"].into_iter().chain(line.split(' ')));
+        plugin.scope(pod, Some("usual")).map(|scope| scope.namespace)
+    }
+
+    #[test]
+    fn chooses_the_namespace_as_kubectl_does() {
+        assert_eq!(namespace("sessions", None).unwrap().unwrap(), "usual");
+        assert_eq!(namespace("-n dev sessions", None).unwrap().unwrap(), "dev");
+        assert_eq!(namespace("sessions -n dev -A", None).unwrap(), None);
+        assert_eq!(namespace("sessions", Some("prod/web")).unwrap().unwrap(), "prod");
+    }
+
+    #[test]
+    fn never_guesses_which_pod_is_meant() {
+        assert!(namespace("sessions -n dev", Some("prod/web")).is_err());
+        assert!(namespace("kill --pod web -A", Some("web")).is_err());
+        assert!(namespace("sessions", Some("../web")).is_err());
+    }
+}

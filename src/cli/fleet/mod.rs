@@ -1,0 +1,141 @@
+//! `kubectl hangup`, which is this binary under another name.
+
+mod complete;
+mod flags;
+mod report;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+
+pub use self::flags::Plugin;
+use self::flags::{Command, Format, Listing, Scope};
+use self::report::Report;
+use super::table::CLEAR_SCREEN;
+use super::{complain, print};
+use crate::fleet::{Cluster, Node, kill};
+
+pub const PROGRAM: &str = "kubectl-hangup";
+pub const COMPLETER: &str = "kubectl_complete-hangup";
+/// Each round is one exec on every node.
+const WATCH_PAUSE: Duration = Duration::from_secs(2);
+
+pub fn run(plugin: Plugin) -> Result<ExitCode> {
+    block_on(async {
+        let cluster = &Cluster::connect(plugin.connection.access()).await?;
+        let wanted = &plugin.nodes;
+        match &plugin.command {
+            Command::Status(listing) => {
+                let report = async || {
+                    let nodes = cluster.nodes(wanted).await?;
+                    Ok(report::status(&nodes, cluster.status(&nodes).await, listing.output))
+                };
+                show(listing, report).await
+            }
+            Command::Sessions { pod, show_command, listing } => {
+                let scope = plugin.scope(pod.as_deref(), Some(cluster.namespace()))?;
+                let report = async || {
+                    let nodes = nodes_in(cluster, wanted, &scope).await?;
+                    let mut round = cluster.sessions(&nodes, *show_command).await;
+                    round.answers.iter_mut().for_each(|(_, sessions)| sessions.retain(|it| scope.holds(it)));
+                    Ok(report::sessions(round, scope.namespace.as_deref(), listing.output, *show_command))
+                };
+                show(listing, report).await
+            }
+            Command::Kill { ids, pod, output } => {
+                // An id is enough to name a session, so only -n narrows it.
+                let scope = plugin.scope(pod.as_deref(), pod.as_ref().map(|_| cluster.namespace()))?;
+                finish(&end_sessions(cluster, wanted, &scope, ids, *output).await?)
+            }
+            Command::Doctor { output } => {
+                finish(&report::doctor(cluster.doctor(&nodes_to_ask(cluster, wanted).await?).await, *output))
+            }
+        }
+    })
+}
+
+pub fn complete() -> Result<ExitCode> {
+    let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
+    print(&block_on(async { Ok(complete::answer(&words).await) })?)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = executor.block_on(work);
+    // A name lookup that hangs must not hold us up.
+    executor.shutdown_background();
+    outcome
+}
+
+/// A node that the operator has named must not be passed over in silence.
+async fn nodes_to_ask(cluster: &Cluster, wanted: &[String]) -> Result<Vec<Node>> {
+    let nodes = cluster.nodes(wanted).await?;
+    match nodes.iter().find(|node| !node.has_pod() && !wanted.is_empty()) {
+        Some(node) => bail!("--node: {} has no hangup pod", node.name),
+        None => Ok(nodes),
+    }
+}
+
+/// Only a pod's own node can hold its sessions.
+async fn nodes_in(cluster: &Cluster, wanted: &[String], scope: &Scope) -> Result<Vec<Node>> {
+    let mut nodes = nodes_to_ask(cluster, wanted).await?;
+    if let (Some(namespace), Some(pod)) = (&scope.namespace, &scope.pod)
+        && let Some(name) = cluster.node_of(namespace, pod).await
+    {
+        nodes.retain(|node| node.name == name);
+    }
+    Ok(nodes)
+}
+
+async fn end_sessions(
+    cluster: &Cluster,
+    wanted: &[String],
+    scope: &Scope,
+    ids: &[u64],
+    format: Format,
+) -> Result<Report> {
+    let nodes = nodes_in(cluster, wanted, scope).await?;
+    let listed = cluster.sessions(&nodes, false).await;
+    let plan = kill::plan(&listed.answers, ids, |session| scope.holds(session))?;
+    let mut killed = cluster.kill(&nodes, &plan).await;
+    killed.failures.extend(listed.failures);
+    let mut report = report::killed(killed, format);
+    let place = scope.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
+    let unknown = ids.iter().filter(|id| !plan.values().any(|planned| planned.contains(id)));
+    report
+        .errors
+        .extend(unknown.map(|id| anyhow!("found no session {id}{place}; see `kubectl hangup sessions -A`")));
+    if let Some(pod) = scope.pod.as_ref().filter(|_| plan.is_empty()) {
+        report.errors.push(anyhow!("found no session for the pod {pod}{place}"));
+    }
+    Ok(report)
+}
+
+async fn show(listing: &Listing, ask: impl AsyncFn() -> Result<Report>) -> Result<ExitCode> {
+    let mut report = ask().await?;
+    if !listing.watch {
+        return finish(&report);
+    }
+    let redraw = listing.output != Format::Json && std::io::stdout().is_terminal();
+    while print(&format!("{}{}", if redraw { CLEAR_SCREEN } else { "" }, report.text))? {
+        explain(&report);
+        tokio::time::sleep(WATCH_PAUSE).await;
+        // A watch outlasts a restart of the apiserver.
+        report = ask().await.unwrap_or_else(|error| Report { errors: vec![error], ..Report::default() });
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn finish(report: &Report) -> Result<ExitCode> {
+    print(&report.text)?;
+    explain(report);
+    Ok(ExitCode::from(u8::from(report.found_fault || !report.errors.is_empty())))
+}
+
+fn explain(report: &Report) {
+    report.note.iter().for_each(|note| eprintln!("{note}"));
+    report.errors.iter().for_each(complain);
+}

@@ -1,0 +1,82 @@
+//! Ends sessions, on whichever nodes hold them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+
+use super::cluster::Cluster;
+use super::nodes::Node;
+use super::remote::Round;
+use crate::admin::protocol::Session;
+use crate::usage::Usage;
+
+/// The ids travel in the exec's URL.
+const IDS_AT_ONCE: usize = 200;
+
+/// For each node, the ids of the sessions to end there.
+pub type Plan = BTreeMap<String, Vec<u64>>;
+
+/// Each node counts its ids on from its own clock, so two nodes can, rarely, share one.
+pub fn plan(listed: &[(Node, Vec<Session>)], ids: &[u64], chosen: impl Fn(&Session) -> bool) -> Result<Plan> {
+    let (mut plan, mut holders) = (Plan::new(), BTreeMap::new());
+    for (node, sessions) in listed {
+        let wanted = |session: &&Session| chosen(session) && (ids.is_empty() || ids.contains(&session.id));
+        for session in sessions.iter().filter(wanted) {
+            if let Some(other) = holders.insert(session.id, &node.name)
+                && !ids.is_empty()
+            {
+                let (id, node) = (session.id, &node.name);
+                bail!(Usage(format!("{other} and {node} each have a session {id}; choose one with --node")));
+            }
+            plan.entry(node.name.clone()).or_default().push(session.id);
+        }
+    }
+    Ok(plan)
+}
+
+impl Cluster {
+    /// Returns the ids that were ended. A session that has ended by itself meanwhile is no failure.
+    pub async fn kill(&self, nodes: &[Node], plan: &Plan) -> Round<BTreeSet<u64>> {
+        let nodes: Vec<_> = nodes.iter().filter(|node| plan.contains_key(&node.name)).cloned().collect();
+        self.ask_all(&nodes, async |node, pod| {
+            let (mut killed, mut shortfall) = (BTreeSet::new(), None);
+            for ids in plan[&node.name].chunks(IDS_AT_ONCE) {
+                let ids: Vec<_> = ids.iter().map(u64::to_string).collect();
+                let arguments: Vec<_> = ["kill"].into_iter().chain(ids.iter().map(String::as_str)).collect();
+                let ran = self.run(pod, &arguments).await?;
+                // Every release prints a line that names each session that it ended.
+                let output = String::from_utf8_lossy(&ran.output);
+                let id =
+                    |line: &str| line.split([' ', ':', ',', ';']).find_map(|word| word.parse::<u64>().ok());
+                killed.extend(output.lines().filter_map(id));
+                let complaint = ran.complaint();
+                if ran.code != 0 && !complaint.to_string().starts_with(crate::admin::kill::UNKNOWN_ID) {
+                    shortfall = Some(complaint);
+                }
+            }
+            Ok((killed, shortfall))
+        })
+        .await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fleet::asker::tests::session;
+
+    #[test]
+    fn an_id_that_two_nodes_share_ends_nothing() {
+        let node = |name: &str| Node { name: name.into(), pods: Vec::new() };
+        let listed = [
+            (node("a"), vec![session(1, "dev/web", "sh"), session(2, "dev/db", "sh")]),
+            (node("b"), vec![session(1, "prod/web", "sh"), session(3, "prod/db", "sh")]),
+        ];
+        let expected = |a: u64, b: u64| Plan::from([("a".into(), vec![a]), ("b".into(), vec![b])]);
+        assert!(plan(&listed, &[1, 2], |_| true).unwrap_err().is::<Usage>());
+        assert_eq!(plan(&listed, &[2, 3, 4], |_| true).unwrap(), expected(2, 3));
+        assert_eq!(plan(&listed, &[], |session| session.pod == "web").unwrap(), expected(1, 1));
+        let in_dev = plan(&listed, &[1], |session| session.namespace == "dev").unwrap();
+        assert_eq!(in_dev, Plan::from([("a".into(), vec![1])]));
+    }
+}

@@ -1,0 +1,101 @@
+//! One node in one line, from what its processes say. This is the JSON of `hangup status`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::admin::protocol::{Guarding, Process};
+
+#[derive(Serialize, Deserialize)]
+pub struct Summary {
+    /// New sessions go through hangup.
+    pub protected: bool,
+    pub why_not: Option<String>,
+    pub release: Option<String>,
+    /// `socket`, `pacer` or `none`, as in the list of sessions.
+    pub guard: String,
+    /// Why it is not `socket`.
+    pub guard_obstacle: Option<String>,
+    pub observes: Option<bool>,
+    pub sessions: usize,
+    /// Earlier processes that still hold sessions.
+    pub draining_processes: usize,
+}
+
+impl Summary {
+    /// Speaks for the process that gets the traffic. Absent if there is no process.
+    pub fn new(processes: &[Process], sessions: usize) -> Option<Self> {
+        let process =
+            processes.iter().min_by_key(|process| (why_not(process).is_some(), process.draining))?;
+        let (why_not, guarding) = (why_not(process), process.guarding.as_ref());
+        Some(Self {
+            protected: why_not.is_none(),
+            why_not,
+            release: None,
+            guard: guard(guarding).into(),
+            guard_obstacle: guarding.and_then(|guarding| guarding.obstacle.clone()),
+            observes: None,
+            sessions,
+            draining_processes: processes.iter().filter(|process| process.draining).count(),
+        })
+    }
+}
+
+fn why_not(process: &Process) -> Option<String> {
+    let (own, kubelets) = (process.addresses.listen.port(), process.addresses.upstream.port());
+    match (&process.not_ready, process.redirect_active) {
+        _ if process.draining => Some("hangup is draining".into()),
+        (Some(why), _) => Some(why.clone()),
+        (None, Some(true)) => None,
+        (None, Some(false)) => Some("the redirect is off".into()),
+        (None, None) if own == kubelets => None,
+        (None, None) => Some(format!("hangup does not steer port {kubelets} to its port {own}")),
+    }
+}
+
+fn guard(guarding: Option<&Guarding>) -> &'static str {
+    match guarding {
+        None | Some(Guarding { paces_all: true, .. }) => "pacer",
+        Some(Guarding { obstacle: None, .. }) => "socket",
+        Some(Guarding { paces_none: true, .. }) => "none",
+        Some(_) => "pacer",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    /// A process that protects its node, but for `changes`.
+    fn process(changes: Value) -> Process {
+        let mut process = json!({
+            "addresses": {"listen": "0.0.0.0:10260", "upstream": "127.0.0.1:10250", "metrics": "127.0.0.1:10261"},
+            "draining": false,
+            "redirect_active": true,
+        });
+        process.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        serde_json::from_value(process).unwrap()
+    }
+
+    fn why(changes: &[Value]) -> Option<String> {
+        let summary = Summary::new(&Vec::from_iter(changes.iter().cloned().map(process)), 0).unwrap();
+        assert_eq!(summary.protected, summary.why_not.is_none());
+        summary.why_not
+    }
+
+    #[test]
+    fn a_node_is_protected_only_while_its_traffic_comes_to_a_ready_process() {
+        assert_eq!(why(&[json!({})]), None);
+        assert_eq!(why(&[json!({"not_ready": "no trust"})]).unwrap(), "no trust");
+        assert_eq!(why(&[json!({"redirect_active": false})]).unwrap(), "the redirect is off");
+        assert!(why(&[json!({"redirect_active": null})]).unwrap().contains("does not steer"));
+        assert!(why(&[json!({"draining": true})]).unwrap().contains("draining"));
+    }
+
+    #[test]
+    fn during_an_upgrade_the_process_with_the_traffic_speaks() {
+        assert_eq!(why(&[json!({"draining": true}), json!({})]), None);
+        assert_eq!(why(&[json!({"not_ready": "starting"}), json!({})]), None);
+        assert_eq!(why(&[json!({"draining": true}), json!({"not_ready": "no trust"})]).unwrap(), "no trust");
+    }
+}
