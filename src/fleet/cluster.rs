@@ -131,7 +131,7 @@ impl Cluster {
 struct Forbidden(String);
 
 /// The apiserver's own words, or the cause at the bottom of kube's layers.
-pub(super) fn explain(error: kube::Error) -> anyhow::Error {
+pub fn explain(error: kube::Error) -> anyhow::Error {
     match error {
         kube::Error::Api(status) if status.code == 403 => Forbidden(text::printable(&status.message)).into(),
         kube::Error::Api(status) => anyhow!("{}", text::printable(status.message.trim())),

@@ -1,5 +1,6 @@
 //! The plain types that every other module shares.
 
+pub mod deadlines;
 pub mod duration;
 mod reason;
 mod refusal;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use http::{Request, Response, StatusCode, Version, request};
+use http::{HeaderValue, Request, Response, StatusCode, Version, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1;
@@ -25,7 +25,7 @@ use super::splice::{Restoring, target};
 use super::upstream::HTTP1;
 use super::{Proxy, head, translation, within};
 use crate::identity::Identity;
-use crate::model::{About, Kind, Protocol, Refusal, Target, Translation};
+use crate::model::{About, Kind, Protocol, Refusal, Target, Translation, deadlines};
 use crate::net::Socket;
 use crate::session::{Admission, Full, Handshake, Record, TlsLeg};
 use crate::telemetry::audit::Event;
@@ -75,10 +75,20 @@ pub async fn forward(
         event: refused("client_lost", None),
     };
 
+    let asked = head.headers.contains_key(deadlines::HEADER);
+    let deadlines = asked.then(|| proxy.policy.deadlines(&about.target).to_string());
+
     let steps = async {
         let (admitted, head) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
         let reply = within(proxy.policy.upgrade, ask(proxy, identity, &admitted, head)).await;
-        Ok(answer(proxy, client, admitted, reply.ok_or_else(Refused::silent)??))
+        let mut reply = reply.ok_or_else(Refused::silent)??;
+        // Only a caller whom the kubelet has let in learns the deadlines.
+        if let (Reply::Switched { response, .. }, Some(Ok(value))) =
+            (&mut reply, deadlines.map(HeaderValue::try_from))
+        {
+            response.headers_mut().insert(deadlines::HEADER, value);
+        }
+        Ok(answer(proxy, client, admitted, reply))
     };
     let result: Result<_, Refused> = steps.await;
     attempt.event = match &result {

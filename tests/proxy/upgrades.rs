@@ -54,6 +54,24 @@ async fn repeated_headers_stay_apart_and_an_empty_body_is_not_a_frame() {
     }
 }
 
+#[tokio::test]
+async fn tells_its_deadlines_only_when_asked_and_after_the_kubelets_101() {
+    const ASKS: &str = "Hangup-Deadlines: 1\r\n";
+    let rig = Rig::start(&["--blind-stall-timeout=20s", "--idle-timeout-tty=30s"]).await;
+    for (asks, accepted, told) in [
+        (ASKS, true, &["version=1 upgrade=30s half-close=30s blind-stall=20s idle=30s"][..]),
+        ("", true, &[]),
+        (ASKS, false, &[]),
+    ] {
+        let ask = Ask { headers: asks.into(), ..Ask::tty(Wire::SPDY) };
+        let client = rig.ask(&ask).await;
+        let kubelet = rig.kubelet.request().await.hijack();
+        let refusal = "HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n";
+        kubelet.write(if accepted { ask.acceptance() } else { refusal.into() }).await;
+        assert_eq!(client.response().await.all("hangup-deadlines"), told);
+    }
+}
+
 /// golang/go#80875.
 #[tokio::test]
 async fn bytes_that_come_with_either_head_arrive_once() {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::model::deadlines::Deadlines;
 use crate::model::{Kind, Target};
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +64,16 @@ impl Default for Policy {
 }
 
 impl Policy {
+    /// The deadlines that would end a session with `target`.
+    pub fn deadlines(&self, target: &Target) -> Deadlines {
+        Deadlines {
+            upgrade: self.upgrade,
+            half_close: self.half_close,
+            blind_stall: self.blind_stall.filter(|_| !self.observe),
+            idle: self.idle.of(target).filter(|_| !self.observe),
+        }
+    }
+
     /// How often to ask the kernel about bytes that it still holds: often enough for every deadline.
     pub(super) fn sample_interval(&self, target: &Target) -> Duration {
         let idle = self.idle.of(target);

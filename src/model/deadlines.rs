@@ -1,0 +1,61 @@
+//! The deadlines of one session, as hangup tells them to a caller that asks.
+//!
+//! From outside, a leak looks like a deadline that has not run out yet. `hangup load` tells them apart by this.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::duration;
+
+/// An upgrade that carries this header gets it back, filled in, with the kubelet's 101.
+pub const HEADER: &str = "hangup-deadlines";
+
+/// `None` is a deadline that ends nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Deadlines {
+    pub upgrade: Option<Duration>,
+    pub half_close: Option<Duration>,
+    pub blind_stall: Option<Duration>,
+    pub idle: Option<Duration>,
+}
+
+impl Deadlines {
+    /// Reads version 1, to which fields may be added.
+    pub fn parse(text: &str) -> Option<Self> {
+        let field = |name| text.split(' ').find_map(|field| field.strip_prefix(name)?.strip_prefix('='));
+        let limit = |name| Some(Some(duration::parse(field(name)?).ok()?).filter(|limit| !limit.is_zero()));
+        (field("version")? == "1").then_some(Self {
+            upgrade: limit("upgrade")?,
+            half_close: limit("half-close")?,
+            blind_stall: limit("blind-stall")?,
+            idle: limit("idle")?,
+        })
+    }
+}
+
+impl fmt::Display for Deadlines {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [upgrade, half_close, blind_stall, idle] =
+            [self.upgrade, self.half_close, self.blind_stall, self.idle]
+                .map(|limit| duration::format(limit.unwrap_or_default()));
+        write!(
+            out,
+            "version=1 upgrade={upgrade} half-close={half_close} blind-stall={blind_stall} idle={idle}"
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_its_own_version_with_any_further_fields() {
+        let text = "version=1 upgrade=30s half-close=500ms blind-stall=0s idle=4h";
+        let deadlines = Deadlines::parse(&format!("{text} idle-later=1s")).unwrap();
+        assert_eq!((deadlines.to_string().as_str(), deadlines.blind_stall), (text, None));
+        for (from, to) in [("version=1", "version=2"), ("idle=4h", ""), ("30s", "soon")] {
+            assert_eq!(Deadlines::parse(&text.replace(from, to)), None, "{to}");
+        }
+    }
+}
