@@ -21,6 +21,7 @@ mod model;
 mod net;
 mod node;
 mod pem;
+mod policy;
 mod proxy;
 mod redirect;
 mod session;

@@ -136,6 +136,9 @@ pub struct Session {
     pub bytes_out: u64,
     /// Its process has been told to stop, and will end it at `--drain-timeout`.
     pub process_draining: bool,
+    /// The policy rule that applies to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
     /// Its first 256 characters. Absent from the first release.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
@@ -175,6 +178,7 @@ impl Session {
             bytes_in: listing.bytes_in,
             bytes_out: listing.bytes_out,
             process_draining,
+            rule: listing.rule.clone(),
             command: Some(crate::model::text::printable(&target.command.join(" "))),
         }
     }

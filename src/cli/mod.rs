@@ -8,6 +8,7 @@ mod fleet;
 mod kill;
 mod load;
 mod node;
+mod policy;
 mod serve;
 mod sessions;
 mod setup;
@@ -51,6 +52,8 @@ enum Command {
     Sessions(sessions::Args),
     /// End sessions, and tell their clients why
     Kill(kill::Args),
+    /// Check a policy file
+    Policy(policy::Args),
     /// Run fault and load scenarios against a cluster, a kubelet or the simulated one
     Load(Box<load::Args>),
     /// Find and reclaim a node's other leaks
@@ -108,6 +111,7 @@ fn run_command(command: Command) -> anyhow::Result<ExitCode> {
         Command::Status(args) => status::run(&args),
         Command::Sessions(args) => sessions::run(&args),
         Command::Kill(args) => kill::run(&args),
+        Command::Policy(args) => policy::run(&args),
         Command::Load(args) => load::run(*args),
         Command::Node(args) => node::run(*args),
         Command::Completions(args) => completions::run(&args),

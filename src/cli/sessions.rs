@@ -12,7 +12,7 @@ use crate::fleet::asker;
 use crate::model::duration;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
-pub const COLUMNS: [&str; 15] = [
+pub const COLUMNS: [&str; 16] = [
     "ID",
     "POD",
     "CONTAINER",
@@ -27,6 +27,7 @@ pub const COLUMNS: [&str; 15] = [
     "WAITING",
     "PATH",
     "GUARD",
+    "RULE",
     "COMMAND",
 ];
 
@@ -114,6 +115,7 @@ pub fn row(session: &Session) -> [String; COLUMNS.len()] {
         session.waiting.clone(),
         format!("{}{}", session.via, if session.translated { "+translated" } else { "" }),
         session.guard.clone(),
+        session.rule.clone().unwrap_or_default(),
         session.command.clone().unwrap_or_default(),
     ]
 }

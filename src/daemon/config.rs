@@ -27,6 +27,7 @@ pub struct Config {
     pub tls: Offer,
     pub handshake_timeout: Option<Duration>,
     pub policy: Policy,
+    pub policy_file: Option<PathBuf>,
     pub proxy_limits: proxy::Limits,
     pub session_limits: session::Limits,
     pub logs: Logs,

@@ -7,6 +7,7 @@ mod config;
 mod data_plane;
 mod listen;
 mod node;
+mod policy;
 mod steering;
 mod trim;
 mod upkeep;
@@ -64,6 +65,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
             _ = interrupt.recv() => {}
         }
     };
+    let policy_file = policy::PolicyFile::load(config.policy_file.as_deref())?;
     let located = config.certificates.locate()?;
     let identity = upkeep::load_identity(&located)?;
     let upstream = located.upstream(config.upstream);
@@ -87,6 +89,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
 
     // Start-up has succeeded, so the log may begin.
     let registry = Registry::new(config.session_limits, audit, Some(jobs.backstop.clone()));
+    policy_file.follow(registry.clone())?;
     let (offer, mut predecessors) = sockets.start(&registry, &status)?;
     let prepare = async {
         let identity = Arc::new(match identity {

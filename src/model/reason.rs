@@ -16,6 +16,7 @@ super::labels! {
         BlindStallTimeout = "blind_stall_timeout",
         StallTimeout = "stall_timeout",
         IdleTimeout = "idle_timeout",
+        MaxAge = "max_age",
         ProtocolError = "protocol_error",
         Killed = "killed",
         Shutdown = "shutdown",
@@ -24,7 +25,7 @@ super::labels! {
 }
 
 impl Reason {
-    /// What follows `hangup: ` on the user's terminal.
+    /// What follows `hangup: ` on the user's terminal. A session adds which flag or rule set its idle timeout or its age.
     pub fn message(self) -> &'static str {
         match self {
             Self::Completed => "the session ended",
@@ -40,7 +41,8 @@ impl Reason {
                 "the client has gone, and the command is not reading its input (--blind-stall-timeout)"
             }
             Self::StallTimeout => "the session stalled with data waiting (--stall-timeout)",
-            Self::IdleTimeout => "the session was idle for too long (--idle-timeout)",
+            Self::IdleTimeout => "the session was idle for too long",
+            Self::MaxAge => "the session has reached its maximum age",
             Self::ProtocolError => "a peer sent a malformed or oversized frame",
             Self::Killed => "the session was killed by the node's operator",
             Self::Shutdown => "the proxy on this node is shutting down",

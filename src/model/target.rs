@@ -26,6 +26,20 @@ impl Kind {
     }
 }
 
+impl std::str::FromStr for Kind {
+    type Err = String;
+
+    /// Takes the label, and the spellings of kubectl and the kubelet.
+    fn from_str(word: &str) -> Result<Self, String> {
+        match word {
+            "exec" => Ok(Self::Exec),
+            "attach" => Ok(Self::Attach),
+            "portforward" | "port-forward" | "portForward" => Ok(Self::PortForward),
+            _ => Err("write exec, attach or portforward".into()),
+        }
+    }
+}
+
 /// Every string here is printable and of bounded length.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {

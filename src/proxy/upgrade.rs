@@ -76,7 +76,8 @@ pub async fn forward(
     };
 
     let asked = head.headers.contains_key(deadlines::HEADER);
-    let deadlines = asked.then(|| proxy.policy.deadlines(&about.target).to_string());
+    let deadlines = asked
+        .then(|| proxy.policy.deadlines(&about.target, proxy.registry.rule_of(&about.target)).to_string());
 
     let steps = async {
         let (admitted, head) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;

@@ -1,34 +1,40 @@
 //! What a session's task shares with the rest of the process. Its sockets are not among it.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::engine::Progress;
 use crate::model::{Reason, Sighting, lock};
+use crate::policy::Rule;
 
 pub struct Mailbox(Mutex<Contents>);
 
 struct Contents {
     progress: Progress,
+    /// The rule that the session has taken up.
+    rule: Option<Arc<Rule>>,
     news: News,
     waker: Waker,
 }
 
 /// What others have to tell the session.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct News {
     /// An order to end, which stays.
     pub order: Option<Reason>,
+    /// Its rule from now on, which may be none.
+    pub rule: Option<Option<Arc<Rule>>>,
     pub sighting: Option<Sighting>,
     pub runtime_read: Option<Instant>,
     pub shutdown_in: Option<Duration>,
 }
 
 impl Mailbox {
-    pub fn new(opened: Instant) -> Self {
+    pub fn new(opened: Instant, rule: Option<Arc<Rule>>) -> Self {
         let progress = Progress::opening(opened);
-        Self(Mutex::new(Contents { progress, news: News::default(), waker: Waker::noop().clone() }))
+        let news = News { rule: Some(rule.clone()), ..News::default() };
+        Self(Mutex::new(Contents { progress, rule, news, waker: Waker::noop().clone() }))
     }
 
     pub fn sighted(&self, sighting: Sighting) {
@@ -46,6 +52,20 @@ impl Mailbox {
         let mut contents = lock(&self.0);
         contents.news.order.get_or_insert(reason);
         contents.waker.wake_by_ref();
+    }
+
+    pub(super) fn offer_rule(&self, rule: Option<Arc<Rule>>) {
+        let mut contents = lock(&self.0);
+        contents.news.rule = Some(rule);
+        contents.waker.wake_by_ref();
+    }
+
+    pub(super) fn took_rule(&self, rule: Option<Arc<Rule>>) {
+        lock(&self.0).rule = rule;
+    }
+
+    pub(super) fn rule(&self) -> Option<Arc<Rule>> {
+        lock(&self.0).rule.clone()
     }
 
     pub(super) fn warn_of_shutdown(&self, left: Duration) {

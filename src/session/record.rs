@@ -13,6 +13,7 @@ use super::errand::{Errand, Left, Look};
 use super::mailbox::News;
 use super::registry::{Admission, Entry};
 use crate::model::Reason;
+use crate::policy::Rule;
 use crate::telemetry::{audit, catalog};
 use crate::wire::dialect::Dialect;
 
@@ -43,7 +44,8 @@ impl Record {
         let entry = admission.registry.insert(admission.about.clone(), handshake.dialect);
         catalog::SESSIONS_OPENED.counter([entry.about.target.kind.label(), protocol.label()]).increment(1);
         catalog::UPGRADE_DURATION.histogram([]).record(entry.opened - handshake.requested_at);
-        admission.registry.audit.write(&entry.about, protocol.label(), audit::Event::Open { id: entry.id });
+        let event = audit::Event::Open { id: entry.id, rule: entry.rule_name() };
+        admission.registry.audit.write(&entry.about, protocol.label(), event);
         let [bytes_in, bytes_out] =
             ["in", "out"].map(|direction| catalog::SESSION_BYTES.counter([direction]));
         Self {
@@ -76,6 +78,10 @@ impl Record {
         self.entry.mailbox.collect(waker)
     }
 
+    pub(super) fn took_rule(&mut self, rule: Option<Arc<Rule>>) {
+        self.entry.mailbox.took_rule(rule);
+    }
+
     pub(super) fn update(&self, progress: Progress) {
         let before = self.entry.mailbox.report(progress);
         self.bytes_in.increment(progress.bytes_in - before.bytes_in);
@@ -91,6 +97,7 @@ impl Record {
                     session,
                     pod,
                     reason = reason.label(),
+                    rule = self.entry.rule_name(),
                     "without --observe this session would end now"
                 );
             }
@@ -171,11 +178,15 @@ impl Drop for Record {
         registry.remove(*id);
         catalog::SESSIONS_CLOSED.counter([kind, reason]).increment(1);
         catalog::SESSION_DURATION.histogram([kind]).record(duration);
+        if outcome.by_rule {
+            catalog::POLICY_CUTS.counter([reason]).increment(1);
+        }
         if outcome.failure_reported {
             catalog::FAILURES_REPORTED.counter([reason]).increment(1);
         }
         let event = audit::Event::Close {
             id: *id,
+            rule: self.entry.rule_name(),
             reason,
             exit_code: outcome.exit_code,
             failure_reported: outcome.failure_reported,

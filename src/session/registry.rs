@@ -9,7 +9,8 @@ use tokio::sync::Notify;
 use super::engine::Budget;
 use super::errand::Backstop;
 use super::mailbox::Mailbox;
-use crate::model::{About, Guarded, Kind, Protocol, Reason, State, Waiting, lock};
+use crate::model::{About, Guarded, Kind, Protocol, Reason, State, Target, Waiting, lock};
+use crate::policy::{Rule, Rules};
 use crate::telemetry::{Audit, catalog};
 use crate::wire::dialect::Dialect;
 
@@ -42,6 +43,8 @@ pub enum Full {
 pub struct Listing {
     pub id: u64,
     pub about: Arc<About>,
+    /// The name of its policy rule.
+    pub rule: Option<String>,
     pub protocol: Protocol,
     pub translated: bool,
     pub state: State,
@@ -71,6 +74,7 @@ struct Table {
     by_pod: HashMap<String, usize>,
     open: BTreeMap<u64, Arc<Entry>>,
     last_id: u64,
+    rules: Arc<Rules>,
 }
 
 pub(super) struct Entry {
@@ -125,6 +129,7 @@ impl Registry {
             Listing {
                 id: entry.id,
                 about: entry.about.clone(),
+                rule: entry.rule_name(),
                 protocol: entry.dialect.protocol,
                 translated: entry.dialect.translated,
                 guard: progress.guard,
@@ -147,6 +152,19 @@ impl Registry {
             entry.id
         };
         self.entries().iter().filter(|entry| chosen(entry.id, &entry.about)).map(order).collect()
+    }
+
+    pub fn rule_of(&self, target: &Target) -> Option<Arc<Rule>> {
+        lock(&self.table).rules.of(target)
+    }
+
+    /// Applies to open sessions too.
+    pub fn set_rules(&self, rules: Rules) {
+        let rules = Arc::new(rules);
+        lock(&self.table).rules = rules.clone();
+        for entry in self.entries() {
+            entry.mailbox.offer_rule(rules.of(&entry.about.target));
+        }
     }
 
     /// Tells each terminal how long it has.
@@ -204,8 +222,8 @@ impl Registry {
 
     pub(super) fn insert(&self, about: Arc<About>, dialect: Dialect) -> Arc<Entry> {
         let opened = Instant::now();
-        let mailbox = Arc::new(Mailbox::new(opened));
         let mut table = lock(&self.table);
+        let mailbox = Arc::new(Mailbox::new(opened, table.rules.of(&about.target)));
         table.last_id += 1;
         let entry = Arc::new(Entry { id: table.last_id, about, dialect, opened, mailbox });
         table.open.insert(entry.id, entry.clone());
@@ -218,6 +236,12 @@ impl Registry {
 
     fn entries(&self) -> Vec<Arc<Entry>> {
         lock(&self.table).open.values().cloned().collect()
+    }
+}
+
+impl Entry {
+    pub fn rule_name(&self) -> Option<String> {
+        self.mailbox.rule().map(|rule| rule.name.clone())
     }
 }
 

@@ -39,6 +39,11 @@ impl<L: Leg> Driver<L> {
     fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Outcome> {
         let now = Instant::now().into_std();
         let news = self.record.news(cx.waker());
+        if let Some(rule) = news.rule
+            && self.engine.set_rule(rule.clone(), now)
+        {
+            self.record.took_rule(rule);
+        }
         if let Some(reason) = news.order {
             self.engine.end(reason, now);
         }

@@ -23,9 +23,13 @@ pub struct Audit {
 pub enum Event {
     Open {
         id: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        rule: Option<String>,
     },
     Close {
         id: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        rule: Option<String>,
         reason: &'static str,
         exit_code: Option<u8>,
         failure_reported: bool,

@@ -54,8 +54,13 @@ catalog! {
     FAILURES_REPORTED: 1 = new_counter("hangup_failures_reported_total", [REASON],
         "Failure statuses written where the client would have seen none.");
     OBSERVED_CUTS: 1 = new_counter("hangup_observed_cuts_total",
-        [("reason", &["idle_timeout", "stall_timeout", "blind_stall_timeout"])],
+        [("reason", &["idle_timeout", "stall_timeout", "blind_stall_timeout", "max_age"])],
         "Deadlines that would have ended a session without --observe.");
+    POLICY_RULES: 0 = new_gauge("hangup_policy_rules", [], "Rules in force from --policy.");
+    POLICY_RELOAD_FAILING: 0 = new_gauge("hangup_policy_reload_failing", [],
+        "1 while the --policy file is unusable and the last good one is in force.");
+    POLICY_CUTS: 1 = new_counter("hangup_policy_cuts_total", [("reason", &["idle_timeout", "max_age"])],
+        "Sessions ended by a deadline that a policy rule set. The audit line names the rule.");
     PACING_SUSPENSIONS: 1 = new_counter("hangup_pacing_suspensions_total", [("cause", &["output_blocked", "no_echo"])],
         "Times that input was let through unpaced.");
     UNGUARDED_CLOSES: 0 = new_counter("hangup_unguarded_closes_total", [],

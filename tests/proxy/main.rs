@@ -13,6 +13,7 @@ mod limits;
 mod malformed;
 mod output;
 mod pacing;
+mod policy;
 mod port_forward;
 mod reload;
 mod requests;

@@ -54,7 +54,10 @@ pub struct Args {
     /// Make kubectl fail when an exec loses its status, even to a crash of hangup
     #[arg(long, env = "HANGUP_REQUIRE_STATUS", default_value = "on")]
     require_status: Switch,
-    /// Log and count idle and stall deadlines, but end nothing for them
+    /// Rules that set idle timeouts, a maximum age and the fate of abandoned commands by namespace; re-read when it changes
+    #[arg(long, env = "HANGUP_POLICY", value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Log and count idle and stall deadlines and every rule of --policy, but end nothing for them
     #[arg(long, env = "HANGUP_OBSERVE", value_parser = BoolishValueParser::new())]
     observe: bool,
     /// As the kubelet's flag. Without it hangup offers the versions that it finds the kubelet to accept
@@ -110,7 +113,7 @@ struct Deadlines {
     #[arg(long, env = "HANGUP_STALL_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().stall))]
     stall_timeout: Timeout,
     /// No payload moves; pings do not count
-    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().idle.exec))]
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().idle.general))]
     idle_timeout: Timeout,
     /// --idle-timeout for exec and attach with a terminal
     #[arg(long, env = "HANGUP_IDLE_TIMEOUT_TTY", value_name = "D", value_parser = duration::parse)]
@@ -202,6 +205,7 @@ impl Args {
                 .fold(Offer::default(), |offer, limit| offer.within(limit)),
             handshake_timeout: self.deadlines.handshake_timeout.0,
             policy: self.policy(),
+            policy_file: self.policy.clone(),
             proxy_limits: self.limits.of_proxy(),
             session_limits: self.limits.of_sessions(),
             logs: self.logs.config(),
@@ -212,7 +216,6 @@ impl Args {
 
     fn policy(&self) -> Policy {
         let deadlines = &self.deadlines;
-        let idle = |own: Option<Duration>| own.map_or(deadlines.idle_timeout.0, unless_zero);
         let dead_peer = deadlines.dead_peer_timeout.0;
         let usual_keepalive =
             [dead_peer.map(|timeout| timeout / 4), Policy::default().keepalive].into_iter().flatten().min();
@@ -223,10 +226,11 @@ impl Args {
             blind_stall: deadlines.blind_stall_timeout.0,
             stall: deadlines.stall_timeout.0,
             idle: Idle {
-                tty: idle(deadlines.idle_timeout_tty),
-                exec: idle(deadlines.idle_timeout_exec),
-                attach: idle(deadlines.idle_timeout_attach),
-                port_forward: idle(deadlines.idle_timeout_port_forward),
+                general: deadlines.idle_timeout.0,
+                tty: deadlines.idle_timeout_tty,
+                exec: deadlines.idle_timeout_exec,
+                attach: deadlines.idle_timeout_attach,
+                port_forward: deadlines.idle_timeout_port_forward,
             },
             keepalive: deadlines.keepalive_interval.or(usual_keepalive).and_then(unless_zero),
             observe: self.observe,

@@ -6,59 +6,74 @@ use std::time::{Duration, Instant};
 use super::ending::{Ending, Stage};
 use super::half::{Holding, Situation, Source};
 use super::policy::Policy;
+use super::terms::Terms;
 use super::timers::{Timer, Timers};
 use crate::model::{Reason, State, Target};
+use crate::policy::{IdleCounts, Rule};
 
-const MAX_IDLE_WARNING: Duration = Duration::from_secs(60);
+const MAX_WARNING: Duration = Duration::from_secs(60);
 
 pub struct Deadlines {
     policy: Arc<Policy>,
-    idle: Option<Duration>,
-    /// How long before the idle deadline a terminal is warned.
-    warning: Option<Duration>,
+    terms: Terms,
+    /// It has a terminal, which is warned ahead of the idle deadline and the maximum age.
+    warns: bool,
     started: Instant,
+    /// When a new rule last changed the idle deadline, and the maximum age.
+    idle_changed: Instant,
+    age_changed: Instant,
     input_waiting_since: Option<Instant>,
     output_waiting_since: Option<Instant>,
     half_closed_since: Option<Instant>,
-    quiet: Quiet,
-}
-
-/// The time since payload last moved, and what has been done once in it.
-struct Quiet {
-    since: Instant,
+    last_payload: Instant,
+    last_input: Instant,
     last_keepalive: Instant,
-    /// One bit for each [`Timer`].
-    silenced: u16,
-}
-
-impl Quiet {
-    fn since(since: Instant) -> Self {
-        Self { since, last_keepalive: since, silenced: 0 }
-    }
+    /// Timers that have fired without ending the session, and the time that they were set for.
+    spent: Vec<(Timer, Instant)>,
 }
 
 impl Deadlines {
     pub fn new(policy: Arc<Policy>, target: &Target, now: Instant) -> Self {
-        let idle = policy.idle.of(target);
-        let warned = target.tty && !policy.observe;
         Self {
-            idle,
-            warning: idle.filter(|_| warned).map(|idle| (idle / 4).min(MAX_IDLE_WARNING)),
+            terms: Terms::new(&policy, target),
+            warns: target.tty && !policy.observe,
             started: now,
+            idle_changed: now,
+            age_changed: now,
             input_waiting_since: None,
             output_waiting_since: None,
             half_closed_since: None,
-            quiet: Quiet::since(now),
+            last_payload: now,
+            last_input: now,
+            last_keepalive: now,
+            spent: Vec::new(),
             policy,
         }
     }
 
-    pub fn last_payload(&self) -> Instant {
-        self.quiet.since
+    pub fn terms(&self) -> &Terms {
+        &self.terms
     }
 
-    pub fn idle_warning(&self) -> Duration {
-        self.warning.unwrap_or_default()
+    /// The time that the session has already been idle, or open, counts under the new rule.
+    pub fn set_rule(&mut self, rule: Option<Arc<Rule>>, now: Instant) {
+        let (idle, age) = ((self.terms.idle(), self.terms.idle_counts()), self.terms.max_age());
+        self.terms.rule = rule;
+        if idle != (self.terms.idle(), self.terms.idle_counts()) {
+            self.idle_changed = now;
+        }
+        if age != self.terms.max_age() {
+            self.age_changed = now;
+        }
+    }
+
+    pub fn last_payload(&self) -> Instant {
+        self.last_payload
+    }
+
+    /// How long ahead of a deadline of this length the user is warned.
+    pub fn warning(&self, timeout: Option<Duration>) -> Option<Duration> {
+        timeout.filter(|_| self.warns).map(|timeout| (timeout / 4).min(MAX_WARNING))
     }
 
     pub fn input_waiting_since(&self) -> Option<Instant> {
@@ -71,18 +86,25 @@ impl Deadlines {
     }
 
     pub fn payload_moved(&mut self, at: Instant) {
-        if at >= self.quiet.since {
-            self.quiet = Quiet::since(at);
+        if at >= self.last_payload {
+            (self.last_payload, self.last_keepalive) = (at, at);
         }
     }
 
-    pub fn kept_alive(&mut self, now: Instant) {
-        self.quiet.last_keepalive = now;
+    /// Input is payload too.
+    pub fn input_moved(&mut self, at: Instant) {
+        self.last_input = self.last_input.max(at);
+        self.payload_moved(at);
     }
 
-    /// Keeps `timer` from firing again until payload has moved.
-    pub fn silence(&mut self, timer: Timer) {
-        self.quiet.silenced |= 1 << timer as u16;
+    pub fn kept_alive(&mut self, now: Instant) {
+        self.last_keepalive = now;
+    }
+
+    /// Keeps `timer`, which was set for `at`, from firing again until its time has changed.
+    pub fn spend(&mut self, timer: Timer, at: Instant) {
+        self.spent.retain(|(other, _)| *other != timer);
+        self.spent.push((timer, at));
     }
 
     /// Each stage has the whole of `--half-close-timeout`.
@@ -117,7 +139,7 @@ impl Deadlines {
         let Situation { input, output, holding, .. } = situation;
         let policy = &*self.policy;
         let mut set = |timer: Timer, at: Option<Instant>| {
-            timers.set(timer, at.filter(|_| self.quiet.silenced & 1 << timer as u16 == 0));
+            timers.set(timer, at.filter(|at| !self.spent.contains(&(timer, *at))));
         };
         set(Timer::HalfClose, self.after(self.half_closed_since, policy.half_close));
         if let Some(cut) = ending.cut() {
@@ -130,12 +152,23 @@ impl Deadlines {
         set(Timer::Stall, self.after(waiting_since, policy.stall));
         // A hold has its own bound, and the reader behind it is not idle.
         let resting = *holding != Holding::Nothing && !output.flow.waits();
-        let idle_at = self.after(Some(self.started), self.idle);
+        // Once the command has ended, nobody can be expected to type while its output arrives.
+        let last_use = match self.terms.idle_counts() {
+            IdleCounts::Input if ending.awaits_finale() => self.last_input,
+            IdleCounts::Input | IdleCounts::Any => self.last_payload,
+        };
+        let (idle_at, warn_idle) = self.with_warning(last_use, self.terms.idle(), self.idle_changed);
         set(Timer::Idle, idle_at.filter(|_| !resting));
         if is_open(ending) {
-            set(Timer::WarnIdle, idle_at.zip(self.warning).map(|(at, warning)| at - warning));
+            set(Timer::WarnIdle, warn_idle);
+            if ending.awaits_finale() && !input.said_goodbye {
+                let (age_at, warn_age) =
+                    self.with_warning(self.started, self.terms.max_age(), self.age_changed);
+                set(Timer::Age, age_at);
+                set(Timer::WarnAge, warn_age);
+            }
             let interval = policy.keepalive.filter(|_| waiting_since.is_none());
-            set(Timer::KeepAlive, interval.map(|interval| self.quiet.last_keepalive + interval));
+            set(Timer::KeepAlive, interval.map(|interval| self.last_keepalive + interval));
         }
     }
 
@@ -145,14 +178,27 @@ impl Deadlines {
             Timer::Upgrade => (Reason::UpgradeTimeout, self.policy.upgrade),
             Timer::BlindStall => (Reason::BlindStallTimeout, self.policy.blind_stall),
             Timer::Stall => (Reason::StallTimeout, self.policy.stall),
-            Timer::Idle => (Reason::IdleTimeout, self.idle),
+            Timer::Idle | Timer::WarnIdle => (Reason::IdleTimeout, self.terms.idle()),
+            Timer::Age | Timer::WarnAge => (Reason::MaxAge, self.terms.max_age()),
             _ => (Reason::HalfCloseTimeout, self.policy.half_close),
         }
     }
 
-    /// Every deadline starts again when payload moves.
+    /// A deadline, and when to warn of it. A terminal has its whole warning even after a rule `changed`.
+    fn with_warning(
+        &self,
+        since: Instant,
+        timeout: Option<Duration>,
+        changed: Instant,
+    ) -> (Option<Instant>, Option<Instant>) {
+        let warning = self.warning(timeout);
+        let at = timeout.map(|timeout| (since + timeout).max(changed + warning.unwrap_or_default()));
+        (at, at.zip(warning).map(|(at, warning)| at - warning))
+    }
+
+    /// These deadlines start again when payload moves.
     fn after(&self, since: Option<Instant>, timeout: Option<Duration>) -> Option<Instant> {
-        Some(since?.max(self.quiet.since) + timeout?)
+        Some(since?.max(self.last_payload) + timeout?)
     }
 }
 

@@ -97,17 +97,17 @@ impl<L: Leg> Engine<L> {
         self.forward_output(now);
         // All that can be left is the start of a frame whose end will never come.
         self.upstream.discard();
+        let why = self.deadlines.terms().cite(reason.message(), reason);
         let mut ended_well = !self.ending.awaits_finale() || self.client.said_goodbye;
         if self.upstream.at_boundary() && !self.upstream.said_goodbye {
             if !self.ending.awaits_finale() {
                 self.client.send(&self.codec.goodbye(Side::Client));
             } else if (self.purpose, reason) == (Purpose::ResumableCopy, Reason::UpstreamLost) {
                 // A stock cluster is cut here too, and kubectl resumes only if that looks like success.
-                self.client
-                    .send(&[self.codec.notice(reason.message()), self.codec.goodbye(Side::Client)].concat());
+                self.client.send(&[self.codec.notice(&why), self.codec.goodbye(Side::Client)].concat());
                 (self.told, ended_well) = (Told::ToResume, true);
             } else if !self.client.said_goodbye {
-                let (frames, reported) = self.codec.farewell(reason.message());
+                let (frames, reported) = self.codec.farewell(&why);
                 self.client.send(&frames);
                 self.told = if reported { Told::Failure } else { Told::Nothing };
             }
@@ -115,7 +115,7 @@ impl<L: Leg> Engine<L> {
         let close = match self.upstream.envelope().and_then(Envelope::their_close) {
             Some(theirs) => theirs.to_vec(),
             None if ended_well => close_payload(CLOSE_NORMAL, ""),
-            None => close_payload(CLOSE_INTERNAL_ERROR, reason.message()),
+            None => close_payload(CLOSE_INTERNAL_ERROR, &why),
         };
         self.client.close_envelope(&close);
     }
@@ -141,6 +141,7 @@ impl<L: Leg> Engine<L> {
         ];
         Outcome {
             reason,
+            by_rule: self.deadlines.terms().rule_behind(reason).is_some(),
             exit_code: self.codec.exit_code().or(failure_reported.then_some(status::CUT_EXIT_CODE)),
             command_ended: self.ending.finale() == Finale::Over,
             failure_reported,

@@ -28,6 +28,7 @@ mod room;
 mod schedule;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod sim;
+mod terms;
 #[cfg(test)]
 mod tests;
 mod timers;
@@ -46,6 +47,7 @@ pub use report::{Departure, LeftBehind, Notice, Outcome, Progress, Turn};
 pub use room::READ_SIZE;
 
 use crate::model::{Protocol, Reason, Sighting, State, Target, Via, Waiting};
+use crate::policy::Rule;
 use crate::wire::Error;
 use crate::wire::codec::{Codec, Side};
 use crate::wire::dialect::Dialect;
@@ -127,7 +129,6 @@ enum Told {
 }
 
 struct Sampling {
-    interval: Duration,
     next: Option<Instant>,
     /// What had been received from each [`Side`] at the last sample.
     received: [u64; 2],
@@ -176,7 +177,7 @@ impl<L: Leg> Engine<L> {
             lookahead: Lookahead::Off { due: None },
             hold: Hold::new(via),
             account,
-            sampling: Sampling { interval: policy.sample_interval(target), next: None, received: [0; 2] },
+            sampling: Sampling { next: None, received: [0; 2] },
             next_probe: now,
             counts: Counts::default(),
             notices: Vec::new(),
@@ -217,6 +218,15 @@ impl<L: Leg> Engine<L> {
             self.upstream.discard();
         }
         self.cut(reason, self.policy.half_close, now);
+    }
+
+    /// Returns false for a session that is ending, which keeps the rule that it ended under.
+    pub fn set_rule(&mut self, rule: Option<Arc<Rule>>, now: Instant) -> bool {
+        let open = self.ending.cut().is_none() && !self.ending.left_upstream();
+        if open {
+            self.deadlines.set_rule(rule, now);
+        }
+        open
     }
 
     /// The backstop's answer to [`Notice::Look`].
@@ -311,7 +321,7 @@ impl<L: Leg> Engine<L> {
 
     fn input_moved(&mut self, at: Instant) {
         self.counts.discarded = 0;
-        self.deadlines.payload_moved(at);
+        self.deadlines.input_moved(at);
     }
 
     fn hold_patience(&self) -> Duration {

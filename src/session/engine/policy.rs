@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::model::deadlines::Deadlines;
 use crate::model::{Kind, Target};
 
 #[derive(Clone, Copy, Debug)]
@@ -35,8 +34,10 @@ pub enum Pacing {
     Never,
 }
 
+/// A kind of session with no timeout of its own has the general one. Zero turns its timeout off.
 #[derive(Clone, Copy, Debug)]
 pub struct Idle {
+    pub general: Option<Duration>,
     pub tty: Option<Duration>,
     pub exec: Option<Duration>,
     pub attach: Option<Duration>,
@@ -64,19 +65,8 @@ impl Default for Policy {
 }
 
 impl Policy {
-    /// The deadlines that would end a session with `target`.
-    pub fn deadlines(&self, target: &Target) -> Deadlines {
-        Deadlines {
-            upgrade: self.upgrade,
-            half_close: self.half_close,
-            blind_stall: self.blind_stall.filter(|_| !self.observe),
-            idle: self.idle.of(target).filter(|_| !self.observe),
-        }
-    }
-
     /// How often to ask the kernel about bytes that it still holds: often enough for every deadline.
-    pub(super) fn sample_interval(&self, target: &Target) -> Duration {
-        let idle = self.idle.of(target);
+    pub(super) fn sample_interval(&self, idle: Option<Duration>) -> Duration {
         let shortest =
             [self.dead_peer, self.half_close, self.blind_stall, self.stall, idle].into_iter().flatten().min();
         (shortest.unwrap_or(Duration::MAX) / 4).clamp(Duration::from_millis(10), Duration::from_secs(5))
@@ -84,16 +74,18 @@ impl Policy {
 }
 
 impl Idle {
-    pub fn all(timeout: Option<Duration>) -> Self {
-        Self { tty: timeout, exec: timeout, attach: timeout, port_forward: timeout }
+    pub fn all(general: Option<Duration>) -> Self {
+        Self { general, tty: None, exec: None, attach: None, port_forward: None }
     }
 
-    pub(super) fn of(&self, target: &Target) -> Option<Duration> {
-        match target.kind {
-            Kind::Exec | Kind::Attach if target.tty => self.tty,
-            Kind::Exec | Kind::Other => self.exec,
-            Kind::Attach => self.attach,
-            Kind::PortForward => self.port_forward,
-        }
+    /// The timeout, and the flag that it comes from.
+    pub(super) fn of(&self, target: &Target) -> (Option<Duration>, &'static str) {
+        let (own, flag) = match target.kind {
+            Kind::Exec | Kind::Attach if target.tty => (self.tty, "--idle-timeout-tty"),
+            Kind::Exec | Kind::Other => (self.exec, "--idle-timeout-exec"),
+            Kind::Attach => (self.attach, "--idle-timeout-attach"),
+            Kind::PortForward => (self.port_forward, "--idle-timeout-port-forward"),
+        };
+        if own.is_some() { (own, flag) } else { (self.general, "--idle-timeout") }
     }
 }

@@ -58,6 +58,8 @@ pub enum LeftBehind {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Outcome {
     pub reason: Reason,
+    /// A policy rule set the deadline that ended it.
+    pub by_rule: bool,
     /// The code in the status that we passed on or wrote.
     pub exit_code: Option<u8>,
     /// The runtime said that the command is over. If not, the process may still be running.
@@ -74,6 +76,7 @@ impl Outcome {
     pub fn unfinished(reason: Reason) -> Self {
         Self {
             reason,
+            by_rule: false,
             exit_code: None,
             command_ended: false,
             failure_reported: false,

@@ -35,7 +35,7 @@ impl<L: Leg> Engine<L> {
             self.deadlines.track(&situation, &self.ending, now);
             self.update_lookahead(now);
             match self.timers(&situation, now).earliest() {
-                Some((timer, at)) if at <= now && self.fire(timer, cx, now) => {}
+                Some((timer, at)) if at <= now && self.fire(timer, at, cx, now) => {}
                 next => return next.map(|(_, at)| at),
             }
         }
@@ -57,7 +57,9 @@ impl<L: Leg> Engine<L> {
         }
         let endpoints = [&self.client, &self.upstream];
         if endpoints.iter().any(|endpoint| endpoint.outlet.needs_sample() || endpoint.room.charge() > 0) {
-            self.sampling.next.get_or_insert(now + self.sampling.interval);
+            self.sampling
+                .next
+                .get_or_insert(now + self.policy.sample_interval(self.deadlines.terms().idle()));
         }
         self.deadlines.arm(&mut timers, situation, &self.ending);
         timers.set(Timer::Probe, self.probe_due().map(|due| due.max(self.next_probe)));
@@ -69,11 +71,11 @@ impl<L: Leg> Engine<L> {
     }
 
     /// Returns false for a timer that the next transfer deals with.
-    fn fire(&mut self, timer: Timer, cx: &mut Context<'_>, now: Instant) -> bool {
+    fn fire(&mut self, timer: Timer, due: Instant, cx: &mut Context<'_>, now: Instant) -> bool {
         let (reason, timeout) = self.deadlines.limit(timer);
         match timer {
-            Timer::BlindStall | Timer::Stall | Timer::Idle if self.policy.observe => {
-                self.deadlines.silence(timer);
+            Timer::BlindStall | Timer::Stall | Timer::Idle | Timer::Age if self.policy.observe => {
+                self.deadlines.spend(timer, due);
                 self.notices.push(Notice::Observed(reason));
             }
             Timer::HalfClose | Timer::Collect if self.ending.left_upstream() => {
@@ -90,12 +92,13 @@ impl<L: Leg> Engine<L> {
                 // A reader that paused for one whole timeout may well need as long again to return.
                 self.cut(reason, self.policy.half_close.max(timeout), now);
             }
-            Timer::WarnIdle => {
-                self.deadlines.silence(timer);
-                let left = duration::format(self.deadlines.idle_warning());
-                self.tell_client(
-                    &self.codec.notice(&format!("this session is idle and will be closed in {left}")),
-                );
+            Timer::Age => self.end(reason, now),
+            Timer::WarnIdle | Timer::WarnAge => {
+                self.deadlines.spend(timer, due);
+                let why = if timer == Timer::WarnIdle { "is idle" } else { "is near its maximum age" };
+                let left = duration::format(self.deadlines.warning(timeout).unwrap_or_default());
+                let text = format!("this session {why} and will be closed in {left}");
+                self.tell_client(&self.codec.notice(&self.deadlines.terms().cite(&text, reason)));
             }
             Timer::Probe => {
                 let interval = self.policy.blind_stall.map_or(Duration::MAX, |timeout| timeout / 4);
@@ -185,8 +188,11 @@ impl<L: Leg> Engine<L> {
     fn sample(&mut self, now: Instant) {
         self.sampling.next = None;
         let dead_after = self.policy.dead_peer;
-        if self.client.sample(dead_after) | self.upstream.sample(dead_after) {
+        if self.client.sample(dead_after) {
             self.deadlines.payload_moved(now);
+        }
+        if self.upstream.sample(dead_after) {
+            self.deadlines.input_moved(now);
         }
         let Situation { input, output, .. } = self.situation();
         for (side, half) in [(Side::Client, input), (Side::Upstream, output)] {

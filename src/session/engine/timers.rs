@@ -17,7 +17,10 @@ pub enum Timer {
     Stall,
     /// `--idle-timeout`: no payload moves.
     Idle,
+    /// A rule's `maxAge`.
+    Age,
     WarnIdle,
+    WarnAge,
     /// Write to the client, which shows whether it is still there.
     Probe,
     KeepAlive,
@@ -31,11 +34,11 @@ pub enum Timer {
     Hold,
 }
 
-const ALL: [Timer; 14] = {
+const ALL: [Timer; 16] = {
     use Timer::*;
     [
-        HalfClose, Collect, Upgrade, BlindStall, Stall, Idle, WarnIdle, Probe, KeepAlive, Parting, Sample,
-        Lookahead, Guard, Hold,
+        HalfClose, Collect, Upgrade, BlindStall, Stall, Idle, Age, WarnIdle, WarnAge, Probe, KeepAlive,
+        Parting, Sample, Lookahead, Guard, Hold,
     ]
 };
 

@@ -5,6 +5,7 @@ mod endings;
 mod memory;
 mod pacing;
 mod reading_on;
+mod rules;
 mod search;
 mod translated;
 

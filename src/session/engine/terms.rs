@@ -1,0 +1,63 @@
+//! The limits of one session: its rule where that speaks, and otherwise the flags.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::policy::Policy;
+use crate::model::deadlines::Deadlines;
+use crate::model::{Reason, Target};
+use crate::policy::{IdleCounts, Rule};
+
+pub struct Terms {
+    /// The idle timeout that the flags give the session, and the flag that says so.
+    flag: (Option<Duration>, &'static str),
+    pub rule: Option<Arc<Rule>>,
+}
+
+impl Policy {
+    /// The deadlines that would end a session with `target` under `rule`.
+    pub fn deadlines(&self, target: &Target, rule: Option<Arc<Rule>>) -> Deadlines {
+        Deadlines {
+            upgrade: self.upgrade,
+            half_close: self.half_close,
+            blind_stall: self.blind_stall.filter(|_| !self.observe),
+            idle: Terms { rule, ..Terms::new(self, target) }.idle().filter(|_| !self.observe),
+        }
+    }
+}
+
+impl Terms {
+    pub fn new(policy: &Policy, target: &Target) -> Self {
+        Self { flag: policy.idle.of(target), rule: None }
+    }
+
+    pub fn idle(&self) -> Option<Duration> {
+        let ruled = self.rule.as_ref().and_then(|rule| rule.idle_timeout);
+        ruled.or(self.flag.0).filter(|timeout| !timeout.is_zero())
+    }
+
+    pub fn idle_counts(&self) -> IdleCounts {
+        self.rule.as_ref().map_or(IdleCounts::Any, |rule| rule.idle_counts)
+    }
+
+    pub fn max_age(&self) -> Option<Duration> {
+        self.rule.as_ref()?.max_age.filter(|age| !age.is_zero())
+    }
+
+    /// The rule, if it has a part in the deadline behind `reason`.
+    pub fn rule_behind(&self, reason: Reason) -> Option<&Rule> {
+        self.rule.as_deref().filter(|rule| match reason {
+            Reason::IdleTimeout => rule.idle_timeout.is_some() || rule.idle_counts != IdleCounts::Any,
+            other => other == Reason::MaxAge,
+        })
+    }
+
+    /// Ends `text` with the setting behind `reason`, so that the user knows what to ask the operator for.
+    pub fn cite(&self, text: &str, reason: Reason) -> String {
+        match (self.rule_behind(reason), reason) {
+            (Some(rule), _) => format!("{text} (policy rule {})", rule.name),
+            (None, Reason::IdleTimeout) => format!("{text} ({})", self.flag.1),
+            (None, _) => text.into(),
+        }
+    }
+}
