@@ -27,6 +27,7 @@ mod redirect;
 mod session;
 mod setup;
 mod telemetry;
+mod trust;
 mod usage;
 mod wire;
 

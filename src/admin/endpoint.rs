@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::protocol::{Guarding, Refused};
+use crate::model::{Obstacle, StockCause};
 use crate::proxy::Proxy;
 use crate::telemetry::{Exporter, catalog};
 
@@ -38,7 +39,8 @@ pub struct Status {
     pub proxy: OnceLock<Arc<Proxy>>,
     /// Tells how sessions are guarded. Set once the backstop runs.
     pub guarding: OnceLock<Box<dyn Fn() -> Guarding + Send + Sync>>,
-    pub(super) mode: OnceLock<Mode>,
+    pub(super) observing: bool,
+    trust: watch::Sender<Trust>,
     pub draining: CancellationToken,
     /// Why the redirect is off, if it is. Absent without `--redirect`.
     redirect: watch::Sender<Option<Result<(), String>>>,
@@ -47,9 +49,11 @@ pub struct Status {
     last_check: Mutex<Option<(Instant, Result<(), String>)>>,
 }
 
-pub(super) struct Mode {
-    pub trust: &'static str,
-    pub observing: bool,
+#[derive(Default)]
+pub struct Trust {
+    /// How the kubelet comes to trust us: `auto`, `setup` or `flags`.
+    way: Option<&'static str>,
+    obstacle: Option<Obstacle>,
 }
 
 /// While this lives, the metrics port is left to another process.
@@ -62,14 +66,16 @@ impl Drop for Yielding<'_> {
 }
 
 impl Status {
-    pub fn new(exporter: Exporter, data_plane: Handle) -> Arc<Self> {
-        let (proxy, guarding, mode, draining, redirect, successors, last_check) = Default::default();
+    pub fn new(exporter: Exporter, data_plane: Handle, observing: bool) -> Arc<Self> {
+        catalog::OBSERVING.gauge([]).set(u8::from(observing));
+        let (proxy, guarding, trust, draining, redirect, successors, last_check) = Default::default();
         Arc::new(Self {
             exporter,
             data_plane,
             proxy,
             guarding,
-            mode,
+            observing,
+            trust,
             draining,
             redirect,
             successors,
@@ -77,13 +83,33 @@ impl Status {
         })
     }
 
-    pub fn describe(&self, trust: &'static str, observing: bool) {
-        catalog::OBSERVING.gauge([]).set(u8::from(observing));
-        self.mode.get_or_init(|| Mode { trust, observing });
+    pub fn set_trust(&self, way: &'static str, obstacle: Option<Obstacle>) {
+        for cause in StockCause::ALL {
+            let holds = obstacle.as_ref().and_then(Obstacle::cause) == Some(*cause);
+            catalog::REFUSED.gauge([cause.label()]).set(u8::from(holds));
+        }
+        self.trust.send_if_modified(|trust| {
+            let changed = trust.obstacle != obstacle;
+            if let Some(obstacle) = obstacle.as_ref().filter(|_| changed) {
+                tracing::warn!(why = obstacle.detail(), "this node is not protected");
+            }
+            *trust = Trust { way: Some(way), obstacle };
+            changed
+        });
     }
 
-    pub fn refused(&self) -> Option<Refused> {
-        None
+    /// Wakes whenever an obstacle to trust comes or goes.
+    pub fn watch_trust(&self) -> watch::Receiver<Trust> {
+        self.trust.subscribe()
+    }
+
+    pub(super) fn way_of_trust(&self) -> Option<&'static str> {
+        self.trust.borrow().way
+    }
+
+    pub(super) fn refused(&self) -> Option<Refused> {
+        let obstacle = self.trust.borrow().obstacle.clone()?;
+        Some(Refused { cause: obstacle.cause()?.label().into(), detail: obstacle.detail().into() })
     }
 
     pub fn redirect_active(&self) -> Option<bool> {
@@ -119,7 +145,10 @@ impl Status {
         if self.draining.is_cancelled() {
             return Err("draining".into());
         }
-        let proxy = self.proxy.get().ok_or("waiting for the kubelet's serving certificate")?;
+        if let Some(obstacle) = &self.trust.borrow().obstacle {
+            return Err(obstacle.detail().into());
+        }
+        let proxy = self.proxy.get().ok_or("starting")?;
         self.healthy().await?;
         let mut last = self.last_check.lock().await;
         if let Some((_, result)) = last.as_ref().filter(|(at, _)| at.elapsed() < READINESS_CACHE) {
@@ -153,7 +182,7 @@ impl Status {
             "/metrics" => (StatusCode::OK, self.metrics()),
             "/healthz" => verdict(self.healthy().await),
             "/readyz" => verdict(self.ready().await),
-            "/rolloutz" => match self.refused() {
+            "/rolloutz" => match self.refused().filter(|_| !self.draining.is_cancelled()) {
                 Some(refused) => (StatusCode::OK, format!("refused: {}\n", refused.detail)),
                 None => verdict(self.ready().await),
             },

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use clap::builder::BoolishValueParser;
+
 use crate::setup::{Folder, Sources};
 
 #[derive(clap::Args)]
@@ -18,7 +20,7 @@ impl StateDir {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Certificates (none is needed after `hangup setup`)")]
+#[command(next_help_heading = "Certificates (none is needed with --auto-trust, or after `hangup setup`)")]
 pub struct Certificates {
     /// The kubelet's own serving certificate, with its chain
     #[arg(long, env = "HANGUP_TLS_CERT", value_name = "FILE")]
@@ -49,5 +51,23 @@ impl Certificates {
             node_ca_key: self.node_ca_key.clone(),
             state_dir: self.state_dir.state_dir.clone(),
         }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct AutoTrust {
+    /// On a kubeadm, EKS, GKE or AKS worker, keep a CA of this process in the kubelet's client CA file. It needs
+    /// no `hangup setup` and no restart, and leaves any other node stock
+    #[arg(long, env = "HANGUP_AUTO_TRUST", value_parser = BoolishValueParser::new())]
+    auto_trust: bool,
+    /// --auto-trust on another worker: its kubelet's client CA file. You vouch that no apiserver takes this file
+    /// as its client CA
+    #[arg(long, env = "HANGUP_AUTO_TRUST_FILE", value_name = "FILE")]
+    pub auto_trust_file: Option<PathBuf>,
+}
+
+impl AutoTrust {
+    pub fn is_on(&self) -> bool {
+        self.auto_trust || self.auto_trust_file.is_some()
     }
 }

@@ -12,7 +12,7 @@ use crate::{node, proxy, redirect};
 
 pub struct Config {
     pub listen: SocketAddr,
-    /// `None` takes the address that `hangup setup` found.
+    /// `None` takes the address from the kubelet's settings.
     pub upstream: Option<SocketAddr>,
     pub redirect: bool,
     /// `None` tries the default address, and goes without metrics if that is taken.
@@ -23,6 +23,7 @@ pub struct Config {
     /// `None` waits for as long as any session lasts.
     pub drain_timeout: Option<Duration>,
     pub certificates: Sources,
+    pub trust: Trust,
     /// The most that callers are offered.
     pub tls: Offer,
     pub handshake_timeout: Option<Duration>,
@@ -34,6 +35,17 @@ pub struct Config {
     /// Whether the kubelet's stranded sockets may be destroyed, rather than only counted.
     pub backstop: bool,
     pub node_audit: Option<NodeAudit>,
+}
+
+/// How the kubelet comes to trust us.
+pub enum Trust {
+    /// The flags name the files, or `hangup setup` has run.
+    Prepared,
+    /// The same, or `hangup setup` may yet run.
+    AwaitSetup,
+    Auto {
+        vouched: Option<PathBuf>,
+    },
 }
 
 pub struct Logs {

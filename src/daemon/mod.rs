@@ -10,10 +10,10 @@ mod node;
 mod policy;
 mod steering;
 mod trim;
+mod trust;
 mod upkeep;
 
 use std::net::TcpListener;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -22,7 +22,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
 
-pub use config::{AuditLog, Config, Logs, NodeAudit};
+pub use config::{AuditLog, Config, Logs, NodeAudit, Trust};
 use data_plane::DataPlane;
 use listen::Sockets;
 
@@ -66,19 +66,17 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
         }
     };
     let policy_file = policy::PolicyFile::load(config.policy_file.as_deref())?;
-    let located = config.certificates.locate()?;
-    let identity = upkeep::load_identity(&located)?;
-    let upstream = located.upstream(config.upstream);
+    let start = trust::Start::new(config)?;
+    let (upstream, folder) = (start.upstream, start.folder.clone());
     let sockets = Sockets::open(config, upstream).await?;
     let (socket, asked) = (sockets.proxy.try_clone()?, sockets.addresses.listen);
-    let status = Status::new(exporter.clone(), data_plane.clone());
-    status.describe(if located.setup.is_some() { "setup" } else { "flags" }, config.policy.observe);
+    let status = Status::new(exporter.clone(), data_plane.clone(), config.policy.observe);
     let redirect =
         config.redirect.then(|| Redirect::install(&socket, upstream)).transpose().context("--redirect")?;
     if redirect.is_some() {
         status.set_redirect(Err("the redirect is not on yet".into()));
     }
-    if identity.is_some() {
+    if start.is_loaded() {
         listen::listen(&socket, asked)?;
     }
     let jobs = node::Jobs::start(config)?;
@@ -90,18 +88,19 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     // Start-up has succeeded, so the log may begin.
     let registry = Registry::new(config.session_limits, audit, Some(jobs.backstop.clone()));
     policy_file.follow(registry.clone())?;
+    let mut trusting = start.begin(&status)?;
     let (offer, mut predecessors) = sockets.start(&registry, &status)?;
+    if config.policy.observe {
+        tracing::warn!("--observe is on: deadlines are logged and counted, but end no session");
+    }
     let prepare = async {
-        let identity = Arc::new(match identity {
-            Some(identity) => identity,
-            None => upkeep::await_identity(&located.files).await,
-        });
+        let identity = trusting.identity().await?;
         identity.restrict(config.tls.clone())?;
         listen::listen(&socket, asked)?;
         let proxy = status
             .proxy
             .get_or_init(|| Proxy::new(config.proxy(upstream), identity.clone(), registry.clone()));
-        tokio::spawn(upkeep::keep_house(identity, exporter, located.setup.map(|(folder, _)| folder)));
+        tokio::spawn(upkeep::keep_house(identity, exporter, folder));
         tokio::spawn(upkeep::follow_kubelet(status.clone()));
         // The first caller must not be offered TLS that the kubelet refuses.
         let _ = status.works().await;

@@ -15,7 +15,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 pub async fn hold(mut redirect: Redirect, status: Arc<Status>, data_plane: Handle) -> Redirect {
     // It beats where bytes are moved, so it stops exactly when they do.
     let _beating = AbortOnDropHandle::new(data_plane.spawn(beat(redirect.heartbeat())));
-    let mut last = None;
+    let (mut last, mut trust) = (None, status.watch_trust());
     loop {
         let checked = status.draining.run_until_cancelled(status.works()).await;
         let state = checked.unwrap_or_else(|| Err("draining".into()));
@@ -34,7 +34,7 @@ pub async fn hold(mut redirect: Redirect, status: Arc<Status>, data_plane: Handl
             return redirect;
         }
         last = Some(state);
-        status.draining.run_until_cancelled(tokio::time::sleep(CHECK_INTERVAL)).await;
+        status.draining.run_until_cancelled(tokio::time::timeout(CHECK_INTERVAL, trust.changed())).await;
     }
 }
 

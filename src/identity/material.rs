@@ -1,5 +1,6 @@
 //! Reads certificates and keys, and says which flag is at fault when it cannot.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
@@ -44,6 +45,23 @@ impl Error {
     /// Whether the kubelet may simply not have written its serving certificate yet.
     pub fn serving_certificate_is_missing(&self) -> bool {
         matches!(self, Self::Unreadable { flag, missing: true, .. } if [FLAGS.tls_cert, FLAGS.tls_key].contains(flag))
+    }
+
+    /// What to say while we wait for the files to come right.
+    pub fn while_waiting(&self) -> String {
+        match self {
+            Self::Unreadable { path, .. } if self.serving_certificate_is_missing() => {
+                let waiting = format!("waiting for the kubelet's serving certificate: {path} is missing");
+                match Path::new(path).parent().filter(|folder| !folder.exists()) {
+                    Some(folder) => format!(
+                        "{waiting}; for a pod, add {} to the chart's hostPaths.certificates",
+                        folder.display()
+                    ),
+                    None => waiting,
+                }
+            }
+            Self::Unreadable { .. } | Self::Unusable { .. } | Self::Crypto(_) => self.to_string(),
+        }
     }
 
     pub(super) fn crypto(error: impl ToString) -> Self {

@@ -26,9 +26,9 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ServerConfig};
 
-pub use material::{Error, Pem};
+pub use material::{Error, Inputs, Pem};
 pub use offer::Offer;
-pub use reload::Files;
+pub use reload::{Files, Source};
 
 use crate::model::{Caller, lock};
 use material::Material;

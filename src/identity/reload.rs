@@ -1,7 +1,7 @@
 //! Follows the certificate files. Comparing contents survives every way of replacing a file.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use super::material::{self, Error, FLAGS, Inputs, Material, Pem};
@@ -12,8 +12,27 @@ use crate::telemetry::catalog;
 
 pub type Files = Inputs<PathBuf>;
 
+/// Where some PEM text is.
+#[derive(Clone)]
+pub enum Source {
+    File(PathBuf),
+    Memory(Vec<u8>),
+}
+
+impl From<Files> for Inputs<Source> {
+    fn from(files: Files) -> Self {
+        Self {
+            tls_cert: Source::File(files.tls_cert),
+            tls_key: Source::File(files.tls_key),
+            client_ca: Source::File(files.client_ca),
+            node_ca_cert: Source::File(files.node_ca_cert),
+            node_ca_key: Source::File(files.node_ca_key),
+        }
+    }
+}
+
 pub struct Watched {
-    files: Files,
+    files: Inputs<Source>,
     serving: Part,
     client_ca: Part,
     node_ca: Part,
@@ -27,8 +46,12 @@ struct Part {
 }
 
 impl Store {
-    /// Reads the files now, and again at each [`Store::reload`].
     pub fn from_files(files: Files) -> Result<Self, Error> {
+        Self::from_sources(files.into())
+    }
+
+    /// Reads the files now, and again at each [`Store::reload`].
+    pub fn from_sources(files: Inputs<Source>) -> Result<Self, Error> {
         let pem = Pem {
             tls_cert: read(FLAGS.tls_cert, &files.tls_cert)?,
             tls_key: read(FLAGS.tls_key, &files.tls_key)?,
@@ -46,6 +69,14 @@ impl Store {
             node_ca: part("node_ca", vec![pem.node_ca_cert, pem.node_ca_key]),
         }));
         Ok(store)
+    }
+
+    /// Reads from these, now and from now on.
+    pub fn follow(&self, files: Inputs<Source>) {
+        if let Some(watched) = &self.watched {
+            lock(watched).files = files;
+        }
+        self.reload();
     }
 
     /// Takes up what has changed on disk. Open connections are not touched.
@@ -85,7 +116,7 @@ impl Part {
     /// What the files now hold, if that is new and good.
     fn changed<T, const N: usize>(
         &mut self,
-        files: [(&'static str, &PathBuf); N],
+        files: [(&'static str, &Source); N],
         parse: impl FnOnce(&[Vec<u8>]) -> Result<T, Error>,
     ) -> Option<T> {
         let contents: Result<Vec<_>, _> = files.iter().map(|(flag, path)| read(flag, path)).collect();
@@ -119,7 +150,11 @@ fn publish_expiry(material: &Material) {
     }
 }
 
-fn read(flag: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
+fn read(flag: &'static str, source: &Source) -> Result<Vec<u8>, Error> {
+    let path = match source {
+        Source::File(path) => path,
+        Source::Memory(text) => return Ok(text.clone()),
+    };
     file::read(path).map_err(|error| Error::Unreadable {
         flag,
         path: text::printable(&path.to_string_lossy()),

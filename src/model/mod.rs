@@ -2,6 +2,7 @@
 
 pub mod deadlines;
 pub mod duration;
+mod obstacle;
 mod reason;
 mod refusal;
 mod target;
@@ -11,6 +12,7 @@ pub mod text;
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use obstacle::{Obstacle, StockCause};
 pub use reason::Reason;
 pub use refusal::Refusal;
 pub use target::{Kind, Target};

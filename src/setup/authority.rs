@@ -27,9 +27,14 @@ struct Summary {
 
 /// No two CAs share one, so that a verifier never has to choose between them.
 pub fn new_name() -> anyhow::Result<String> {
+    Ok(format!("hangup node CA {}", new_id()?))
+}
+
+/// Sixteen random hexadecimal digits.
+pub fn new_id() -> anyhow::Result<String> {
     let mut random = [0; 8];
     aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow!("no random numbers"))?;
-    Ok(format!("hangup node CA {:016x}", u64::from_ne_bytes(random)))
+    Ok(format!("{:016x}", u64::from_ne_bytes(random)))
 }
 
 /// Makes what is missing or in its last year. A renewal keeps the key and the name, so the kubelet and the proxy may take
@@ -91,7 +96,8 @@ fn parse(path: &Path, text: &str) -> anyhow::Result<Vec<Summary>> {
     found.with_context(|| format!("{} holds a damaged certificate", path.display()))
 }
 
-fn parameters(name: &str) -> anyhow::Result<CertificateParams> {
+/// Of a CA that is good for client authentication alone.
+pub fn parameters(name: &str) -> anyhow::Result<CertificateParams> {
     let today = TimeZone::UTC.to_datetime(Timestamp::now()).date();
     let midnight = |date: jiff::civil::Date| {
         rcgen::date_time_ymd(date.year().into(), date.month() as u8, date.day() as u8)

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -10,6 +9,7 @@ use anyhow::{Context, bail};
 use serde_json::Value;
 
 use super::config;
+use super::process::{self, Invocation, Listed};
 
 /// kubeadm's and EKS's, for a kubelet that is not running.
 const USUAL_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet/config.json"];
@@ -21,6 +21,8 @@ pub struct Kubelet {
     /// Its serving certificate and key, which it may not have written yet.
     pub serving: (PathBuf, PathBuf),
     pub upstream: SocketAddr,
+    /// Its `staticPodPath`.
+    pub static_pods: Option<PathBuf>,
     client_ca: Option<Setting>,
     executable: Option<PathBuf>,
 }
@@ -37,16 +39,9 @@ pub enum Source {
     Flag,
 }
 
-#[derive(Default)]
-struct Process {
-    arguments: Vec<String>,
-    directory: PathBuf,
-    executable: Option<PathBuf>,
-}
-
 /// Later files override earlier ones.
 struct Layers {
-    process: Process,
+    process: Invocation,
     files: Vec<(PathBuf, Value)>,
     /// What relative paths in the files start from.
     base: PathBuf,
@@ -57,7 +52,7 @@ impl Kubelet {
     pub fn find(config: Option<&Path>) -> anyhow::Result<Self> {
         let same =
             |a: &Path, b: &Path| fs::canonicalize(a).is_ok_and(|a| fs::canonicalize(b).is_ok_and(|b| a == b));
-        let mut processes = Process::all();
+        let mut processes = Vec::from_iter(process::all().iter().filter_map(Listed::as_kubelet));
         if let Some(config) = config {
             processes.retain(|process| process.path("config").is_some_and(|its| same(&its, config)));
         }
@@ -69,15 +64,20 @@ impl Kubelet {
                 let config = process.path("config");
                 (process, config)
             }
-            (None, Some(config)) => (Process::default(), Some(std::path::absolute(config)?)),
+            (None, Some(config)) => (Invocation::default(), Some(std::path::absolute(config)?)),
             (None, None) => {
                 let usual = USUAL_CONFIGS.iter().map(PathBuf::from).find(|path| path.exists());
                 (
-                    Process::default(),
+                    Invocation::default(),
                     Some(usual.context("no kubelet is running; name its file with --kubelet-config")?),
                 )
             }
         };
+        Layers::load(process, config)?.resolve()
+    }
+
+    pub fn started_as(process: Invocation) -> anyhow::Result<Self> {
+        let config = process.path("config");
         Layers::load(process, config)?.resolve()
     }
 
@@ -94,47 +94,8 @@ impl Kubelet {
     }
 }
 
-impl Process {
-    fn all() -> Vec<Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        entries.filter_map(|entry| Self::if_kubelet(&entry.path())).collect()
-    }
-
-    /// Anyone can call a process `kubelet`, and we edit the file that it names and run its program.
-    /// So it must be root's, and outside any container.
-    fn if_kubelet(proc: &Path) -> Option<Self> {
-        let status = fs::read_to_string(proc.join("status")).ok()?;
-        let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-        let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-        let genuine = field("Name:")? == "kubelet"
-            && field("Uid:")?.split_whitespace().all(|uid| uid == "0")
-            && identity(&proc.join("root"))? == identity(Path::new("/"))?;
-        let command_line = fs::read_to_string(proc.join("cmdline")).ok().filter(|_| genuine)?;
-        Some(Self {
-            arguments: command_line.split_terminator('\0').map(Into::into).collect(),
-            directory: fs::read_link(proc.join("cwd")).ok()?,
-            executable: Some(proc.join("exe")),
-        })
-    }
-
-    /// The last value given. `alone` is that of a flag that takes none.
-    fn flag<'a>(&'a self, name: &str, alone: Option<&'a str>) -> Option<&'a str> {
-        self.arguments.iter().enumerate().rev().find_map(|(index, argument)| {
-            let argument = argument.strip_prefix("--")?;
-            let (its, value) =
-                argument.split_once('=').map_or((argument, None), |(its, value)| (its, Some(value)));
-            let next = || self.arguments.get(index + 1).map(String::as_str);
-            value.or(alone).or_else(next).filter(|_| its.replace('_', "-") == name)
-        })
-    }
-
-    fn path(&self, flag: &str) -> Option<PathBuf> {
-        self.flag(flag, None).filter(|path| !path.is_empty()).map(|path| self.directory.join(path))
-    }
-}
-
 impl Layers {
-    fn load(process: Process, config: Option<PathBuf>) -> anyhow::Result<Self> {
+    fn load(process: Invocation, config: Option<PathBuf>) -> anyhow::Result<Self> {
         let base = config.as_deref().and_then(Path::parent).unwrap_or(&process.directory).to_owned();
         let mut paths = Vec::from_iter(config);
         if let Some(folder) = process.path("config-dir") {
@@ -168,6 +129,7 @@ impl Layers {
                 address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
                 port.unwrap_or(DEFAULT_PORT),
             ),
+            static_pods: self.file("/staticPodPath", "pod-manifest-path").map(|setting| setting.path),
             client_ca: self.file(config::CLIENT_CA, "client-ca-file"),
             executable: self.process.executable,
         })
@@ -223,9 +185,8 @@ mod tests {
             fs::write(path, format!("kind: KubeletConfiguration\n{settings}")).unwrap();
         }
         let arguments = arguments.split(' ').map(Into::into).collect();
-        let process = Process { arguments, directory: folder.path().into(), executable: None };
-        let config = process.path("config");
-        (Layers::load(process, config).unwrap().resolve().unwrap(), folder.path().into())
+        let process = Invocation { arguments, directory: folder.path().into(), executable: None };
+        (Kubelet::started_as(process).unwrap(), folder.path().into())
     }
 
     #[test]

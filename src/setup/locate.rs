@@ -14,6 +14,7 @@ pub const DEFAULT_UPSTREAM: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), DEFAULT_PORT);
 
 /// The files that the operator has named, and the folder in which to look up the others.
+#[derive(Clone)]
 pub struct Sources {
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
@@ -33,13 +34,7 @@ pub struct Located {
 
 impl Sources {
     pub fn locate(&self) -> anyhow::Result<Located> {
-        let needed = [
-            ("--tls-cert", &self.tls_cert),
-            ("--client-ca", &self.client_ca),
-            ("--node-ca-cert", &self.node_ca_cert),
-        ];
-        let missing: Vec<_> =
-            needed.iter().filter(|(_, given)| given.is_none()).map(|(flag, _)| *flag).collect();
+        let missing = self.not_given();
         let setup = if missing.is_empty() { None } else { Some(self.recorded(&missing.join(", "))?) };
         let recorded = setup.as_ref().map(|(folder, state)| folder.files(state)).unwrap_or_default();
         let pick = |given: &Option<PathBuf>, or: &Option<PathBuf>, recorded| {
@@ -59,11 +54,25 @@ impl Sources {
         Ok(Located { files, setup, kubelet_writes_serving })
     }
 
+    /// Whether some file is not named, and `hangup setup` has not run.
+    pub fn lack_setup(&self) -> anyhow::Result<bool> {
+        Ok(!self.not_given().is_empty() && Folder::new(&self.state_dir)?.state()?.is_none())
+    }
+
+    fn not_given(&self) -> Vec<&'static str> {
+        let needed = [
+            ("--tls-cert", &self.tls_cert),
+            ("--client-ca", &self.client_ca),
+            ("--node-ca-cert", &self.node_ca_cert),
+        ];
+        needed.iter().filter(|(_, given)| given.is_none()).map(|(flag, _)| *flag).collect()
+    }
+
     fn recorded(&self, missing: &str) -> anyhow::Result<(Folder, State)> {
         let folder = Folder::new(&self.state_dir)?;
         let state = folder.state().with_context(|| format!("{missing}: not given"))?.ok_or_else(|| {
             Usage(format!(
-                "{missing}: not given, and `hangup setup` has not prepared {}",
+                "{missing}: not given, and `hangup setup` has not prepared {}; on a worker, --auto-trust needs neither",
                 folder.path().display()
             ))
         })?;

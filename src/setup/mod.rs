@@ -1,11 +1,12 @@
 //! Prepares a node: a CA of its own, and a kubelet that trusts it.
 
-mod authority;
+pub mod authority;
 pub mod config;
-mod files;
+pub mod files;
 pub mod firewall;
 pub mod kubelet;
 mod locate;
+pub mod process;
 mod state;
 
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! The proxy's metrics. Their names and labels are a promise to users.
 
 use super::{Family, Metric};
-use crate::model::{Guarded, Kind, Protocol, Reason, Refusal, State, Translation};
+use crate::model::{Guarded, Kind, Protocol, Reason, Refusal, State, StockCause, Translation};
 
 type Label = (&'static str, &'static [&'static str]);
 
@@ -92,6 +92,8 @@ catalog! {
     REDIRECT_ACTIVE: 0 = new_gauge("hangup_redirect_active", [],
         "1 while --redirect steers the kubelet's new connections to this process.");
     OBSERVING: 0 = new_gauge("hangup_observing", [], "1 with --observe.");
+    REFUSED: 1 = new_gauge("hangup_auto_trust_refused", [("cause", StockCause::LABELS)],
+        "1 while --auto-trust or --await-setup leaves this node stock on purpose.");
     DRAINING: 0 = new_gauge("hangup_draining", [], "1 once the process has been told to stop.");
     BUNDLE_STALE: 0 = new_gauge("hangup_client_ca_bundle_stale", [],
         "1 while the kubelet's client CA bundle cannot be brought in step with the cluster's CA.");

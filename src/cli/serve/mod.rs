@@ -9,10 +9,10 @@ use std::time::Duration;
 
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 
-use super::certificates::Certificates;
+use super::certificates::{AutoTrust, Certificates};
 use super::values::{Switch, Timeout, unless_zero};
 use super::{AdminSocket, address};
-use crate::daemon::{self, AuditLog};
+use crate::daemon::{self, AuditLog, Trust};
 use crate::identity::Offer;
 use crate::model::duration;
 use crate::proxy;
@@ -25,7 +25,7 @@ pub struct Args {
     /// Where to accept the kubelet's traffic
     #[arg(long, env = "HANGUP_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:10260", value_parser = address)]
     listen: SocketAddr,
-    /// The kubelet [default: as `hangup setup` found it, else 127.0.0.1:10250]
+    /// The kubelet [default: as `hangup setup` or --auto-trust found it, else 127.0.0.1:10250]
     #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
     upstream: Option<SocketAddr>,
     /// While ready, steer the kubelet's new connections to --listen, and refuse direct ones (needs CAP_NET_ADMIN)
@@ -69,6 +69,11 @@ pub struct Args {
 
     #[command(flatten)]
     certificates: Certificates,
+    #[command(flatten)]
+    auto_trust: AutoTrust,
+    /// Until `hangup setup` has run, leave the node stock and say so, instead of exiting
+    #[arg(long, env = "HANGUP_AWAIT_SETUP", value_parser = BoolishValueParser::new())]
+    await_setup: bool,
     #[command(flatten, next_help_heading = "Deadlines (0 turns one off)")]
     deadlines: Deadlines,
     #[command(flatten, next_help_heading = "Limits")]
@@ -201,6 +206,11 @@ impl Args {
             threads: self.threads,
             drain_timeout: unless_zero(self.drain_timeout),
             certificates: self.certificates.sources(),
+            trust: match self.auto_trust.is_on() {
+                true => Trust::Auto { vouched: self.auto_trust.auto_trust_file.clone() },
+                false if self.await_setup => Trust::AwaitSetup,
+                false => Trust::Prepared,
+            },
             tls: (self.tls_min_version.iter().chain(&self.tls_cipher_suites))
                 .fold(Offer::default(), |offer, limit| offer.within(limit)),
             handshake_timeout: self.deadlines.handshake_timeout.0,

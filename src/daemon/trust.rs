@@ -1,0 +1,158 @@
+//! How the daemon comes by its certificates: from flags, from `hangup setup`, or by `--auto-trust`.
+
+use std::fs::File;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use tokio::sync::watch;
+
+use super::config::{Config, Trust};
+use crate::admin::endpoint::Status;
+use crate::identity::{Files, Store};
+use crate::model::{Obstacle, StockCause};
+use crate::setup::{DEFAULT_UPSTREAM, Folder, Located, RESTART, Sources};
+use crate::trust::{Facts, Keeper, Options, Standing};
+
+const FILE_POLL: Duration = Duration::from_millis(250);
+
+/// What is known at the start.
+pub struct Start {
+    pub upstream: SocketAddr,
+    /// Where `hangup setup` keeps a bundle that we should keep current, or may yet do so.
+    pub folder: Option<Folder>,
+    /// Whether `upstream` must stay what the kubelet's settings say.
+    upstream_is_found: bool,
+    way: Way,
+}
+
+enum Way {
+    Loaded(Arc<Store>),
+    /// The kubelet has yet to write its serving certificate.
+    Awaited(Files),
+    AwaitingSetup(Sources),
+    Auto(Options),
+}
+
+/// The work of getting the certificates and keeping them trusted. Keep it until the drain is over.
+pub struct Trusting {
+    standing: watch::Receiver<Standing>,
+    upstream: Option<SocketAddr>,
+    _keeper: Option<Keeper>,
+}
+
+impl Start {
+    /// Fails on a mistake in the flags or the files that they name.
+    pub fn new(config: &Config) -> anyhow::Result<Self> {
+        let sources = &config.certificates;
+        let (found, folder, way) = match &config.trust {
+            Trust::Auto { vouched } => {
+                let options = Options::new(vouched.as_deref(), sources)?;
+                (Facts::gather(&options).upstream(), Some(options.state_dir.clone()), Way::Auto(options))
+            }
+            Trust::AwaitSetup if sources.lack_setup()? => {
+                (None, Some(Folder::new(&sources.state_dir)?), Way::AwaitingSetup(sources.clone()))
+            }
+            Trust::AwaitSetup | Trust::Prepared => {
+                let located = sources.locate()?;
+                let way = load(&located)?.map_or(Way::Awaited(located.files.clone()), Way::Loaded);
+                (Some(located.upstream(None)), located.setup.map(|(folder, _)| folder), way)
+            }
+        };
+        let upstream = config.upstream.or(found).unwrap_or(DEFAULT_UPSTREAM);
+        Ok(Self { upstream, folder, upstream_is_found: config.upstream.is_none(), way })
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        matches!(self.way, Way::Loaded(_))
+    }
+
+    /// From here on, `status` says what stands in the way.
+    pub fn begin(self, status: &Arc<Status>) -> anyhow::Result<Trusting> {
+        let (sender, standing) = watch::channel(Standing::default());
+        let usual = match (&self.way, &self.folder) {
+            (Way::Auto(_), _) => "auto",
+            (_, Some(_)) => "setup",
+            (_, None) => "flags",
+        };
+        let status = status.clone();
+        let report = move |standing: &Standing| {
+            status.set_trust(if standing.uses_setup { "setup" } else { usual }, standing.obstacle.clone());
+            sender.send_replace(standing.clone());
+        };
+        let mut keeper = None;
+        match self.way {
+            Way::Loaded(identity) => report(&Standing { identity: Some(identity), ..Standing::default() }),
+            Way::Awaited(files) => poll(report, move || loaded(files.clone(), None)),
+            Way::AwaitingSetup(sources) => poll(report, move || after_setup(&sources)),
+            Way::Auto(options) => keeper = Some(Keeper::start(options, report)?),
+        }
+        Ok(Trusting { standing, upstream: self.upstream_is_found.then_some(self.upstream), _keeper: keeper })
+    }
+}
+
+impl Trusting {
+    /// Waits until the certificates are there.
+    pub async fn identity(&mut self) -> anyhow::Result<Arc<Store>> {
+        let standing = self.standing.wait_for(|standing| standing.identity.is_some()).await?.clone();
+        match (self.upstream, standing.upstream) {
+            // The sockets and the redirect were made for the other address, and no session is open yet.
+            (Some(assumed), Some(actual)) if assumed != actual => {
+                Err(anyhow!("the kubelet turns out to listen at {actual}, not {assumed}; start hangup again"))
+            }
+            (_, _) => standing.identity.context("no certificates"),
+        }
+    }
+}
+
+/// `None` while the kubelet has yet to write its serving certificate.
+fn load(located: &Located) -> anyhow::Result<Option<Arc<Store>>> {
+    let files = &located.files;
+    match Store::from_files(files.clone()) {
+        Err(error) if located.kubelet_writes_serving && error.serving_certificate_is_missing() => {
+            let others = [
+                ("--client-ca", &files.client_ca),
+                ("--node-ca-cert", &files.node_ca_cert),
+                ("--node-ca-key", &files.node_ca_key),
+            ];
+            for (flag, path) in others {
+                File::open(path).with_context(|| format!("{flag}: cannot read {}", path.display()))?;
+            }
+            Ok(None)
+        }
+        result => Ok(Some(Arc::new(result?))),
+    }
+}
+
+fn after_setup(sources: &Sources) -> Result<Standing, Obstacle> {
+    if sources.lack_setup()? {
+        let detail = format!(
+            "this node has not been set up; on the node, run `hangup setup --apply` and then `{RESTART}`"
+        );
+        return Err(Obstacle::Refusal(StockCause::AwaitingSetup, detail));
+    }
+    let located = sources.locate()?;
+    loaded(located.files.clone(), Some(located.upstream(None)))
+}
+
+fn loaded(files: Files, upstream: Option<SocketAddr>) -> Result<Standing, Obstacle> {
+    let identity = Store::from_files(files).map_err(|error| Obstacle::Fault(error.while_waiting()))?;
+    Ok(Standing { identity: Some(Arc::new(identity)), upstream, ..Standing::default() })
+}
+
+/// Outlasts every error, since the kubelet may be caught between writing a certificate and its key.
+fn poll(
+    report: impl Fn(&Standing) + Send + 'static,
+    look: impl Fn() -> Result<Standing, Obstacle> + Send + 'static,
+) {
+    tokio::spawn(async move {
+        loop {
+            match look() {
+                Ok(standing) => return report(&standing),
+                Err(obstacle) => report(&Standing { obstacle: Some(obstacle), ..Standing::default() }),
+            }
+            tokio::time::sleep(FILE_POLL).await;
+        }
+    });
+}

@@ -1,0 +1,42 @@
+//! Why a process cannot come to be trusted by its kubelet.
+
+use super::labels;
+
+labels! {
+    /// Why hangup leaves a node stock on purpose.
+    StockCause {
+        ControlPlane = "control_plane",
+        UnknownLayout = "unknown_layout",
+        /// `--auto-trust-file` is not the kubelet's client CA file.
+        WrongFile = "wrong_file",
+        AwaitingSetup = "awaiting_setup",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Obstacle {
+    /// A decision, which does not stop a rollout.
+    Refusal(StockCause, String),
+    /// Something that should have worked, which does.
+    Fault(String),
+}
+
+impl Obstacle {
+    pub fn detail(&self) -> &str {
+        let (Self::Refusal(_, detail) | Self::Fault(detail)) = self;
+        detail
+    }
+
+    pub fn cause(&self) -> Option<StockCause> {
+        match self {
+            Self::Refusal(cause, _) => Some(*cause),
+            Self::Fault(_) => None,
+        }
+    }
+}
+
+impl From<anyhow::Error> for Obstacle {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Fault(format!("{error:#}"))
+    }
+}

@@ -1,0 +1,131 @@
+//! Writes to the kubelet's client CA file, which other programs and other hangups write too.
+
+use std::fs::{self, File, TryLockError};
+use std::io::Seek;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+
+use super::authority::is_alive;
+use super::block::{self, Block, Step};
+use crate::setup::files;
+use crate::{file, pem};
+
+/// The file must have been left alone for this long, since its owner may be halfway through writing it.
+const QUIET: Duration = Duration::from_millis(30);
+const ATTEMPTS: usize = 50;
+/// A dead block takes three, and ours three.
+const MAX_STEPS: usize = 256;
+
+/// Leaves the file with `ours`, the blocks of living processes, and no other. Opens it for writing only if it must.
+pub fn update(path: &Path, ours: Option<&Block>) -> anyhow::Result<()> {
+    let attempts = || {
+        for _ in 0..ATTEMPTS {
+            let seen = file::read(path)?;
+            if block::next_step(&seen, ours, is_alive).is_none() {
+                return Ok(());
+            }
+            std::thread::sleep(QUIET);
+            attempt(path, &seen, ours)?;
+        }
+        bail!("another program keeps it locked, or keeps changing it")
+    };
+    attempts().with_context(|| format!("cannot update {}", path.display()))
+}
+
+/// Stops as soon as someone else has the file or has changed it.
+fn attempt(path: &Path, seen: &[u8], ours: Option<&Block>) -> anyhow::Result<()> {
+    let mut file = File::options().read(true).write(true).open(path)?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => return Ok(()),
+        locked => locked?,
+    }
+    let mut expected = seen.to_vec();
+    for _ in 0..MAX_STEPS {
+        let Some(step) = block::next_step(&expected, ours, is_alive) else { break };
+        file.rewind()?;
+        if file::read_opened(file.try_clone()?)? != expected
+            || fs::metadata(path)?.ino() != file.metadata()?.ino()
+        {
+            break;
+        }
+        // A kubelet keeps its last good CAs while the file has none. With ours alone it would drop them.
+        ensure!(
+            ours.is_none() || has_a_ca(&block::without_blocks(&expected)),
+            "it holds no whole certificate"
+        );
+        match step {
+            Step::Write { at, bytes } => {
+                // A full disk can leave part of a block at the end.
+                file.write_all_at(&bytes, at as u64)
+                    .inspect_err(|_| _ = file.set_len(expected.len() as u64))?;
+                expected.splice(at..expected.len().min(at + bytes.len()), bytes);
+            }
+            Step::Truncate(len) => {
+                file.set_len(len as u64)?;
+                expected.truncate(len);
+            }
+            Step::Replace(text) => return files::replace_in_kind(path, &text),
+        }
+        // The steps must reach the disk in their order.
+        file.sync_data()?;
+    }
+    Ok(())
+}
+
+/// Go does not see a certificate behind a byte order mark.
+fn has_a_ca(text: &[u8]) -> bool {
+    let begins = |line: &[u8]| line.starts_with(b"-----BEGIN CERTIFICATE-----");
+    pem::certificates(text).is_ok() && text.split(|byte| *byte == b'\n').any(begins)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+    use crate::trust::authority::Authority;
+
+    const CLUSTER: &str = "-----BEGIN CERTIFICATE-----\nAQ==\n-----END CERTIFICATE-----\n";
+
+    #[test]
+    fn processes_share_the_file_and_leave_its_inode_and_mode() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let path = file.path();
+        fs::write(path, CLUSTER).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o640)).unwrap();
+        let before = fs::metadata(path).unwrap();
+        let count = || pem::certificates(&fs::read(path).unwrap()).unwrap().len();
+
+        let mut all: Vec<_> = (0..4).map(|_| Authority::new().unwrap()).collect();
+        std::thread::scope(|scope| {
+            for ca in &all {
+                scope.spawn(|| update(path, Some(&ca.block)).unwrap());
+            }
+        });
+        assert_eq!(count(), 5);
+        all.truncate(1);
+        update(path, None).unwrap();
+        assert!(count() == 2 && all[0].block.is_in(&fs::read(path).unwrap()));
+        all.clear();
+        update(path, None).unwrap();
+        let after = fs::metadata(path).unwrap();
+        assert_eq!(fs::read_to_string(path).unwrap(), CLUSTER);
+        assert_eq!((after.ino(), after.mode()), (before.ino(), before.mode()));
+    }
+
+    #[test]
+    fn adds_nothing_to_a_file_that_the_kubelet_cannot_load() {
+        let (file, ca) = (tempfile::NamedTempFile::new().unwrap(), Authority::new().unwrap());
+        for text in
+            ["", &CLUSTER[..30], &format!("{CLUSTER}{}", &CLUSTER[..30]), &format!("\u{feff}{CLUSTER}")]
+        {
+            fs::write(file.path(), text).unwrap();
+            let error = update(file.path(), Some(&ca.block)).unwrap_err();
+            assert!(format!("{error:#}").contains("no whole certificate"), "{error:#}");
+            assert_eq!(fs::read_to_string(file.path()).unwrap(), text);
+        }
+    }
+}

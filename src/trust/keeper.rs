@@ -1,0 +1,200 @@
+//! The thread that keeps our CA in the kubelet's file for as long as that is safe, and no longer.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, anyhow};
+use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+
+use super::authority::Authority;
+use super::ca_file;
+use super::decision::{Plan, decide};
+use super::facts::{Facts, Options};
+use crate::file;
+use crate::identity::{Inputs, Source, Store};
+use crate::model::Obstacle;
+
+/// How often the node is looked at and the decision made anew,
+const ROUND: Duration = Duration::from_secs(3);
+/// and how often while something is out of order.
+const RETRY: Duration = Duration::from_secs(1);
+/// How often we make sure that our block is still there. Without it, execs through us fail.
+const GLANCE: Duration = Duration::from_millis(100);
+/// Lets the redirect go off, and requests on their way arrive, before the kubelet stops trusting us.
+const WITHDRAWAL_NOTICE: Duration = Duration::from_millis(300);
+const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+
+/// What a round has come to.
+#[derive(Clone, Default)]
+pub struct Standing {
+    /// Once there, always the same one.
+    pub identity: Option<Arc<Store>>,
+    pub obstacle: Option<Obstacle>,
+    pub uses_setup: bool,
+    /// Where the kubelet's settings say that it listens.
+    pub upstream: Option<SocketAddr>,
+}
+
+/// Dropping it takes our CA out of the file.
+pub struct Keeper {
+    stop: mpsc::Sender<()>,
+    stopped: mpsc::Receiver<()>,
+}
+
+struct Rounds<F> {
+    options: Options,
+    standing: Standing,
+    report: F,
+    grant: Option<Grant>,
+    /// The file that we last had in view. Dead blocks are cleared from it whatever is decided.
+    last_file: Option<PathBuf>,
+}
+
+/// A CA that is in a file, or on its way there.
+struct Grant {
+    ca: Authority,
+    ca_file: PathBuf,
+    serving: (PathBuf, PathBuf),
+}
+
+impl Keeper {
+    pub fn start(options: Options, report: impl Fn(&Standing) + Send + 'static) -> anyhow::Result<Self> {
+        // No core file, and no debugger that lacks CAP_SYS_PTRACE, gets the CA's key.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable)
+            .context("--auto-trust: cannot forbid core dumps")?;
+        let ((stop, stopping), (done, stopped)) = (mpsc::channel(), mpsc::channel());
+        let mut rounds =
+            Rounds { options, standing: Standing::default(), report, grant: None, last_file: None };
+        let job = move || {
+            rounds.run(&stopping);
+            let _ = done.send(());
+        };
+        std::thread::Builder::new()
+            .name("trust".into())
+            .spawn(job)
+            .context("cannot start the trust thread")?;
+        Ok(Self { stop, stopped })
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        let _ = self.stop.send(());
+        // A block that stays has no key any more, and the next process clears it.
+        let _ = self.stopped.recv_timeout(EXIT_PATIENCE);
+    }
+}
+
+impl<F: Fn(&Standing)> Rounds<F> {
+    fn run(&mut self, stopping: &mpsc::Receiver<()>) {
+        let mut due = Instant::now();
+        let mut wait = Duration::ZERO;
+        while stopping.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
+            if Instant::now() >= due || self.block_has_gone() {
+                self.round();
+                let faulty = matches!(self.standing.obstacle, Some(Obstacle::Fault(_)));
+                due = Instant::now() + if faulty { RETRY } else { ROUND };
+            }
+            wait = if self.grant.is_some() { GLANCE } else { RETRY };
+        }
+        self.withdraw();
+    }
+
+    fn block_has_gone(&self) -> bool {
+        let grant = self.grant.as_ref().filter(|_| self.standing.obstacle.is_none());
+        grant.is_some_and(|grant| !file::read(&grant.ca_file).is_ok_and(|text| grant.ca.block.is_in(&text)))
+    }
+
+    fn round(&mut self) {
+        let facts = Facts::gather(&self.options);
+        let plan = decide(&facts, &self.options);
+        self.standing.upstream = facts.upstream();
+        self.standing.uses_setup = matches!(plan, Ok(Plan::UseSetup(_)));
+        let stays =
+            |grant: &Grant| matches!(&plan, Ok(Plan::Append { ca_file, .. }) if *ca_file == grant.ca_file);
+        if self.grant.as_ref().is_some_and(|grant| !stays(grant)) {
+            let changed = Obstacle::Fault("the kubelet's client CA file has changed".into());
+            self.stand(Some(plan.as_ref().err().cloned().unwrap_or(changed)));
+            std::thread::sleep(WITHDRAWAL_NOTICE);
+            self.withdraw();
+        }
+        self.last_file = facts.ca_path().map(Into::into).or(self.last_file.take());
+        let outcome = plan.and_then(|plan| Ok(self.carry_out(plan)?));
+        self.stand(outcome.err());
+        if self.grant.is_none() {
+            // A failure was logged when the CA was withdrawn, and what stays has no key.
+            let _ = self.clear_dead_blocks();
+        }
+    }
+
+    fn carry_out(&mut self, plan: Plan) -> anyhow::Result<()> {
+        let (ca_file, serving) = match plan {
+            Plan::UseSetup(files) => return self.standing.load(files.into()),
+            Plan::Append { ca_file, serving } => (ca_file, serving),
+        };
+        let ca = self.grant.take().map_or_else(Authority::new, |grant| Ok(grant.ca))?;
+        let grant = self.grant.insert(Grant { ca, ca_file, serving });
+        // Nothing is written before we are able to serve.
+        self.standing.load(grant.sources())?;
+        let was_there = file::read(&grant.ca_file).is_ok_and(|text| grant.ca.block.is_in(&text));
+        ca_file::update(&grant.ca_file, Some(&grant.ca.block))?;
+        if !was_there {
+            tracing::info!(file = %grant.ca_file.display(), "added our CA to the kubelet's client CA file");
+        }
+        self.standing.load(grant.sources())
+    }
+
+    /// The key goes first, so that the CA is of no use even if the file cannot be written, or has been copied.
+    fn withdraw(&mut self) {
+        let Some(mut grant) = self.grant.take() else { return };
+        let forgotten = Authority::new().map(|unpublished| {
+            grant.ca = unpublished;
+            self.standing.identity.iter().for_each(|identity| identity.follow(grant.sources()));
+        });
+        self.last_file = Some(grant.ca_file.clone());
+        drop(grant);
+        match self.clear_dead_blocks().and(forgotten) {
+            Ok(()) => tracing::info!("our CA is out of the kubelet's client CA file"),
+            Err(error) => tracing::warn!(error = format!("{error:#}"), "our block may still be in the file"),
+        }
+    }
+
+    fn clear_dead_blocks(&self) -> anyhow::Result<()> {
+        self.last_file.as_ref().map_or(Ok(()), |path| ca_file::update(path, None))
+    }
+
+    fn stand(&mut self, obstacle: Option<Obstacle>) {
+        self.standing.obstacle = obstacle;
+        (self.report)(&self.standing);
+    }
+}
+
+impl Standing {
+    fn load(&mut self, sources: Inputs<Source>) -> anyhow::Result<()> {
+        match &self.identity {
+            Some(identity) => identity.follow(sources),
+            None => {
+                let identity =
+                    Store::from_sources(sources).map_err(|error| anyhow!(error.while_waiting()))?;
+                self.identity = Some(Arc::new(identity));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Grant {
+    /// Callers are checked against the very file that the kubelet reads.
+    fn sources(&self) -> Inputs<Source> {
+        Inputs {
+            tls_cert: Source::File(self.serving.0.clone()),
+            tls_key: Source::File(self.serving.1.clone()),
+            client_ca: Source::File(self.ca_file.clone()),
+            node_ca_cert: self.ca.certificate.clone(),
+            node_ca_key: self.ca.key.clone(),
+        }
+    }
+}
