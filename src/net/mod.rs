@@ -19,8 +19,8 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
 use crate::model::TcpHealth;
 
-/// Half of Linux's default, so that a session stalled both ways fits its allowance.
-const FIRST_RECEIVE_BUFFER: usize = 64 << 10;
+/// Well below Linux's default, so that a session stalled both ways fits its allowance.
+const FIRST_RECEIVE_BUFFER: usize = 48 << 10;
 const KEEPALIVE_PROBES: u32 = 3;
 /// Linux refuses longer keepalive times.
 const MAX_KEEPALIVE: Duration = Duration::from_secs(32_767);

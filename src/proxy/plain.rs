@@ -2,6 +2,7 @@
 
 use std::error::Error as _;
 
+use http::header::EXPECT;
 use http::{Method, Response, StatusCode, Version, request};
 use hyper::body::{Body as _, Incoming};
 
@@ -56,6 +57,10 @@ async fn ask(
     body: Incoming,
 ) -> Result<(Response<Incoming>, Lease), Refused> {
     head::strip_hop_by_hop(&mut head.headers);
+    // Over HTTP/2 the kubelet never refuses an expectation, and our leg may be HTTP/1.1.
+    if head.version == Version::HTTP_2 {
+        head.headers.remove(EXPECT);
+    }
     let slow = head::may_be_slow(&target::path_and_query(&head).0);
     let bodiless = body.is_end_stream();
     let dial_timeout = proxy.policy.upgrade;

@@ -1,4 +1,4 @@
-"""Benchmarks hangup beside HAProxy, nginx and Envoy. The manual is in docs/load.md."""
+"""Benchmarks hangup beside HAProxy, nginx and Envoy. The manual is in docs/performance.md."""
 
 import argparse
 import json
@@ -81,6 +81,7 @@ def measure(name: str, peers: list[Peer], settings: Settings, rounds: int | None
     plan = MEASURES[name]
     # Several nginx workers would be several processes.
     peers = [peer for peer in peers if plan.threads == 1 or peer.name != "nginx"]
+    peers = [peer for peer in peers if plan.rivals or peer.name == "hangup"]
     for turn in range(rounds or plan.rounds):
         first = turn % len(peers)
         for peer in peers[first:] + peers[:first]:

@@ -1,11 +1,13 @@
 """What is measured. Each function gets a fresh rig and returns figures for which lower is better."""
 
+import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from rig import Rig
+from rig import CORES, OTHER_CORES, Failure, Rig
 
 Figures = dict[str, float]
 
@@ -16,11 +18,11 @@ QUIET_SECONDS = 3
 
 # The most that hangup may cost, as a ratio to the best other proxy.
 TARGETS = {
-    "short session, CPU µs": 0.7,
-    "download, CPU s/GiB": 1.0,
-    "upload, CPU s/GiB": 1.0,
-    "echo, CPU µs": 0.9,
-    "idle exec, KiB": 0.45,
+    "short session, CPU µs": 0.55,
+    "download, CPU s/GiB": 0.65,
+    "upload, CPU s/GiB": 0.70,
+    "echo, CPU µs": 0.85,
+    "idle exec, KiB": 0.40,
     "at start, MiB": 0.75,
 }
 
@@ -37,9 +39,46 @@ def micros_per_session(rig: Rig) -> float:
     return seconds / int(outcome["sessions"]) * 1e6
 
 
-def seconds_per_gib(rig: Rig, direction: str) -> float:
-    seconds, outcome = cpu(rig, direction, size=rig.scaled(GIB))
+def session(rig: Rig) -> Figures:
+    """A proxy that fails to resume with the kubelet pays for it, so that share is shown too."""
+    figures = {"short session, CPU µs": micros_per_session(rig)}
+    kinds = rig.handshakes()
+    print(f"handshakes with the kubelet: {dict(kinds)}", file=sys.stderr)
+    full = sum(count for kind, count in kinds.items() if not kind.startswith("Resumed"))
+    return figures | {"  not resumed upstream, %": 100 * full / kinds.total()}
+
+
+def scrape(rig: Rig) -> Figures:
+    client = rig.connect(f"127.0.0.1:{rig.site.port}")
+
+    def fetch(times: int) -> None:
+        for _ in range(times):
+            client.request("GET", "/metrics/cadvisor")
+            if len(client.getresponse().read()) != 2_000_000:
+                raise Failure("a scrape was cut short")
+
+    os.sched_setaffinity(0, OTHER_CORES)
+    fetch(5)
+    times, before = rig.scaled(400), rig.cpu_seconds()
+    fetch(times)
+    os.sched_setaffinity(0, CORES)
+    return {"2 MB scrape, CPU µs": (rig.cpu_seconds() - before) / times * 1e6}
+
+
+def seconds_per_gib(rig: Rig, direction: str, **flags: Any) -> float:
+    seconds, outcome = cpu(rig, direction, size=rig.scaled(GIB), **flags)
     return seconds / int(outcome["bytes"]) * GIB
+
+
+def translate(rig: Rig) -> Figures:
+    """WebSocket v5, which hangup translates, over SPDY, which it passes through."""
+    figures = {}
+    for direction in ("download", "upload"):
+        translated, passed = (seconds_per_gib(rig, direction, protocol=each) for each in ("websocket", "spdy"))
+        figures[f"translated {direction}, CPU ratio"] = translated / passed
+    if not rig.metric('hangup_translations_total{outcome="translated"}'):
+        raise Failure("nothing was translated")
+    return figures
 
 
 def echo(rig: Rig) -> Figures:
@@ -104,13 +143,16 @@ class Measure:
     take: Callable[[Rig], Figures]
     rounds: int
     threads: int = 1
+    rivals: bool = True
 
 
 MEASURES = {
-    "session": Measure(lambda rig: {"short session, CPU µs": micros_per_session(rig)}, rounds=5),
+    "session": Measure(session, rounds=5),
+    "scrape": Measure(scrape, rounds=9),
     "down": Measure(lambda rig: {"download, CPU s/GiB": seconds_per_gib(rig, "download")}, rounds=9),
     "up": Measure(lambda rig: {"upload, CPU s/GiB": seconds_per_gib(rig, "upload")}, rounds=9),
     "echo": Measure(echo, rounds=5),
+    "translate": Measure(translate, rounds=9, rivals=False),
     "idle": Measure(idle, rounds=1),
     "start": Measure(lambda rig: {"at start, MiB": rig.resident_kib() / 1024}, rounds=1),
     "flat": Measure(flat, rounds=1),

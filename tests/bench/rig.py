@@ -6,11 +6,13 @@ import os
 import shlex
 import signal
 import socket
+import ssl
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,6 +82,17 @@ class Rig:
         if not values:
             raise Failure(f"the proxy has no metric {name}")
         return sum(values)
+
+    def connect(self, address: str) -> http.client.HTTPSConnection:
+        context = ssl.create_default_context(cafile=self.site.pki / "ca.crt")
+        context.load_cert_chain(self.site.pki / "client.pem")
+        return self._stack.enter_context(closing(http.client.HTTPSConnection(address, context=context)))
+
+    def handshakes(self) -> Counter[str]:
+        """Those that the simulated kubelet has made, by kind and key exchange."""
+        kubelet = self.connect(self.site.upstream)
+        kubelet.request("GET", "/debug/handshakes")
+        return Counter(json.load(kubelet.getresponse()))
 
     def start_load(self, scenario: str, *, leaks: bool = False, **flags: object) -> subprocess.Popen[str]:
         flags = {

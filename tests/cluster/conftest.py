@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -128,12 +129,13 @@ def serve(new_lab: object, pytestconfig: pytest.Config) -> Iterator[Callable[...
         port: int | None = None,
         env: Mapping[str, str] | None = None,
         net_admin: bool | None = None,
+        binary: Path = BINARY,
     ) -> Hangup:
         allowed = not pytestconfig.getoption("--without-net-admin")
         if not allowed and (net_admin or "--redirect" in flags):
             pytest.skip("needs NET_ADMIN")
         net_admin = allowed if net_admin is None else net_admin
-        started.append(hangup := Hangup(lab, *flags, port=port, env=env, net_admin=net_admin))
+        started.append(hangup := Hangup(lab, *flags, port=port, env=env, net_admin=net_admin, binary=binary))
         hangup.wait_until_ready()
         if redirect:
             lab.redirect(hangup.port)

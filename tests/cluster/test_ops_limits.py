@@ -13,6 +13,7 @@ from support.direct import ChannelSession, Http1, apiserver, exec_path, spdy_upg
 from support.ops import Shell, exec_works
 
 MEMORY_CAP = 128 << 20
+RESERVE = 256
 FOLLOW_LOGS = "/containerLogs/default/box/main?follow=true"
 
 
@@ -62,11 +63,12 @@ def test_sessions(flag, status, lab, limited, connect, scale):
     assert f"at its limit ({flag})" in lab.kubectl("exec", "box", "--", "true", check=False).stderr
 
 
-def test_connections(limited, connect, scale):
-    limit = scale(20, 400)
-    limited(f"--max-connections={limit}")
-    answers = [Http1(connect()).request("/healthz") for _ in range(10 * limit)]
-    assert_refused(answers, 503, "--max-connections", admitted=limit)
+def test_connections(lab, limited, connect, scale):
+    limit = scale(60, 400)
+    hangup = limited(f"--max-connections={limit}")
+    assert {Http1(connect()).request("/healthz")[0] for _ in range(10 * limit)} == {200}
+    assert hangup.metrics()("hangup_connections") <= limit + 2 * RESERVE < 10 * limit
+    assert exec_works(lab)
 
 
 def test_requests(limited, connect, scale):

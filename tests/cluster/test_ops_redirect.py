@@ -1,11 +1,17 @@
 """Which connections --redirect steers, and what becomes of them when hangup changes, dies or hangs."""
 
+import os
+import re
+import socket
 import time
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
 from support import CONTROL_IP, NODE_IP, Lab, eventually
 from support.clients import KUBECTLS
+from support.direct import Http1, Http2, apiserver
 from support.ops import ExecLoop, Shell, command, doctor, exec_works, sessions
 
 NODE_IP6 = "fd00:250::2"
@@ -48,6 +54,16 @@ def goes_through(hangup, host, address):
     before = hangup.metrics()("hangup_requests_total")
     assert curl(hangup.lab, host, address) == 0
     return hangup.metrics()("hangup_requests_total") > before
+
+
+def tables(lab):
+    return re.findall(r"hangup\w*", lab.node("nft", "list", "tables").stdout)
+
+
+def seconds_until(condition):
+    began = time.monotonic()
+    eventually(condition)
+    return time.monotonic() - began
 
 
 def test_steers_both_families_from_outside_and_from_the_node(lab, redirecting):
@@ -108,6 +124,129 @@ def test_the_hosts_firewall_means_what_it_meant(lab, redirecting):
     lab.node("nft", "delete table inet lab")
 
 
+WALL = "table inet wall { chain input { type filter hook input priority 0; tcp dport 9 drop; }; }"
+RELOADS = {
+    "nft": 'nft list ruleset >"$1"; nft flush ruleset; nft -f "$1"',
+    "nftables.conf": '{ echo flush ruleset; nft list ruleset; } >"$1"; nft -f "$1"',
+    "json": 'nft -j list ruleset >"$1"; nft flush ruleset; nft -j -f "$1"',
+    "iptables-nft": 'iptables-nft-save >"$1"; iptables-nft -F; iptables-nft -X; iptables-nft-restore <"$1"',
+    # firewalld replaces its own table, and flushes those of iptables.
+    "firewalld": f"nft 'delete table inet wall; {WALL}'; iptables-nft -t mangle -F",
+}
+
+
+@pytest.fixture
+def firewall(lab):
+    """Yields a check that the node still has it."""
+    lab.node("nft", WALL)
+    lab.node("iptables-nft", "-A", "INPUT", "-p", "tcp", "--dport", "7", "-j", "DROP")
+    yield lambda: len(re.findall(r"dport [79] .*drop", lab.node("nft", "list", "ruleset").stdout)) == 2
+    lab.node("nft", "delete table inet wall", check=False)
+    lab.node("iptables-nft", "-F")
+
+
+def test_the_firewall_can_be_saved_flushed_and_restored(lab, redirecting, firewall, report):
+    hangup = redirecting(lab)
+    shell, back = Shell(lab), {}
+    with ExecLoop(lab) as loop:
+        for tool, script in RELOADS.items():
+            lab.node("sh", "-ec", script, "sh", lab.dir / "ruleset")
+            assert firewall(), tool
+            back[tool] = round(seconds_until(lambda: goes_through(hangup, "control", f"{NODE_IP}:10250")), 1)
+        loop.go_on(2)
+    assert shell.answers()
+    report(f"seconds until hangup was back after a reload: {back}")
+
+
+def test_a_ruleset_saved_under_another_hangup_steers_nothing_astray(lab, redirecting, firewall):
+    earlier = redirecting(lab)
+    saved = "flush ruleset\n" + lab.node("nft", "list", "ruleset").stdout
+    earlier.kill()
+    # Something else has taken the port that the saved rules name.
+    with lab.inside("node"), socket.create_server(("0.0.0.0", earlier.port)):
+        lab.node("nft", "-f", "-", input=saved)
+        assert curl(lab, "control", f"{NODE_IP}:10250") == 0
+    hangup = redirecting(lab)
+    own = tables(lab)
+    lab.node("nft", "-f", "-", input=saved)
+    assert firewall() and exec_works(lab)
+    eventually(lambda: tables(lab) == own and goes_through(hangup, "control", f"{NODE_IP}:10250"))
+
+
+@pytest.mark.parametrize("setting", ["net.ipv4.tcp_syncookies=2", "net.ipv4.conf.all.src_valid_mark=1"])
+def test_every_exec_is_steered_with(setting, lab, redirecting):
+    strict = [setting, "net.ipv4.conf.all.rp_filter=1"]
+    before = lab.node("sysctl", *(each.partition("=")[0] for each in strict)).stdout.replace(" ", "").split()
+    lab.node("sysctl", *strict)
+    try:
+        hangup = redirecting(lab)
+        assert all(exec_works(lab, timeout=10) for _ in range(5)) and hangup.opened() == 5
+        assert goes_through(hangup, "node", f"{NODE_IP}:10250")
+    finally:
+        lab.node("sysctl", *before)
+
+
+def test_a_full_backlog_loses_no_connection(lab, redirecting):
+    def cookies_sent():
+        return int(lab.node("nstat", "-asz", "TcpExtSyncookiesSent").stdout.split()[2])
+
+    before = lab.node("sysctl", "-n", "net.core.somaxconn").stdout.strip()
+    lab.node("sysctl", "net.core.somaxconn=8")
+    hangup = redirecting(lab)
+    lab.node("sysctl", f"net.core.somaxconn={before}")
+    # These handshakes never finish, so they stay in the backlog.
+    unfinished = "tcp sport 20000-20099 tcp flags != syn drop"
+    lab.control("nft", f"table inet half {{ chain out {{ type filter hook output priority 0; {unfinished}; }}; }}")
+    try:
+        with ExitStack() as stack:
+            for port in range(20000, 20030):
+                with lab.inside("control"):
+                    stack.enter_context(socket.create_connection((NODE_IP, 10250), 10, ("", port)))
+            sent = cookies_sent()
+            assert all(exec_works(lab, timeout=10) for _ in range(3)) and hangup.opened() == 3
+            assert cookies_sent() >= sent + 3, "the backlog was not full"
+    finally:
+        lab.control("nft", "delete table inet half")
+
+
+@pytest.mark.full
+def test_a_hung_hangup_lets_go_of_open_connections(lab, redirecting, report):
+    hangup = redirecting(lab)
+    assert lab.kubectl("logs", "box").returncode == 0
+    kept = Http2(apiserver(lab).connect(lab, alpn="h2"))
+    assert kept.request("/healthz")[0] == 200
+
+    def works():
+        return lab.kubectl("logs", "box", "--request-timeout=1s", check=False).returncode == 0
+
+    hangup.signal("STOP")
+    logs = seconds_until(works)
+    with pytest.raises(OSError, match="reset|EOF|closed"):
+        kept.request("/healthz")
+    assert Http1(apiserver(lab).connect(lab)).request("/healthz")[0] == 200
+    report(f"after SIGSTOP, kubectl logs worked again in {logs:.1f} s")
+
+
+@pytest.mark.full
+def test_the_last_release_hands_over(lab, redirecting, report):
+    if not (released := os.environ.get("HANGUP_RELEASED_BIN")):
+        pytest.skip("HANGUP_RELEASED_BIN does not name a build of the last release")
+    old = redirecting(lab, binary=Path(released))
+    shell = Shell(lab)
+    with ExecLoop(lab) as loop:
+        loop.go_on(10)
+        new = redirecting(lab, port=old.port, env={"HANGUP_ADMIN_SOCKET": str(old.admin_socket)})
+        old.signal("TERM")
+        loop.go_on(20)
+    assert shell.answers() and not loop.failures
+    assert old.log().count('"event":"open"') + new.opened() == loop.passed + 1, "an exec went round hangup"
+    assert [each["process_draining"] for each in sessions(lab, "--admin-socket", old.admin_socket)] == [True]
+    assert shell.finish() == 0
+    eventually(lambda: not old.running())
+    assert goes_through(new, "control", f"{NODE_IP}:10250")
+    report(f"handover from the last release: 0 of {loop.passed} execs failed or went round hangup")
+
+
 def test_an_upgrade_fails_no_exec_and_keeps_a_long_session(lab, redirecting, scale, report):
     first = current = redirecting(lab)
     shell, upgrades, counted = Shell(lab), scale(3, 20), 0
@@ -165,7 +304,8 @@ def test_execs_work_again_after(signal, lab, redirecting, report):
     keep_starting_execs(lambda: len(recovered()) >= 8)
     report(f"after SIG{signal}, the first exec to work began {min(recovered()):.1f} s later")
     if signal == "KILL":
-        eventually(lambda: "hangup" not in lab.node("nft", "list", "tables").stdout)
+        redirecting(lab)
+        assert len(tables(lab)) == 1, "the next hangup removes what a dead one left"
     else:
         hangup.signal("CONT")
         eventually(lambda: goes_through(hangup, "control", f"{NODE_IP}:10250"))

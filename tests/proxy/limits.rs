@@ -48,35 +48,36 @@ async fn a_request_that_never_reaches_the_kubelet_takes_no_sessions_place() {
 }
 
 #[tokio::test]
-async fn connections_are_capped_but_sessions_do_not_count() {
+async fn past_the_connection_limit_only_strangers_are_closed() {
     let rig = Rig::start(&["--max-connections=2", "--handshake-timeout=0"]).await;
     let mut sessions = Vec::new();
     for _ in 0..3 {
         sessions.push(rig.exec(Wire::SPDY).await);
         rig.hangup.metric_reaches("hangup_connections", 0).await;
     }
-    let admitted = [rig.client(Version::Http1, None).await, rig.client(Version::Http2, None).await];
-    for version in Version::BOTH.repeat(10) {
-        assert_refused(
-            rig.client(version, None).await.get("/pods").await.answer().await,
-            503,
-            "--max-connections",
-        );
+    let granted = [rig.client(Version::Http1, None).await, rig.client(Version::Http2, None).await];
+    for client in &granted {
+        rig.caller_seen(client).await;
     }
-    assert_refused(rig.refusal(&Ask::exec(Wire::V5)).await, 503, "--max-connections");
-    for client in &admitted {
+    let mut crowd = Vec::new();
+    for _ in 0..300 {
+        crowd.push(TcpStream::connect(rig.hangup.address().await).await.unwrap());
+    }
+    rig.hangup.metric_reaches("hangup_connection_errors_total overload", 300 - 256).await;
+    rig.exec(Wire::V5).await.finish(0).await;
+    for client in &granted {
         assert_eq!(rig.caller_seen(client).await, "anonymous");
     }
     join_all(sessions.iter().map(Session::assert_alive)).await;
-    drop(admitted);
+    drop((granted, crowd));
     rig.hangup.metric_reaches("hangup_connections", 0).await;
-    rig.assert_serving().await;
 }
 
 #[tokio::test]
 async fn requests_in_flight_are_capped() {
     let rig = Rig::start(&["--max-requests=1"]).await;
     let client = rig.client(Version::Http2, None).await;
+    rig.caller_seen(&client).await;
     let call = client.get("/containerLogs/default/box/main?follow=true").await;
     let mut log = rig.kubelet.request().await.stream().await;
     assert_refused(client.get("/pods").await.answer().await, 503, "--max-requests");

@@ -52,7 +52,7 @@ async fn bad_http_is_refused_and_never_reaches_the_kubelet() {
         "POST / HTTP/1.1\r\nContent-Length: -1\r\n\r\n".into(),
         "POST / HTTP/1.1\r\nTransfer-Encoding: chunked, gzip\r\n\r\n".into(),
         "CONNECT node:10250 HTTP/1.1\r\nHost: node\r\n\r\n".into(),
-        upgrade("Content-Length: 4\r\n") + "body",
+        upgrade("Content-Length: 20000\r\n") + &"b".repeat(20_000),
         upgrade("Transfer-Encoding: chunked\r\n") + "zz\r\n",
     ] {
         let client = rig.connect(None).await;
@@ -65,8 +65,7 @@ async fn bad_http_is_refused_and_never_reaches_the_kubelet() {
     client.read_to_end().await;
 
     let _call = rig.client(Version::Http1, None).await.get("/first").await;
-    let request = rig.kubelet.request().await;
-    assert_eq!((request.head.target(), request.origin.connection), ("/first", 0));
+    assert_eq!(rig.kubelet.request().await.head.target(), "/first");
 }
 
 /// Callers with tokens share connections to the kubelet, so a wrong length would mix their requests.

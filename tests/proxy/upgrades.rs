@@ -7,17 +7,20 @@ use crate::support::*;
 #[tokio::test]
 async fn each_upgrade_gets_an_http1_connection_of_its_own() {
     let rig = Rig::start(&[]).await;
+    let mut used = std::collections::HashSet::new();
     for version in [Version::Http2, Version::Http1] {
-        rig.caller_seen(&rig.client(version, None).await).await;
+        let call = rig.client(version, None).await.get("/pods").await;
+        let request = rig.kubelet.request().await;
+        used.insert(request.origin.connection);
+        request.answer(200, "").await;
+        call.answer().await;
     }
-    for (wire, connection) in Wire::USUAL.into_iter().zip(2..) {
+    for wire in Wire::USUAL {
         let ask = Ask::exec(wire);
         let client = rig.ask(&ask).await;
         let request = rig.kubelet.request().await;
-        assert_eq!(
-            (&*request.head.line, request.origin.connection),
-            (ask.request().lines().next().unwrap(), connection)
-        );
+        assert_eq!(request.head.line, ask.request().lines().next().unwrap());
+        assert!(used.insert(request.origin.connection));
         let kubelet = request.hijack();
         kubelet.write(ask.acceptance()).await;
         assert_eq!(client.response().await.status(), 101);

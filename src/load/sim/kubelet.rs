@@ -1,10 +1,12 @@
 //! The simulated kubelet: TLS, client certificates, a few pages and the relay.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use anyhow::Result;
+use bytes::Bytes;
 use http::{Request, StatusCode};
 use http_body_util::Full;
 use hyper::body::Incoming;
@@ -25,11 +27,13 @@ use super::{IDLE_TIMEOUT, Pki, Relay, Reply, Tasks, reply};
 use crate::load::client::go_provider;
 use crate::load::stream::CHUNK;
 use crate::load::stream::http::{Answer, exchange};
-use crate::model::duration;
+use crate::model::{duration, lock};
 use crate::pem;
 
 /// How long Go's TLS waits to write its close_notify.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
+/// What cAdvisor reports on a busy node.
+const SCRAPE_SIZE: usize = 2_000_000;
 
 pub struct Kubelet {
     pub sockets: Sockets,
@@ -38,6 +42,9 @@ pub struct Kubelet {
     runtime: Arc<Runtime>,
     runtime_address: SocketAddr,
     tasks: Tasks,
+    /// By kind and key exchange, so that a benchmark can check what each proxy asks of us.
+    handshakes: Mutex<BTreeMap<String, u64>>,
+    scrape: LazyLock<Bytes>,
 }
 
 impl Kubelet {
@@ -48,13 +55,26 @@ impl Kubelet {
         runtime_address: SocketAddr,
         tasks: Tasks,
     ) -> Result<Self> {
-        Ok(Self { sockets: Sockets::default(), tls: acceptor(pki)?, relay, runtime, runtime_address, tasks })
+        Ok(Self {
+            sockets: Sockets::default(),
+            tls: acceptor(pki)?,
+            relay,
+            runtime,
+            runtime_address,
+            tasks,
+            handshakes: Mutex::default(),
+            scrape: LazyLock::new(|| b"#\n".repeat(SCRAPE_SIZE / 2).into()),
+        })
     }
 
     pub async fn serve(self: Arc<Self>, socket: TcpStream) -> Result<()> {
         self.sockets.adopt(&socket)?;
         let stream = self.tls.accept(BufReader::with_capacity(2 * CHUNK, socket)).await?;
-        let known = stream.get_ref().1.peer_certificates().is_some();
+        let tls = stream.get_ref().1;
+        if let (Some(kind), Some(group)) = (tls.handshake_kind(), tls.negotiated_key_exchange_group()) {
+            *lock(&self.handshakes).entry(format!("{kind:?} {:?}", group.name())).or_default() += 1;
+        }
+        let known = tls.peer_certificates().is_some();
         let service = service_fn(|request| self.answer(request, known));
         Ok(http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
     }
@@ -68,6 +88,8 @@ impl Kubelet {
             "/metrics" => {
                 format!("# TYPE process_open_fds gauge\nprocess_open_fds {}\n", self.sockets.count())
             }
+            "/metrics/cadvisor" => return Ok(reply(StatusCode::OK, self.scrape.clone())),
+            "/debug/handshakes" => json!(*lock(&self.handshakes)).to_string(),
             "/configz" => {
                 json!({"kubeletconfig": {"streamingConnectionIdleTimeout": duration::format(IDLE_TIMEOUT)}})
                     .to_string()

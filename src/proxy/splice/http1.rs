@@ -45,7 +45,6 @@ fn judge(head: &[u8]) -> Option<Step> {
     let upgrade = value(headers, "upgrade").is_some();
     let known_version = match version {
         [b'H', b'T', b'T', b'P', b'/', b'1', b'.', b'2'..=b'9'] => b"HTTP/1.1",
-        b"HTTP/1.0" if upgrade => b"HTTP/1.1",
         _ => version,
     };
     let then = match value(headers, "content-length") {

@@ -44,3 +44,15 @@ pub fn decode(bytes: &[u8]) -> Option<Vec<u8>> {
     // What is left over is padding.
     (length < 8).then_some(decoded)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_the_example_of_the_standard() {
+        let coded = [0xf1, 0xe3, 0xc2, 0xe5, 0xf2, 0x3a, 0x6b, 0xa0, 0xab, 0x90, 0xf4, 0xff];
+        assert_eq!(decode(&coded).unwrap(), b"www.example.com");
+        assert_eq!(decode(&[0xff; 4]), None);
+    }
+}

@@ -47,6 +47,7 @@ class Hangup:
         port: int | None = None,
         env: Mapping[str, str] | None = None,
         net_admin: bool = True,
+        binary: Path = BINARY,
     ) -> None:
         serial = next(_serial)
         self.lab = lab
@@ -69,7 +70,7 @@ class Hangup:
         variables = {"HANGUP_ADMIN_SOCKET": str(self.admin_socket), **(env or {})}
         assignments = [f"{name}={value}" for name, value in variables.items()]
         limits = () if net_admin else WITHOUT_NET_ADMIN
-        lab.spawn("node", self.name, *limits, "env", *assignments, BINARY, "serve", *kept, *flags)
+        lab.spawn("node", self.name, *limits, "env", *assignments, binary, "serve", *kept, *flags)
 
     def wait_until_ready(self) -> None:
         def ready() -> bool:
