@@ -8,6 +8,7 @@ use clap_complete::Shell;
 #[derive(clap::Args)]
 #[group(id = "completions")]
 pub struct Args {
+    /// The shell that will read it
     shell: Shell,
 }
 

@@ -7,6 +7,7 @@ mod doctor;
 mod fleet;
 mod kill;
 mod load;
+mod man;
 mod node;
 mod policy;
 mod serve;
@@ -60,6 +61,8 @@ enum Command {
     Node(Box<node::Args>),
     /// Print a completion script for a shell
     Completions(completions::Args),
+    /// Write the man pages of hangup and of the kubectl plugin
+    Man(man::Args),
 }
 
 #[derive(clap::Args)]
@@ -115,6 +118,7 @@ fn run_command(command: Command) -> anyhow::Result<ExitCode> {
         Command::Load(args) => load::run(*args),
         Command::Node(args) => node::run(*args),
         Command::Completions(args) => completions::run(&args),
+        Command::Man(args) => man::run(&args),
     }
 }
 
