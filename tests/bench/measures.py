@@ -74,7 +74,9 @@ def translate(rig: Rig) -> Figures:
     """WebSocket v5, which hangup translates, over SPDY, which it passes through."""
     figures = {}
     for direction in ("download", "upload"):
-        translated, passed = (seconds_per_gib(rig, direction, protocol=each) for each in ("websocket", "spdy"))
+        translated, passed = (
+            seconds_per_gib(rig, direction, protocol=each) for each in ("websocket", "spdy")
+        )
         figures[f"translated {direction}, CPU ratio"] = translated / passed
     if not rig.metric('hangup_translations_total{outcome="translated"}'):
         raise Failure("nothing was translated")

@@ -26,19 +26,23 @@ def breaks_http2(request):
     )
 
 
-# The differences that docs/limits.md lists. hangup refuses these, though the kubelet may not.
+# The differences that docs/serve.md lists. hangup refuses these, though the kubelet may not.
 REFUSED = {
     "CONNECT": lambda request: request.method == b"CONNECT",
     "over 256 headers": lambda request: request.form != "h2" and len(request.fields) > 256,
     "invalid HTTP/2": breaks_http2,
-    "chunks in HTTP/1.0": lambda request: request.version == b"HTTP/1.0" and request.values(b"transfer-encoding"),
+    "chunks in HTTP/1.0": lambda request: (
+        request.version == b"HTTP/1.0" and request.values(b"transfer-encoding")
+    ),
 }
 HTTP1_ONLY = (b"connection", b"host", b"keep-alive", b"te", b"upgrade")
 # The kubelet refuses these as malformed, and hangup sends it the request that was meant.
 MENDED = {
     "no Host": lambda request: request.host is None,
     "a blank line first": lambda request: request.before,
-    "HTTP/1.1 headers in HTTP/2": lambda request: request.form == "h2" and any(map(request.values, HTTP1_ONLY)),
+    "HTTP/1.1 headers in HTTP/2": lambda request: (
+        request.form == "h2" and any(map(request.values, HTTP1_ONLY))
+    ),
 }
 
 
@@ -51,6 +55,12 @@ def is_refusal(answer):
     return answer.status == 0 or answer.status >= 400
 
 
+def is_spoilt_by_its_body(stock, ours):
+    """The runtime takes the body for a frame and ends the session, or refuses while the kubelet still sends it."""
+    raced = any(each.body.startswith(b"error sending request") for each in (stock, ours))
+    return raced or (stock.status == ours.status == 101 and not stock.body)
+
+
 def judge(request, stock, ours):
     """The name of the outcome, or None for a difference that is not listed."""
     if request.anonymous and request.target != b"*" and not is_refusal(ours) and ours.status < 300:
@@ -61,8 +71,7 @@ def judge(request, stock, ours):
         listed = MENDED
     elif len({replace(each, body=INCIDENTAL.sub(b"", each.body)) for each in (stock, ours)}) == 1:
         return "the same answer"
-    elif request.form == "websocket" and request.body and ours.body.endswith(b'"Success"}') and not stock.body:
-        # The runtime takes the body for a frame, and ends the session.
+    elif request.form in ("websocket", "spdy") and request.body and is_spoilt_by_its_body(stock, ours):
         return "an upgrade with a body"
     else:
         listed = REFUSED if is_refusal(ours) else {}
@@ -76,7 +85,9 @@ def test_odd_requests_get_the_kubelets_answer(lab, serve, scale, report, pytestc
         request = odd.generate(seed, number)
         caller = Caller() if request.anonymous else apiserver(lab)
         alpn = "h2" if request.form == "h2" else "http/1.1"
-        stock, ours = (odd.send(request, caller.connect(lab, port, alpn)) for port in (KUBELET_PORT, hangup.port))
+        stock, ours = (
+            odd.send(request, caller.connect(lab, port, alpn)) for port in (KUBELET_PORT, hangup.port)
+        )
         return number, request, stock, ours
 
     numbers = pytestconfig.getoption("--parity-case") or range(scale(400, 10_000))

@@ -196,7 +196,9 @@ def test_a_full_backlog_loses_no_connection(lab, redirecting):
     lab.node("sysctl", f"net.core.somaxconn={before}")
     # These handshakes never finish, so they stay in the backlog.
     unfinished = "tcp sport 20000-20099 tcp flags != syn drop"
-    lab.control("nft", f"table inet half {{ chain out {{ type filter hook output priority 0; {unfinished}; }}; }}")
+    lab.control(
+        "nft", f"table inet half {{ chain out {{ type filter hook output priority 0; {unfinished}; }}; }}"
+    )
     try:
         with ExitStack() as stack:
             for port in range(20000, 20030):

@@ -115,7 +115,11 @@ def generate(seed: int, number: int) -> Request:
         )
         request.method, request.target = b"GET" if fields is WEBSOCKET else b"POST", EXEC
         connection = draw.choice([b"Upgrade", b"Upgrade", b"keep-alive, upgrade"])
-        request.fields = [(b"connection", connection), (b"upgrade", draw.choice([name, name.upper()])), *fields]
+        request.fields = [
+            (b"connection", connection),
+            (b"upgrade", draw.choice([name, name.upper()])),
+            *fields,
+        ]
     elif sometimes(2):
         request.form = "h2"
     request.target = request.target.replace(b"@", text())
