@@ -194,6 +194,15 @@ fn a_run_that_shows_nothing_does_not_pass() {
 }
 
 #[test]
+fn a_wait_that_ends_before_hangups_deadline_finds_no_leak() {
+    let run = |extra| format!("silent-upgrade --simulated --settle 1ms {QUICK} {extra}");
+    let [direct, guarded] = run_all(Path::new("/"), ["", "--with-hangup"].map(run));
+    assert_verdicts(&direct, 1, &["leak"]);
+    assert_verdicts(&guarded, 1, &["inconclusive"]);
+    assert_eq!(saved(&guarded)["scenarios"][0]["wait_longer"], "--settle 1m");
+}
+
+#[test]
 fn a_broken_kubeconfig_or_plugin_never_shows_its_token() {
     let folder = tempfile::tempdir().unwrap();
     let with_plugin = |script: &str| {
@@ -226,7 +235,13 @@ fn says_what_is_wrong_and_changes_nothing() {
     let trusting = |flags| kubelet.load(&format!("echo --certificate-authority pki/ca.crt {flags}"));
     let key = std::fs::read(folder.join("pki/kubelet.key")).unwrap();
     for (mut command, exit_code, cause) in [
-        (hangup_load(folder, "faults"), 2, "--pod"),
+        (hangup_load(folder, "faults"), 1, "the kubeconfig"),
+        (hangup_load(folder, "faults --with-hangup"), 2, "need --simulated"),
+        (hangup_load(folder, "faults --container main"), 2, "--pod"),
+        (hangup_load(folder, "faults --kubelet 127.0.0.1:0 --insecure-skip-tls-verify"), 2, "--pod"),
+        (hangup_load(folder, "faults --pod box --node node1"), 2, "cannot be used with"),
+        (hangup_load(folder, "faults --simulated --image busybox"), 2, "cannot be used with"),
+        (hangup_load(folder, "faults --image="), 2, "an image's name"),
         (hangup_load(folder, "faults --simulated --pod box"), 2, "cannot be used with"),
         (hangup_load(folder, "faults --pod box --with-hangup"), 2, "cannot be used with"),
         (hangup_load(folder, "faults --pod ../box"), 2, "lower-case"),

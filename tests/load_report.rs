@@ -1,4 +1,4 @@
-//! `hangup load report`, on runs that version 1 of the format saved from a real cluster.
+//! `hangup load report`, on runs that release 5b6a7f9 saved from a real cluster.
 
 use std::process::{Command, Output};
 
@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 const WITHOUT: &str = include_str!("fixtures/load-v1-without-hangup.json");
 const WITH: &str = include_str!("fixtures/load-v1-with-hangup.json");
+const FAULTS: &str = include_str!("fixtures/load-v1-faults.json");
 
 fn report(runs: &[&str], flags: &[&str]) -> (Output, TempDir) {
     let folder = tempfile::tempdir().unwrap();
@@ -30,7 +31,7 @@ fn printed(runs: &[&str], flags: &[&str]) -> String {
 fn sets_two_runs_side_by_side_on_a_page_that_loads_nothing() {
     let page = printed(&[WITHOUT, WITH], &["--html", "-"]);
     let row = page.lines().find(|line| line.starts_with("<tr><th scope=\"row\">blocked-stdin")).unwrap();
-    let cells: Vec<_> = row.split("<td>").skip(1).collect();
+    let cells: Vec<_> = row.split("<td ").skip(1).collect();
     assert!(matches!(cells[..], [left, right] if left.contains(">LEAK<") && right.contains(">ok<")), "{row}");
     assert!(page.contains("open file descriptors") && page.contains("echo: latency"));
     for forbidden in ["<script", "src=", "href=", "url(", "@import", "NaN"] {
@@ -38,6 +39,61 @@ fn sets_two_runs_side_by_side_on_a_page_that_loads_nothing() {
     }
 }
 
+#[test]
+fn opens_with_the_verdict_and_sets_two_runs_side_by_side() {
+    assert!(printed(&[WITHOUT], &[]).starts_with("This cluster breaks 2 of 4 promises.\n"));
+    let page = printed(&[WITHOUT, WITH], &["--html", "-"]);
+    assert!(page.contains("<h1><span>without hangup: the cluster breaks 2 of 4 promises.</span>"));
+    let text = printed(&[WITHOUT, WITH], &[]);
+    let in_order = |start: &str, left: &str, right: &str| {
+        let line = text.lines().find(|line| line.trim_start().starts_with(start)).expect(start);
+        assert!(line.split_once(left).is_some_and(|(_, rest)| rest.contains(right)), "{line}");
+    };
+    in_order("PROMISE", "WITHOUT HANGUP", "WITH HANGUP");
+    in_order("No kubelet leak", "BROKEN", "kept");
+    in_order("Idle means idle", "BROKEN", "kept");
+    in_order("No lost output", "not tried", "not tried");
+    in_order("LEAK", "fds stayed open", "ok: 10 sessions");
+    assert!(text.contains("Clients are killed while") && text.lines().all(|line| line.chars().count() <= 80));
+}
+
+#[test]
+fn a_scenario_that_was_skipped_is_listed_as_not_tried_with_its_reason() {
+    let text = printed(&[FAULTS], &[]);
+    assert!(text.contains("not tried: it needs --deaf-port"), "{text}");
+    assert!(
+        text.contains("No lost output    BROKEN") && text.contains("Idle means idle   not tried"),
+        "{text}"
+    );
+    assert!(printed(&[FAULTS, WITH], &["--html", "-"]).contains(">not in this run<"));
+}
+
+#[test]
+fn calls_a_promise_kept_only_when_the_run_has_shown_it() {
+    let standing = |pointer: &str, value: Value| {
+        let mut run: Value = serde_json::from_str(WITH).unwrap();
+        *run.pointer_mut(pointer).unwrap() = value;
+        let text = printed(&[&run.to_string()], &[]);
+        let rest = text.lines().find_map(|line| line.strip_prefix("No kubelet leak")).unwrap();
+        rest.trim_start().split(':').next().unwrap().to_owned()
+    };
+    let echo = serde_json::from_str::<Value>(WITH).unwrap()["scenarios"][5].clone();
+    for (pointer, value, expected) in [
+        ("/label", json!("unchanged"), "kept"),
+        ("/scenarios/5/verdict", json!("leak"), "BROKEN"),
+        ("/scenarios/1/verdict", json!("failed"), "inconclusive"),
+        ("/scenarios/1/verdict", json!("inconclusive"), "inconclusive"),
+        ("/interrupted", json!(true), "inconclusive"),
+        ("/scenarios", json!([echo]), "not tried"),
+        ("/scenarios", json!([]), "not tried"),
+    ] {
+        assert_eq!(standing(pointer, value), expected, "{pointer}");
+    }
+}
+
+/// Both are `hangup load blocked-stdin blocked-stdin blocked-stdin silent-upgrade idle-pings echo --pod box
+/// --settle 25s --idle-timeout 15s --keystrokes 200` in the lab. hangup ran with `--dead-peer-timeout 3s
+/// --blind-stall-timeout 5s --upgrade-timeout 10s --idle-timeout-tty 15s`.
 #[test]
 fn the_plot_in_the_readme_is_drawn_from_these_runs() {
     assert_eq!(printed(&[WITHOUT, WITH], &["--svg", "-"]), include_str!("../docs/img/leak.svg"));
@@ -53,6 +109,9 @@ fn text_in_a_saved_run_stays_text() {
     for field in ["name", "protocol", "detail"] {
         run["scenarios"][0][field] = hostile.clone();
     }
+    run["scenarios"][4]["verdict"] = json!("inconclusive");
+    run["scenarios"][4]["wait_longer"] = hostile.clone();
+    run["not_tried"] = json!([{"fault": hostile, "reason": hostile}]);
     let (page, table) = (printed(&[&run.to_string()], &["--html", "-"]), printed(&[&run.to_string()], &[]));
     assert!(page.contains("&lt;b onclick=&quot;x") && !page.contains("<b onclick") && !page.contains('\x1b'));
     assert!(table.contains("\\u{1b}[2J") && !table.contains('\x1b'));

@@ -57,8 +57,8 @@ async fn perform(out: &mut impl Write) -> Result<bool> {
     writeln!(
         out,
         "\nAll but the first line happen on today's Kubernetes. A simulation cannot prove\n\
-         that, so try a real kubelet, with a busybox pod on a node that you can spare:\n\n    \
-         hangup load faults --pod NAME"
+         that, so try a cluster of yours. It takes one small pod and three minutes:\n\n    \
+         hangup load faults"
     )?;
     Ok(healthy)
 }

@@ -10,19 +10,22 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use tokio::signal::unix::{SignalKind, signal};
 
+use crate::load::agenda::Request;
 use crate::load::client::Style;
+use crate::load::interrupt::Interrupt;
 use crate::load::progress::Progress;
+use crate::load::record::Run;
 use crate::load::run::{Noise, Runner};
 use crate::load::scenario::{Choices, Scenario};
 use crate::load::stream::Protocol;
-use crate::load::{sim, size};
+use crate::load::{own_pod, sim, size};
 use crate::model::duration;
+use target::Target;
 
 const FAULTS: &str = "faults";
 const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
-/// The simulated kubelet's proxy has deadlines of seconds.
+/// Nothing in the simulated kubelet takes longer to let go.
 const SIMULATED_SETTLE: Duration = Duration::from_secs(12);
 
 #[derive(clap::Args)]
@@ -31,9 +34,12 @@ const SIMULATED_SETTLE: Duration = Duration::from_secs(12);
     subcommand_negates_reqs = true,
     disable_help_subcommand = true
 )]
-#[command(after_help = "Exits 1 on a leak, a lost byte or a failed session.\n\n\
-    Examples:\n  hangup load faults --simulated\n  hangup load faults --pod box --json before.json\n  \
-    hangup load churn --pod box --rate 10 --duration 1m\n  hangup load report before.json after.json --html report.html")]
+#[command(
+    after_help = "Without --pod or --simulated it makes a pod in the kubeconfig's cluster, and deletes it afterwards.\n\
+    Exits 1 on a broken promise or a failed session.\n\n\
+    Examples:\n  hangup load faults --json before.json\n  hangup load faults --simulated\n  \
+    hangup load churn --pod box --rate 10 --duration 1m\n  hangup load report before.json after.json --html report.html"
+)]
 pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
@@ -86,13 +92,13 @@ struct Sizes {
     /// How many keys each session of echo types
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=10_000_000))]
     keystrokes: Option<u64>,
-    /// How long the kubelet may keep a finished session before that is a leak
+    /// How long the kubelet may keep a finished session before that is a leak [default: 15s to 1m; with --pod, 1m to 7m]
     #[arg(long, value_name = "D", value_parser = span)]
     settle: Option<Duration>,
-    /// The timeout that idle-pings expects [default: the kubelet's, if at most 5m]
+    /// The timeout that idle-pings expects [default: hangup's or the kubelet's, if at most 30s, or 5m with --pod]
     #[arg(long, value_name = "D", value_parser = span)]
     idle_timeout: Option<Duration>,
-    /// A port on which the pod accepts connections and never reads, for blocked-forward
+    /// A port on which the pod accepts connections and never reads, for blocked-forward. The run's own pod opens one
     #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
     deaf_port: Option<u16>,
     /// How often the clients ping; the default is kubectl's
@@ -131,45 +137,55 @@ async fn run_scenarios(args: Args) -> Result<bool> {
     let mut choices =
         Choices { sessions, size, rate, duration, settle, keystrokes, read_rate, idle_timeout, deaf_port };
     args.output.check()?;
-    let (pod, simulated) = args.target.connect().await?;
-    let noise = if simulated.is_some() {
-        choices.settle.get_or_insert(SIMULATED_SETTLE);
-        choices.deaf_port.get_or_insert(sim::DEAF_PORT);
-        Noise::SIMULATED
-    } else {
-        Noise::REAL
-    };
-    let runner = Runner {
-        pod,
-        style: Style { protocol: args.protocol, ping_interval },
-        noise: (!args.no_metrics).then_some(noise),
-        progress: Progress::on_stderr(),
-    };
-    let expand =
-        |name: &String| Scenario::from_str(name, false).map_or(Scenario::FAULTS.into(), |one| vec![one]);
-    let agenda = runner.agenda(&args.scenarios.iter().flat_map(expand).collect::<Vec<_>>(), choices).await;
-    if args.dry_run {
-        return Ok(true);
+    let target = args.target.connect().await?;
+    let expand = |name: &String| Scenario::named(name).map_or(Scenario::FAULTS.into(), |one| vec![one]);
+    let scenarios: Vec<_> = args.scenarios.iter().flat_map(expand).collect();
+    match target {
+        Target::OwnPod(_) => {
+            let forwards = scenarios.contains(&Scenario::BlockedForward);
+            choices.deaf_port = forwards.then(|| deaf_port.unwrap_or(own_pod::DEAF_PORT));
+        }
+        Target::Simulated(..) => {
+            choices.settle = settle.or((!args.target.with_hangup).then_some(SIMULATED_SETTLE));
+            choices.deaf_port.get_or_insert(sim::DEAF_PORT);
+        }
+        Target::UsersPod(_) => {}
     }
-    let label = args.output.label.clone().unwrap_or_else(|| args.target.label());
-    let run = runner.run(agenda, label, interruption()?).await?;
+    let request = &Request {
+        scenarios,
+        choices,
+        style: Style { protocol: args.protocol, ping_interval },
+        metrics: !args.no_metrics,
+        own_pod: matches!(target, Target::OwnPod(_)),
+        label: args.output.label.clone().or_else(|| args.target.label()),
+    };
+    let Some(run) = perform(target, request, args.dry_run).await? else { return Ok(true) };
     let passed = run.passed();
     args.output.write(run)?;
     Ok(passed)
 }
 
-/// Ctrl-C, a pipeline's cancellation or a closed terminal.
-fn interruption() -> Result<impl Future<Output = ()>> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let mut hangup = signal(SignalKind::hangup())?;
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-            _ = hangup.recv() => {}
+/// `None` after a dry run.
+async fn perform(target: Target, request: &Request, dry_run: bool) -> Result<Option<Run>> {
+    let progress = &Progress::on_stderr();
+    let (pod, noise, _node) = match target {
+        Target::OwnPod(site) => {
+            let checked = site.check(request, progress).await?;
+            if dry_run {
+                checked.dry_run();
+                return Ok(None);
+            }
+            return checked.run(&mut Interrupt::listen()?).await.map(Some);
         }
-    })
+        Target::UsersPod(pod) => (pod, Noise::REAL, None),
+        Target::Simulated(pod, node) => (pod, Noise::SIMULATED, Some(node)),
+    };
+    let runner = Runner { pod, request, noise, progress };
+    if dry_run {
+        runner.dry_run().await;
+        return Ok(None);
+    }
+    runner.run(&mut Interrupt::listen()?).await.map(Some)
 }
 
 fn scenario_names() -> PossibleValuesParser {

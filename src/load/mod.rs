@@ -1,8 +1,11 @@
 //! The harness: clients, scenarios, the simulated kubelet and reports.
 
+pub mod agenda;
 pub mod client;
 pub mod demo;
 mod gauges;
+pub mod interrupt;
+pub mod own_pod;
 mod program;
 pub mod progress;
 pub mod record;

@@ -1,4 +1,4 @@
-//! Everything that the harness runs in a pod. The simulated runtime imitates the same list.
+//! Everything that the harness runs in a pod. The simulated runtime imitates them.
 
 use std::fmt::Write;
 
@@ -16,6 +16,12 @@ const FIRST_NUMBER: u64 = 1_000_000_000;
 pub enum Program {
     /// Prints the names of the tools that the pod lacks.
     MissingTools,
+    /// Prints the sockets that listen on a port.
+    Listeners {
+        port: u16,
+    },
+    /// Exits at once, on a TTY.
+    Probe,
     Greet,
     /// Neither reads nor writes.
     Sleep {
@@ -44,16 +50,22 @@ impl Program {
     pub fn channels(self) -> &'static [u8] {
         match self {
             Self::Terminal => &[ERROR, STDIN, STDOUT, RESIZE],
+            Self::Probe => &[ERROR, STDOUT, RESIZE],
             Self::Sleep { .. } | Self::Cat | Self::Count { .. } => &[ERROR, STDIN, STDOUT, STDERR],
-            Self::MissingTools | Self::Greet | Self::Zeros { .. } | Self::Numbers { .. } | Self::Sweep => {
-                &[ERROR, STDOUT, STDERR]
-            }
+            Self::MissingTools
+            | Self::Listeners { .. }
+            | Self::Greet
+            | Self::Zeros { .. }
+            | Self::Numbers { .. }
+            | Self::Sweep => &[ERROR, STDOUT, STDERR],
         }
     }
 
     pub fn command(self, run: &str) -> Vec<String> {
         let script = match self {
             Self::MissingTools => format!("for t in {TOOLS}; do command -v $t >/dev/null || echo $t; done"),
+            Self::Listeners { port } => format!("grep -hs ':{port:04X} 0*:0000 0A' /proc/net/tcp*; true"),
+            Self::Probe => "true".into(),
             Self::Greet => format!("echo {}", GREETING.trim()),
             Self::Sleep { seconds } => format!("exec sleep {seconds}"),
             Self::Cat => "exec cat".into(),
@@ -77,6 +89,7 @@ impl Program {
         let number =
             command.last()?.rsplit([' ', '=']).find_map(|word| word.parse::<u64>().ok()).unwrap_or(0);
         [
+            Self::Probe,
             Self::Greet,
             Self::Cat,
             Self::Terminal,
@@ -135,6 +148,7 @@ mod tests {
     fn recognises_its_own_commands_and_no_others() {
         for program in [
             Program::MissingTools,
+            Program::Probe,
             Program::Greet,
             Program::Sleep { seconds: 9 },
             Program::Cat,

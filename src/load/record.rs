@@ -13,11 +13,31 @@ pub struct Run {
     pub label: String,
     pub started: jiff::Timestamp,
     pub target: String,
+    /// Those of the hangup that the run found in front of the kubelet.
+    pub hangup_deadlines: Option<String>,
     pub interrupted: bool,
-    /// Why processes of ours may remain in the pod.
+    /// Why our processes, or our own pod, may remain.
     pub cleanup_error: Option<String>,
+    pub own_pod: Option<OwnPod>,
     pub scenarios: Vec<Outcome>,
+    #[serde(default)]
+    pub not_tried: Vec<NotTried>,
     pub samples: Vec<Sample>,
+}
+
+/// The pod that the run made.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct OwnPod {
+    pub name: String,
+    /// From before the first scenario until after the pod had gone.
+    pub fds: Option<Gauge>,
+}
+
+/// A fault for which there is no scenario.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NotTried {
+    pub fault: String,
+    pub reason: String,
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -26,6 +46,8 @@ pub struct Outcome {
     pub protocol: String,
     pub verdict: Verdict,
     pub detail: String,
+    /// The flag that waits long enough, where the wait ended before the node's deadline did.
+    pub wait_longer: Option<String>,
     /// Seconds into the run.
     pub from_s: f64,
     pub to_s: f64,
@@ -49,6 +71,12 @@ pub struct Counts {
     pub overstayed: u64,
     pub bytes: u64,
     pub lost_bytes: u64,
+    /// Sessions that were cut short, and after which kubectl would exit 0.
+    #[serde(default)]
+    pub hidden_cuts: u64,
+    /// Sessions that were cut short, and got an exit code that says so.
+    #[serde(default)]
+    pub reported_cuts: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +87,7 @@ pub enum Verdict {
     LostOutput,
     NoIdleTimeout,
     Failed,
-    /// Too few sessions for a leak to stand out from the noise.
+    /// Too few sessions for a leak to stand out from the noise, or too short a wait.
     Inconclusive,
     Interrupted,
     #[default]
@@ -110,11 +138,17 @@ impl Run {
         serde_json::from_slice(json).context(FOREIGN)
     }
 
-    /// A run in which every scenario was skipped has shown nothing, and does not pass.
+    /// A run in which no scenario was ok has shown nothing, and does not pass.
     pub fn passed(&self) -> bool {
-        let verdicts = || self.scenarios.iter().map(|outcome| outcome.verdict);
-        let clean = verdicts().any(|verdict| verdict == Verdict::Ok) && !verdicts().any(Verdict::fails);
-        clean && !self.interrupted && self.cleanup_error.is_none()
+        // A run in its own pod cuts long waits short, which is no fault of the cluster's.
+        let excused = |outcome: &Outcome| {
+            self.own_pod.is_some()
+                && outcome.verdict == Verdict::Inconclusive
+                && outcome.wait_longer.is_some()
+        };
+        let clean = self.scenarios.iter().all(|outcome| !outcome.verdict.fails() || excused(outcome));
+        let shown = self.scenarios.iter().any(|outcome| outcome.verdict == Verdict::Ok);
+        clean && shown && !self.interrupted && self.cleanup_error.is_none()
     }
 }
 
@@ -132,7 +166,7 @@ impl Verdict {
             Self::Failed => "FAILED",
             Self::Inconclusive => "inconclusive",
             Self::Interrupted => "interrupted",
-            Self::Skipped => "skipped",
+            Self::Skipped => "not tried",
         }
     }
 }

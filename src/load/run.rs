@@ -1,123 +1,103 @@
-//! Runs scenarios one after another: baseline, clients, wait, verdict, cleanup.
+//! Works through an agenda. Each stage has a baseline, the clients, a wait, the verdicts and a cleanup.
 
-use std::pin::pin;
+use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::client::{Pod, Style};
+use super::agenda::{Agenda, QUICK_SETTLE, Request, Stage, Step, Survey};
+use super::client::{Hangup, Pod};
 use super::gauges::Gauges;
 pub use super::gauges::Noise;
+use super::interrupt::Interrupt;
 use super::program::{MARK, Program};
 use super::progress::Progress;
-use super::record::{Outcome, Run, VERSION, Verdict};
-use super::scenario::{Choices, Plan, Scenario, Trial, strike};
-use super::verdict;
+use super::record::{Gauge, NotTried, Outcome, Run, VERSION, Verdict};
+use super::scenario::{Scenario, Trial, UNREACHABLE_FAULTS, strike};
+use super::verdict::{self, FDS_PER_SESSION};
 use crate::model::{duration, text};
 
-/// The longest announced idle timeout that we wait for unasked.
-const MAX_ANNOUNCED_IDLE: Duration = Duration::from_secs(300);
 /// How long an exec that was cut short by Ctrl-C may still take to start.
 const LATE_START: Duration = Duration::from_secs(1);
 const MAX_SWEEPS: usize = 10;
 /// How long the kubelet gets after a sweep, so that the next baseline is its true rest.
 const RECOVERY: Duration = Duration::from_secs(3);
 
-pub struct Runner {
+pub struct Runner<'a> {
     pub pod: Pod,
-    pub style: Style,
-    /// `None` leaves the kubelet's metrics unread.
-    pub noise: Option<Noise>,
-    pub progress: Progress,
+    pub request: &'a Request,
+    pub noise: Noise,
+    pub progress: &'a Progress,
 }
 
-pub type Agenda = Vec<(Scenario, Result<Plan, &'static str>)>;
-
-impl Runner {
-    /// Decides and announces what will be done. It starts nothing in the pod.
-    pub async fn agenda(&self, scenarios: &[Scenario], mut choices: Choices) -> Agenda {
-        if choices.idle_timeout.is_none() && scenarios.contains(&Scenario::IdlePings) {
-            let announced = self.pod.idle_timeout().await.ok();
-            choices.idle_timeout = announced.filter(|limit| !limit.is_zero() && *limit <= MAX_ANNOUNCED_IDLE);
-        }
-        let plan = |scenario: Scenario| match self.noise {
-            None if scenario.only_finds_leaks() => Err("it has nothing to show with --no-metrics"),
-            _ => scenario.plan(self.style.protocol, choices),
-        };
-        let agenda: Agenda = scenarios.iter().map(|scenario| (*scenario, plan(*scenario))).collect();
-        self.progress.note(&format!("Target: {}, over {}", self.pod.describe(), self.style.protocol.label()));
-        for (scenario, plan) in &agenda {
-            let intent = match plan {
-                Ok(plan) if self.noise.is_some() => {
-                    format!("{}; allow {} to settle", plan.describe(), duration::format(plan.settle))
-                }
-                Ok(plan) => plan.describe(),
-                Err(why) => format!("skipped: {why}"),
-            };
-            self.progress.note(&format!("  {:<16} {intent}", scenario.name()));
-        }
-        self.progress
-            .note(&format!("Its processes carry {MARK}={} and are killed afterwards.", self.pod.run));
-        let strands = |plan: &Plan| {
-            matches!(plan.scenario, Scenario::BlockedStdin | Scenario::BlockedForward | Scenario::Soak)
-        };
-        if agenda.iter().any(|(_, plan)| plan.as_ref().is_ok_and(strands)) {
-            self.progress
-                .note("Sockets that blocked input strands in the kubelet may stay until the pod is deleted.");
-        }
-        agenda
+impl Runner<'_> {
+    /// Says what would be done. It starts nothing in the pod, and so does not learn of a hangup.
+    pub async fn dry_run(&self) {
+        let survey = Survey { kubelet_idle: self.kubelet_idle().await, ..Survey::default() };
+        self.announce(&self.request.agenda(&survey), &survey);
     }
 
-    /// Fails only before the first scenario. Once `interrupt` is ready, it cleans up and returns.
-    pub async fn run(
-        &self,
-        agenda: Agenda,
-        label: String,
-        interrupt: impl Future<Output = ()>,
-    ) -> Result<Run> {
-        let (start, mut interrupt) = (Instant::now(), pin!(interrupt));
-        let mut gauges = self.noise.map(|noise| Gauges::new(&self.pod, noise, start));
+    /// Fails only before the first scenario. After an interrupt, it cleans up and returns.
+    pub async fn run(&self, interrupt: &mut Interrupt) -> Result<Run> {
+        let (start, started) = (Instant::now(), jiff::Timestamp::now());
+        let mut gauges = self.request.metrics.then(|| Gauges::new(&self.pod, self.noise, start));
+        let survey = interrupt.race(self.survey(&mut gauges)).await;
+        let survey = survey.context("interrupted before the first scenario")??;
+        let agenda = self.request.agenda(&survey);
+        self.announce(&agenda, &survey);
+
+        let all_faults = Scenario::FAULTS.iter().all(|fault| self.request.scenarios.contains(fault));
+        let unreachable = UNREACHABLE_FAULTS.iter().filter(|_| all_faults);
+        let (presence, deadlines) = match survey.hangup {
+            Hangup::Absent => ("without hangup", None),
+            Hangup::Present(deadlines) => ("with hangup", deadlines),
+        };
         let mut run = Run {
             version: VERSION,
             hangup_version: env!("CARGO_PKG_VERSION").into(),
-            label,
-            started: jiff::Timestamp::now(),
+            label: self.request.label.clone().unwrap_or(presence.into()),
+            started,
             target: self.pod.describe(),
+            hangup_deadlines: deadlines.map(|deadlines| deadlines.to_string()),
             interrupted: false,
             cleanup_error: None,
+            own_pod: None,
             scenarios: Vec::new(),
+            not_tried: Vec::from_iter(
+                unreachable.map(|&(fault, reason)| NotTried { fault: fault.into(), reason: reason.into() }),
+            ),
             samples: Vec::new(),
         };
-        tokio::select! {
-            checked = self.preflight(&mut gauges) => checked?,
-            () = &mut interrupt => bail!("interrupted before the first scenario"),
-        }
         let clock = || start.elapsed().as_millis() as f64 / 1e3;
-        for (scenario, plan) in agenda {
-            let mut outcome = Outcome { name: scenario.name(), from_s: clock(), ..Outcome::default() };
-            outcome.protocol = plan.map_or(self.style.protocol, |plan| plan.protocol).label().into();
-            match plan {
-                Err(why) => outcome.detail = why.into(),
-                Ok(plan) => {
-                    run.interrupted = self.attempt(plan, &mut gauges, &mut outcome, &mut interrupt).await?;
-                    run.cleanup_error = self.sweep(run.interrupted).await.err().map(|error| {
-                        text::escaped(&format!(
-                            "processes with {MARK}={} may remain: {error:#}",
-                            self.pod.run
-                        ))
-                    });
-                    if let Some(gauges) =
-                        gauges.as_mut().filter(|_| !run.interrupted && outcome.verdict.fails())
-                    {
-                        // The verdict is in; the next baseline reports a kubelet that does not answer.
-                        let _ = gauges.settle(RECOVERY.min(plan.settle), &Progress::SILENT).await;
-                    }
+        for stage in agenda.0 {
+            let from_s = clock();
+            let outcomes = match stage {
+                Stage::NotTried(scenario, why) => vec![Outcome {
+                    name: scenario.name(),
+                    protocol: self.request.style.protocol.label().into(),
+                    detail: why.into(),
+                    ..Outcome::default()
+                }],
+                Stage::Together(steps) => {
+                    let outcomes = self.attempt(&steps, &mut gauges, interrupt).await?;
+                    run.interrupted = outcomes[0].verdict == Verdict::Interrupted;
+                    let recovery = outcomes[0].verdict.fails().then(|| RECOVERY.min(steps[0].plan.settle));
+                    self.tidy(&mut run, gauges.as_mut().zip(recovery), interrupt).await;
+                    outcomes
                 }
+            };
+            let to_s = clock();
+            for outcome in outcomes {
+                let (number, total) = (run.scenarios.len() + 1, self.request.scenarios.len());
+                self.progress.note(&format!(
+                    "[{number}/{total}] {}: {}",
+                    outcome.name,
+                    outcome.verdict.label()
+                ));
+                run.scenarios.push(Outcome { from_s, to_s, ..outcome });
             }
-            outcome.to_s = clock();
-            self.progress.note(&format!("{}: {}", outcome.name, outcome.verdict.label()));
-            run.scenarios.push(outcome);
             if run.interrupted || run.cleanup_error.is_some() {
                 break;
             }
@@ -127,85 +107,181 @@ impl Runner {
         Ok(run)
     }
 
-    async fn preflight(&self, gauges: &mut Option<Gauges<'_>>) -> Result<()> {
+    /// The kubelet's descriptors now, beside those before the run's first scenario.
+    pub async fn fds_since(&self, run: &Run) -> Option<Gauge> {
+        let mut gauges = Gauges::new(&self.pod, self.noise, Instant::now());
+        gauges.fds = Some(run.scenarios.iter().find_map(|outcome| outcome.fds)?);
+        gauges.settle(QUICK_SETTLE, &Progress::SILENT).await.ok()?;
+        let peak = run.samples.iter().map(|sample| sample.fds).max()?;
+        gauges.fds.map(|fds| Gauge { peak, ..fds })
+    }
+
+    /// Checks that the scenarios can run, and asks the node for its deadlines.
+    async fn survey(&self, gauges: &mut Option<Gauges<'_>>) -> Result<Survey> {
+        let Request { own_pod, style, choices, .. } = *self.request;
         let missing =
             self.output(Program::MissingTools).await.context("running `env` and `sh` in the pod")?;
         let missing = missing.split_whitespace().collect::<Vec<_>>().join(", ");
-        ensure!(missing.is_empty(), "the pod lacks {}; use a busybox pod", text::printable(&missing));
+        ensure!(missing.is_empty(), "the pod lacks {}; use a busybox image", text::printable(&missing));
         if let Some(gauges) = gauges {
             gauges.sample().await.context("leaks cannot be judged (--no-metrics runs without that)")?;
         }
-        Ok(())
+        let hangup = match self.pod.look_for_hangup(style).await {
+            // Long waits judge rightly without the answer. Short ones would take hangup's deadlines for leaks.
+            Err(_) if !own_pod => Hangup::Absent,
+            answer => answer.context("asking whether hangup is on the node")?,
+        };
+        let deaf_port_closed = match choices.deaf_port.filter(|_| own_pod) {
+            Some(port) => self.output(Program::Listeners { port }).await?.is_empty(),
+            None => false,
+        };
+        Ok(Survey { hangup, kubelet_idle: self.kubelet_idle().await, deaf_port_closed })
     }
 
-    /// Fills in `outcome`, and says whether it was interrupted. No client outlives it.
+    async fn kubelet_idle(&self) -> Option<Duration> {
+        let Request { scenarios, choices, .. } = self.request;
+        if choices.idle_timeout.is_some() || !scenarios.contains(&Scenario::IdlePings) {
+            return None;
+        }
+        self.pod.idle_timeout().await.ok()
+    }
+
+    fn announce(&self, agenda: &Agenda, survey: &Survey) {
+        let note = |line: &str| self.progress.note(line);
+        note(&format!("Target: {}, over {}", self.pod.describe(), self.request.style.protocol.label()));
+        match survey.hangup {
+            Hangup::Absent => {}
+            Hangup::Present(None) => {
+                note("hangup is in the path. It does not tell its deadlines, so the defaults are assumed.")
+            }
+            Hangup::Present(Some(told)) => {
+                let [blocked, idle] =
+                    [told.blind_stall, told.idle].map(|limit| limit.map_or("off".into(), duration::format));
+                note(&format!(
+                    "hangup is in the path. Its deadlines: blocked input {blocked}, idle terminals {idle}."
+                ));
+            }
+        }
+        agenda.describe(self.request.metrics).iter().for_each(|line| note(line));
+        if !self.request.own_pod {
+            note(&format!("Its processes carry {MARK}={} and are killed afterwards.", self.pod.run));
+        }
+        warning(agenda, self.request).iter().for_each(|line| note(line));
+    }
+
+    /// An outcome for each step. No client outlives it.
     async fn attempt(
         &self,
-        plan: Plan,
+        steps: &[Step],
         gauges: &mut Option<Gauges<'_>>,
-        outcome: &mut Outcome,
-        interrupt: impl Future<Output = ()>,
-    ) -> Result<bool> {
-        let trial = Trial::new(&self.pod, plan, self.style.ping_interval, &self.progress)?;
+        interrupt: &mut Interrupt,
+    ) -> Result<Vec<Outcome>> {
+        // The bar follows one scenario: one that counts bytes or keys, if there is such a one.
+        let shown = steps.iter().position(|step| step.plan.units().is_some()).unwrap_or(0);
+        let trial = |(index, step): (usize, &Step)| {
+            let progress = if index == shown { self.progress } else { &Progress::SILENT };
+            Trial::new(&self.pod, step.plan, self.request.style.ping_interval, progress)
+        };
+        let trials = steps.iter().enumerate().map(trial).collect::<Result<Vec<_>>>()?;
+        let plan = steps[shown].plan;
+        self.progress.begin(plan.scenario.name(), plan.sessions * plan.units().unwrap_or(1));
         if let Some(gauges) = gauges {
             (gauges.fds, gauges.goroutines) = (None, None);
         }
-        let measured = tokio::select! {
-            biased;
-            () = interrupt => None,
-            measured = self.measure(&trial, gauges, &mut outcome.work_s) => Some(measured),
+        let worked = vec![Cell::default(); trials.len()];
+        let measured = interrupt.race(self.measure(&trials, gauges, &worked)).await;
+
+        let mut gauges = gauges.as_ref();
+        let conclude = |((step, trial), worked): ((&Step, &Trial), Cell<Duration>)| {
+            let gauges = gauges.take();
+            let mut outcome = Outcome {
+                name: step.plan.scenario.name(),
+                protocol: step.plan.protocol.label().into(),
+                work_s: worked.get().as_secs_f64(),
+                counts: trial.counts.take(),
+                first_error: trial.first_error.take(),
+                fds: gauges.and_then(|gauges| gauges.fds),
+                goroutines: gauges.and_then(|gauges| gauges.goroutines),
+                latency: trial.latency(),
+                ..Outcome::default()
+            };
+            (outcome.verdict, outcome.detail) = match &measured {
+                None => (Verdict::Interrupted, "stopped before its verdict".into()),
+                Some(Err(error)) => (Verdict::Failed, text::printable(&format!("{error:#}"))),
+                Some(Ok(())) => return verdict::judge(outcome, step),
+            };
+            outcome
         };
-        outcome.counts = trial.counts.take();
-        outcome.first_error = trial.first_error.take();
-        outcome.latency = trial.latency();
-        if let Some(gauges) = gauges {
-            (outcome.fds, outcome.goroutines) = (gauges.fds, gauges.goroutines);
-        }
-        let unsure = outcome.fds.filter(|_| plan.scenario.only_finds_leaks());
-        let unsure = unsure.and_then(|fds| verdict::too_few(plan.sessions, fds));
-        (outcome.verdict, outcome.detail) = match (&measured, verdict::judge(outcome), unsure) {
-            (None, ..) => (Verdict::Interrupted, "stopped before its verdict".into()),
-            (Some(Err(error)), ..) => (Verdict::Failed, text::printable(&format!("{error:#}"))),
-            (Some(Ok(())), (Verdict::Ok, _), Some(why)) => (Verdict::Inconclusive, why),
-            (Some(Ok(())), judged, _) => judged,
-        };
-        Ok(measured.is_none())
+        Ok(steps.iter().zip(&trials).zip(worked).map(conclude).collect())
     }
 
+    /// Runs the trials at once, notes in `worked` how long each took, and waits for the kubelet to let go.
     async fn measure(
         &self,
-        trial: &Trial<'_>,
+        trials: &[Trial<'_>],
         gauges: &mut Option<Gauges<'_>>,
-        work_s: &mut f64,
+        worked: &[Cell<Duration>],
     ) -> Result<()> {
-        self.progress
-            .begin(trial.plan.scenario.name(), trial.plan.sessions * trial.plan.steps().unwrap_or(1));
-        let work = async {
+        let work = join_all(trials.iter().zip(worked).map(async |(trial, worked)| {
             let start = Instant::now();
             strike(trial).await;
-            *work_s = start.elapsed().as_secs_f64();
-        };
+            worked.set(start.elapsed());
+        }));
         let Some(gauges) = gauges else {
             work.await;
             return Ok(());
         };
         gauges.take_baseline().await?;
+        let start = Instant::now();
         tokio::select! {
-            () = work => {}
-            never = gauges.watch(&self.progress) => match never {},
+            _ = work => {}
+            never = gauges.watch(self.progress) => match never {},
         }
-        // Sessions that outlived their timeout are the verdict, and nothing will end them.
-        let overstayed = trial.counts.borrow().overstayed > 0;
-        gauges.settle(if overstayed { Duration::ZERO } else { trial.plan.settle }, &self.progress).await
+        let (judged, others) = (&trials[0], &trials[1..]);
+        others.iter().for_each(Trial::disconnect);
+        let patience = if judged.counts.borrow().overstayed > 0 {
+            // Sessions that outlived their timeout are the verdict, and nothing will end them.
+            Duration::ZERO
+        } else {
+            // The wait began while the others worked, but their sessions too need time to close.
+            let left = (judged.plan.settle + worked[0].get()).saturating_sub(start.elapsed());
+            left.max(QUICK_SETTLE.min(judged.plan.settle))
+        };
+        gauges.settle(patience, self.progress).await
     }
 
-    /// Kills our processes until none is found.
-    async fn sweep(&self, interrupted: bool) -> Result<()> {
-        self.progress.begin("cleaning up".into(), 1);
-        if interrupted {
+    /// Removes a stage's processes, and gives the kubelet the time in `recovery` to come to rest.
+    async fn tidy(
+        &self,
+        run: &mut Run,
+        recovery: Option<(&mut Gauges<'_>, Duration)>,
+        interrupt: &mut Interrupt,
+    ) {
+        let recovery = recovery.filter(|_| !run.interrupted);
+        let work = async {
+            let swept = self.sweep().await;
+            if let Some((gauges, patience)) = recovery {
+                // The verdict is in; the next baseline reports a kubelet that does not answer.
+                let _ = gauges.settle(patience, &Progress::SILENT).await;
+            }
+            swept
+        };
+        if self.request.own_pod {
+            // Whatever this misses goes with the pod.
+            run.interrupted = run.interrupted || interrupt.race(work).await.is_none();
+            return;
+        }
+        if run.interrupted {
             self.progress.note("Interrupted: removing this run's processes from the pod.");
             sleep(LATE_START).await;
         }
+        let complaint = |error| format!("processes with {MARK}={} may remain: {error:#}", self.pod.run);
+        run.cleanup_error = work.await.err().map(|error| text::escaped(&complaint(error)));
+    }
+
+    /// Kills our processes until none is found.
+    async fn sweep(&self) -> Result<()> {
+        self.progress.begin("cleaning up".into(), 1);
         for _ in 0..MAX_SWEEPS {
             if self.output(Program::Sweep).await?.trim() == "0" {
                 return Ok(());
@@ -215,6 +291,19 @@ impl Runner {
     }
 
     async fn output(&self, program: Program) -> Result<String> {
-        self.pod.exec(self.style, program).await?.output().await
+        self.pod.exec(self.request.style, program).await?.output().await
     }
+}
+
+/// What the user must know before the agenda strands anything.
+pub fn warning(agenda: &Agenda, request: &Request) -> Option<String> {
+    let fds = agenda.stranded_sessions() * FDS_PER_SESSION;
+    let remedy = if request.own_pod {
+        "The run frees them by deleting its pod, at the end or on Ctrl-C."
+    } else {
+        "They may stay until you delete the pod, and those of a port-forward until the kubelet restarts."
+    };
+    (fds > 0).then(|| {
+        format!("Warning: this can strand about {fds} file descriptors in the node's kubelet.\n{remedy}")
+    })
 }

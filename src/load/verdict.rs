@@ -1,10 +1,12 @@
 //! Turns a scenario's numbers into a verdict and one line of detail.
 
+use super::agenda::{Pending, Step};
 use super::record::{Counts, Gauge, Outcome, Verdict};
 use super::size;
+use crate::model::duration;
 
 /// The kubelet holds a socket to the client and one to the runtime.
-const FDS_PER_SESSION: u64 = 2;
+pub const FDS_PER_SESSION: u64 = 2;
 
 /// The gauge at rest: its highest reading, with room for `floor` and for the swing that it showed.
 pub fn at_rest(readings: impl Iterator<Item = u64> + Clone, floor: u64) -> Option<Gauge> {
@@ -12,51 +14,84 @@ pub fn at_rest(readings: impl Iterator<Item = u64> + Clone, floor: u64) -> Optio
     Some(Gauge { before: high, peak: high, after: high, allowance: floor + (high - low).min(floor) })
 }
 
-pub fn judge(outcome: &Outcome) -> (Verdict, String) {
-    let Counts { sessions, failed, damaged, overstayed, bytes, lost_bytes } = outcome.counts;
-    let mut findings = Vec::new();
+/// Fills in the verdict and the detail.
+pub fn judge(mut outcome: Outcome, step: &Step) -> Outcome {
+    let Counts { sessions, failed, damaged, overstayed, bytes, lost_bytes, hidden_cuts, .. } = outcome.counts;
+    let (mut findings, mut pending) = (Vec::new(), None);
+    let leaked = [(outcome.fds, "fds", "stayed open"), (outcome.goroutines, "goroutines", "stayed")]
+        .into_iter()
+        .find_map(|(gauge, unit, verb)| Some((gauge.filter(Gauge::leaked)?.growth(), unit, verb)));
     if overstayed > 0 {
-        findings
-            .push((Verdict::NoIdleTimeout, format!("{overstayed} of {sessions} outlived the idle timeout")));
-    } else if let Some(fds) = outcome.fds.filter(Gauge::leaked) {
-        findings.push((Verdict::Leak, format!("{} fds stayed open after {sessions} sessions", fds.growth())));
-    } else if let Some(goroutines) = outcome.goroutines.filter(Gauge::leaked) {
-        findings.push((
-            Verdict::Leak,
-            format!("{} goroutines stayed after {sessions} sessions", goroutines.growth()),
-        ));
+        if let Some(deadline) = &step.idle_outlasted {
+            outcome.counts.overstayed = 0;
+            pending = Some((format!("{overstayed} of {sessions} were not ended"), deadline));
+        } else {
+            findings.push((
+                Verdict::NoIdleTimeout,
+                format!("{overstayed} of {sessions} outlived the idle timeout"),
+            ));
+        }
+    } else if let Some((count, unit, verb)) = leaked {
+        match &step.settle_outlasted {
+            Some(deadline) => pending = Some((format!("{count} {unit} were not freed"), deadline)),
+            None => {
+                findings.push((Verdict::Leak, format!("{count} {unit} {verb} after {sessions} sessions")))
+            }
+        }
     }
     if damaged > 0 {
-        let lost = size::format(lost_bytes);
-        findings.push((
-            Verdict::LostOutput,
-            format!("{damaged} of {sessions} cut short or altered, {lost} lost"),
-        ));
+        let mut detail =
+            format!("{damaged} of {sessions} cut short or altered, {} lost", size::format(lost_bytes));
+        if hidden_cuts > 0 {
+            detail += &format!("; kubectl would exit 0 for {hidden_cuts}");
+        }
+        findings.push((Verdict::LostOutput, detail));
     }
     if failed > 0 {
         let error = outcome.first_error.as_deref().unwrap_or("no reason given");
         findings.push((Verdict::Failed, format!("{failed} of {sessions} failed: {error}")));
     }
+    if let Some((what, Pending { waited, why, wait_longer })) = pending {
+        let waited = duration::format(*waited);
+        let detail = format!("{what} within {waited}, but {why}; {wait_longer} waits long enough");
+        findings.push((Verdict::Inconclusive, detail));
+        outcome.wait_longer = Some(wait_longer.clone());
+    }
+    if findings.is_empty() && step.plan.scenario.only_finds_leaks() {
+        findings.extend(
+            outcome.fds.and_then(|fds| too_few(sessions, fds)).map(|why| (Verdict::Inconclusive, why)),
+        );
+    }
     if let Some((verdict, _)) = findings.first() {
-        return (*verdict, findings.iter().map(|(_, detail)| &**detail).collect::<Vec<_>>().join("; "));
+        let detail = findings.iter().map(|(_, detail)| &**detail).collect::<Vec<_>>().join("; ");
+        return Outcome { verdict: *verdict, detail, ..outcome };
     }
     let mut detail = format!("{sessions} session{}", if sessions == 1 { "" } else { "s" });
     if bytes > 0 {
         let rate = (bytes as f64 / outcome.work_s) as u64;
         detail += &format!(", {} whole at {}/s", size::format(bytes), size::format(rate));
     }
-    (Verdict::Ok, detail)
+    Outcome { verdict: Verdict::Ok, detail, ..outcome }
 }
 
 /// Says so if a leak of every session would still pass for noise.
-pub fn too_few(sessions: u64, fds: Gauge) -> Option<String> {
+fn too_few(sessions: u64, fds: Gauge) -> Option<String> {
     let needed = fds.allowance / FDS_PER_SESSION + 1;
     (sessions < needed).then(|| format!("a leak would hide in the noise; use --sessions {needed} or more"))
 }
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
+    use crate::load::scenario::{Choices, Scenario};
+    use crate::load::stream::Protocol;
+
+    fn step() -> Step {
+        let plan = Scenario::ExecLoop.plan(Protocol::Spdy, Choices::default()).unwrap();
+        Step { plan, settle_outlasted: None, idle_outlasted: None }
+    }
 
     fn gauge(after: u64) -> Option<Gauge> {
         at_rest([20, 22, 21].into_iter(), 4).map(|rest| Gauge { after, ..rest })
@@ -65,11 +100,26 @@ mod tests {
     #[test]
     fn allows_for_noise_and_no_more() {
         for (after, verdict) in [(10, Verdict::Ok), (28, Verdict::Ok), (29, Verdict::Leak)] {
-            assert_eq!(judge(&Outcome { fds: gauge(after), ..Outcome::default() }).0, verdict);
-            assert_eq!(
-                judge(&Outcome { fds: gauge(22), goroutines: gauge(after), ..Outcome::default() }).0,
-                verdict
-            );
+            for (fds, goroutines) in [(gauge(after), None), (gauge(22), gauge(after))] {
+                assert_eq!(
+                    judge(Outcome { fds, goroutines, ..Outcome::default() }, &step()).verdict,
+                    verdict
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_pending_deadline_excuses_open_fds_and_nothing_else() {
+        let pending =
+            Pending { waited: Duration::from_secs(15), why: "why".into(), wait_longer: "--flag".into() };
+        let step = Step { settle_outlasted: Some(pending), ..step() };
+        for (after, damaged, verdict) in
+            [(22, 0, Verdict::Ok), (42, 0, Verdict::Inconclusive), (42, 1, Verdict::LostOutput)]
+        {
+            let counts = Counts { damaged, ..Counts::default() };
+            let outcome = judge(Outcome { fds: gauge(after), counts, ..Outcome::default() }, &step);
+            assert_eq!((outcome.verdict, outcome.wait_longer.is_some()), (verdict, after == 42));
         }
     }
 
@@ -81,8 +131,8 @@ mod tests {
     #[test]
     fn reports_every_finding() {
         let counts = Counts { sessions: 9, failed: 1, damaged: 2, lost_bytes: 3, ..Counts::default() };
-        let (verdict, detail) =
-            judge(&Outcome { counts, first_error: Some("refused".into()), ..Outcome::default() });
+        let Outcome { verdict, detail, .. } =
+            judge(Outcome { counts, first_error: Some("refused".into()), ..Outcome::default() }, &step());
         assert_eq!(verdict, Verdict::LostOutput);
         assert_eq!(detail, "2 of 9 cut short or altered, 3 B lost; 1 of 9 failed: refused");
     }

@@ -8,17 +8,16 @@ use rustix::fs::{Access, access};
 
 use crate::load::record::Run;
 use crate::load::report;
-use crate::model::text;
 use crate::usage::Usage;
 
 #[derive(clap::Args)]
 #[group(id = "output")]
 #[command(next_help_heading = "Output")]
 pub struct Args {
-    /// The run's name in reports, such as "without hangup" [default: the pod's name]
+    /// The run's name in reports, such as "before" [default: "with hangup" or "without hangup"; with --pod, its name]
     #[arg(long, value_name = "TEXT")]
     pub label: Option<String>,
-    /// Save the run; "-" prints it in place of the table
+    /// Save the run; "-" prints it in place of the report
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     #[command(flatten)]
@@ -61,8 +60,9 @@ impl Args {
     pub fn write(&self, run: Run) -> Result<()> {
         let saved = save("--json", &self.json, || Ok(serde_json::to_string_pretty(&run)? + "\n"));
         let taken = self.json.as_deref().is_some_and(is_stdout) || self.pictures.take_stdout();
-        let shown = if taken { Ok(()) } else { print(&format!("\n{}", report::table(&run))) };
-        saved.and(self.pictures.write(&[run])).and(shown)
+        let runs = [run];
+        let shown = if taken { Ok(()) } else { print(&format!("\n{}", report::text(&runs, width()))) };
+        saved.and(self.pictures.write(&runs)).and(shown)
     }
 }
 
@@ -80,10 +80,11 @@ pub fn report(args: ReportArgs) -> Result<()> {
     if args.pictures.take_stdout() {
         return Ok(());
     }
-    let titled = |run: &Run| {
-        format!("{}\n{}", text::escaped(&format!("{}: {}", run.label, run.target)), report::table(run))
-    };
-    print(&runs.iter().map(titled).collect::<Vec<_>>().join("\n"))
+    print(&report::text(&runs, width()))
+}
+
+fn width() -> u16 {
+    terminal_size::terminal_size_of(std::io::stdout()).map_or(80, |(columns, _)| columns.0)
 }
 
 impl Pictures {

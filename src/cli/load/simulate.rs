@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 
+use crate::load::interrupt::Interrupt;
 use crate::load::sim::{Node, Pki, Relay};
 
 #[derive(clap::Args)]
@@ -27,11 +28,11 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (pki, interrupted) = (Arc::new(Pki::generate()?), super::interruption()?);
+    let (pki, mut interrupt) = (Arc::new(Pki::generate()?), Interrupt::listen()?);
     let node = Node::start(args.listen, args.relay, pki.clone()).context("--listen")?;
     pki.save(&args.pki_dir).with_context(|| format!("--pki-dir {}", args.pki_dir.display()))?;
     writeln!(std::io::stdout(), "{}", node.address)?;
-    interrupted.await;
+    interrupt.next().await;
     Ok(())
 }
 

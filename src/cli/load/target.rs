@@ -1,4 +1,4 @@
-//! The flags that say where the load goes. No target is ever assumed.
+//! The flags that say where the load goes.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,21 +9,31 @@ use kube::config::KubeConfigOptions;
 use crate::cli::kubernetes_name;
 use crate::kubeconfig;
 use crate::load::client::{Address, Credentials, Endpoint, Pod};
+use crate::load::own_pod::{DEFAULT_IMAGE, Site};
 use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
 use crate::setup::kubelet;
+use crate::usage::Usage;
 
 #[derive(clap::Args)]
 #[group(id = "target")]
 #[command(next_help_heading = "Target")]
 pub struct Args {
-    /// A running pod with sh and the usual small tools, such as busybox
-    #[arg(long, value_name = "NAME", value_parser = kubernetes_name, required_unless_present = "simulated")]
+    /// The image of the run's own pod: busybox, or one with the same small tools
+    #[arg(long, value_name = "IMAGE", value_parser = image, default_value = DEFAULT_IMAGE)]
+    #[arg(conflicts_with_all = ["pod", "simulated"])]
+    image: String,
+    /// The node of the run's own pod [default: the first that is ready and has no taint]
+    #[arg(long, value_name = "NAME", value_parser = kubernetes_name, conflicts_with_all = ["pod", "simulated"])]
+    node: Option<String>,
+    /// Use this running pod, and make none. It needs sh and the usual small tools, as busybox has
+    #[arg(long, value_name = "NAME", value_parser = kubernetes_name)]
     pod: Option<String>,
     /// The pod's namespace [default: the context's, or "default"]
     #[arg(long, short, value_name = "NAME", value_parser = kubernetes_name)]
     namespace: Option<String>,
-    /// The pod's container [default: the one that kubectl picks]
-    #[arg(long, short, value_name = "NAME", value_parser = kubernetes_name)]
+    /// The container of --pod [default: the one that kubectl picks]
+    #[arg(long, short, value_name = "NAME", value_parser = kubernetes_name, requires = "pod")]
+    #[arg(conflicts_with_all = ["image", "node"])]
     container: Option<String>,
     /// As for kubectl [default: $KUBECONFIG, or ~/.kube/config]
     #[arg(long, value_name = "FILE")]
@@ -34,7 +44,7 @@ pub struct Args {
 
     /// Dial this kubelet, not the apiserver
     #[arg(long, value_name = "HOST[:PORT]", value_parser = host_and_port, conflicts_with_all = ["kubeconfig", "context"])]
-    #[arg(requires = "trust")]
+    #[arg(requires_all = ["trust", "pod"], conflicts_with_all = ["image", "node"])]
     kubelet: Option<String>,
     /// What signed the kubelet's certificate
     #[arg(long, value_name = "FILE", requires = "kubelet", group = "trust")]
@@ -63,43 +73,60 @@ pub struct Args {
     relay: Option<Relay>,
     /// Put hangup, with deadlines of seconds, in front of the simulated kubelet
     #[arg(long, conflicts_with = "pod")]
-    with_hangup: bool,
+    pub with_hangup: bool,
+}
+
+#[expect(clippy::large_enum_variant, reason = "there is one in a run")]
+pub enum Target {
+    OwnPod(Site),
+    UsersPod(Pod),
+    /// The node must outlive the pod.
+    Simulated(Pod, Node),
 }
 
 impl Args {
-    /// The pod and, when it is simulated, the node that must outlive it.
-    pub async fn connect(&self) -> Result<(Pod, Option<Node>)> {
-        let Some(pod) = &self.pod else {
+    pub async fn connect(&self) -> Result<Target> {
+        if self.simulated {
             let mut node =
                 Node::start(ANY_PORT, self.relay.unwrap_or(Relay::Current), Arc::new(Pki::generate()?))?;
             if self.with_hangup {
                 node.guard()?;
             }
-            return Ok((node.pod().await?, Some(node)));
-        };
-        let address = |namespace: &str| Address {
-            namespace: self.namespace.as_deref().unwrap_or(namespace).into(),
-            pod: pod.clone(),
+            return Ok(Target::Simulated(node.pod().await?, node));
+        }
+        if self.with_hangup || self.relay.is_some() {
+            return Err(Usage("--with-hangup and --relay need --simulated".into()).into());
+        }
+        let namespace = |default: &str| self.namespace.as_deref().unwrap_or(default).to_owned();
+        let address = |pod: &str, default: &str| Address {
+            namespace: namespace(default),
+            pod: pod.into(),
             container: self.container.clone(),
         };
-        let pod = match &self.kubelet {
-            Some(kubelet) => {
-                Pod::at_kubelet(Endpoint::kubelet(kubelet, self.credentials()?)?, address("default")).await?
+        if let (Some(kubelet), Some(pod)) = (&self.kubelet, &self.pod) {
+            let endpoint = Endpoint::kubelet(kubelet, self.credentials()?)?;
+            return Ok(Target::UsersPod(Pod::at_kubelet(endpoint, address(pod, "default")).await?));
+        }
+        let choice = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
+        let config = kubeconfig::load(self.kubeconfig.as_deref(), &choice).await?;
+        Ok(match &self.pod {
+            Some(pod) => {
+                let address = address(pod, &config.default_namespace);
+                Target::UsersPod(Pod::through_apiserver(Endpoint::apiserver(&config)?, address).await?)
             }
-            None => {
-                let choice =
-                    KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
-                let config = kubeconfig::load(self.kubeconfig.as_deref(), &choice).await?;
-                Pod::through_apiserver(Endpoint::apiserver(&config)?, address(&config.default_namespace))
-                    .await?
-            }
-        };
-        Ok((pod, None))
+            None => Target::OwnPod(Site {
+                namespace: namespace(&config.default_namespace),
+                image: self.image.clone(),
+                node: self.node.clone(),
+                config,
+            }),
+        })
     }
 
-    pub fn label(&self) -> String {
+    /// `None` leaves it to the run, which names itself by whether it finds hangup.
+    pub fn label(&self) -> Option<String> {
         let simulated = if self.with_hangup { "simulated, with hangup" } else { "simulated" };
-        self.pod.as_deref().unwrap_or(simulated).into()
+        self.pod.as_deref().or(self.simulated.then_some(simulated)).map(Into::into)
     }
 
     fn credentials(&self) -> Result<Credentials> {
@@ -122,6 +149,11 @@ impl Args {
             server_name: self.tls_server_name.clone(),
         })
     }
+}
+
+fn image(text: &str) -> Result<String, &'static str> {
+    let plain = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
+    plain.then(|| text.into()).ok_or("write an image's name, such as busybox:1.37")
 }
 
 fn host_and_port(text: &str) -> Result<String, &'static str> {

@@ -17,6 +17,7 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
+use crate::kubeconfig::unquoted;
 use crate::load::stream::CHUNK;
 use crate::load::stream::http::{Answer, exchange};
 use crate::pem;
@@ -141,4 +142,3 @@ pub fn go_provider() -> CryptoProvider {
     provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
     provider
 }
-use crate::kubeconfig::unquoted;

@@ -8,7 +8,8 @@ use bytes::Bytes;
 use http::header::{
     CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, SEC_WEBSOCKET_VERSION, UPGRADE, USER_AGENT,
 };
-use http::{Request, Response};
+use http::request::Builder;
+use http::{Method, Request, Response};
 use serde_json::Value;
 use tokio::time::timeout;
 
@@ -16,6 +17,7 @@ use super::{Endpoint, STEP_TIMEOUT, Session, Style};
 use crate::load::program::Program;
 use crate::load::stream::http::Answer;
 use crate::load::stream::{Codec, Link, Protocol, Side, Streams};
+use crate::model::deadlines::{self, Deadlines};
 use crate::model::{duration, text};
 use crate::wire::dialect::channel::{RESIZE, STDERR, STDIN, STDOUT};
 
@@ -28,6 +30,15 @@ pub struct Address {
     pub pod: String,
     /// `None` means the one that kubectl would pick.
     pub container: Option<String>,
+}
+
+/// Whether hangup stands in front of the pod's kubelet.
+#[derive(Clone, Copy, Default)]
+pub enum Hangup {
+    #[default]
+    Absent,
+    /// With the deadlines for a terminal in this pod, unless it is a release that does not tell them.
+    Present(Option<Deadlines>),
 }
 
 pub struct Pod {
@@ -112,16 +123,43 @@ impl Pod {
             .map_err(|why| anyhow!(why))
     }
 
-    pub async fn exec(&self, style: Style, program: Program) -> Result<Session> {
-        let mut session = Session::new(self.upgrade_exec(style.protocol, program).await?, style);
-        for channel in program.channels() {
-            session.open(*channel, &[]).await?;
+    pub async fn look_for_hangup(&self, style: Style) -> Result<Hangup> {
+        let probe = async |protocol| -> Result<Hangup> {
+            // An apiserver passes the node's 101 on only where it does not translate, so this asks for version 4.
+            let request =
+                Request::builder().uri(self.exec_uri(Program::Probe)).header(deadlines::HEADER, "1");
+            let (response, link) = self.upgrade(request, protocol, V4, Streams::EXEC).await?;
+            let mut session = open(link, Style { protocol, ..style }, Program::Probe).await?;
+            session.output().await?;
+            Ok(match response.headers().get(deadlines::HEADER) {
+                Some(told) => Hangup::Present(told.to_str().ok().and_then(Deadlines::parse)),
+                None if session.status_was_opened_early() => Hangup::Present(None),
+                None => Hangup::Absent,
+            })
+        };
+        match probe(Protocol::Spdy).await {
+            Err(_) if style.protocol == Protocol::WebSocket => probe(Protocol::WebSocket).await,
+            answer => answer,
         }
-        Ok(session)
+    }
+
+    pub async fn exec(&self, style: Style, program: Program) -> Result<Session> {
+        open(self.upgrade_exec(style.protocol, program).await?, style, program).await
     }
 
     /// Goes as far as the 101 and opens no stream.
     pub async fn upgrade_exec(&self, protocol: Protocol, program: Program) -> Result<Link> {
+        let uri = self.exec_uri(program);
+        let upgrade = |version| self.upgrade(Request::builder().uri(&uri), protocol, version, Streams::EXEC);
+        // Like kubectl, ask an apiserver for version 5, which it translates. No runtime speaks it.
+        let translated = protocol == Protocol::WebSocket && self.node.is_some();
+        if translated && let Ok((_, link)) = upgrade("v5.channel.k8s.io").await {
+            return Ok(link);
+        }
+        Ok(upgrade(V4).await?.1)
+    }
+
+    fn exec_uri(&self, program: Program) -> String {
         let Self { namespace, name, container, .. } = self;
         let (path, [stdin, stdout, stderr]) = match self.node {
             Some(_) => {
@@ -129,21 +167,12 @@ impl Pod {
             }
             None => (format!("/exec/{namespace}/{name}/{container}?"), ["input", "output", "error"]),
         };
-        let uri = {
-            let start = path.len();
-            let mut query = form_urlencoded::Serializer::for_suffix(path, start);
-            query.extend_pairs(program.command(&self.run).iter().map(|word| ("command", word)));
-            let flags = [(STDIN, stdin), (STDOUT, stdout), (STDERR, stderr), (RESIZE, "tty")];
-            let set = flags.iter().filter(|(channel, _)| program.channels().contains(channel));
-            query.extend_pairs(set.map(|(_, flag)| (flag, "1"))).finish()
-        };
-        // Like kubectl, ask an apiserver for version 5, which it translates. No runtime speaks it.
-        let translated = protocol == Protocol::WebSocket && self.node.is_some();
-        if translated && let Ok(link) = self.upgrade(protocol, &uri, "v5.channel.k8s.io", Streams::EXEC).await
-        {
-            return Ok(link);
-        }
-        self.upgrade(protocol, &uri, V4, Streams::EXEC).await
+        let start = path.len();
+        let mut query = form_urlencoded::Serializer::for_suffix(path, start);
+        query.extend_pairs(program.command(&self.run).iter().map(|word| ("command", word)));
+        let flags = [(STDIN, stdin), (STDOUT, stdout), (STDERR, stderr), (RESIZE, "tty")];
+        let set = flags.iter().filter(|(channel, _)| program.channels().contains(channel));
+        query.extend_pairs(set.map(|(_, flag)| (flag, "1"))).finish()
     }
 
     /// Channel 0 of the session leads to `port`.
@@ -156,7 +185,9 @@ impl Pod {
             Protocol::Spdy => "portforward.k8s.io",
             Protocol::WebSocket => V4,
         };
-        let link = self.upgrade(style.protocol, &uri, subprotocol, Streams::PORT_FORWARD).await?;
+        let (_, link) = self
+            .upgrade(Request::builder().uri(uri), style.protocol, subprotocol, Streams::PORT_FORWARD)
+            .await?;
         let mut session = Session::new(link, style);
         for channel in [1, 0] {
             session.open(channel, &[("port", &port.to_string()), ("requestid", "0")]).await?;
@@ -166,23 +197,27 @@ impl Pod {
 
     async fn upgrade(
         &self,
+        request: Builder,
         protocol: Protocol,
-        uri: &str,
         subprotocol: &str,
         streams: Streams,
-    ) -> Result<Link> {
+    ) -> Result<(Response<()>, Link)> {
         let request = match protocol {
-            Protocol::Spdy => Request::post(uri)
+            Protocol::Spdy => request
+                .method(Method::POST)
                 .header(UPGRADE, "SPDY/3.1")
                 .header("x-stream-protocol-version", subprotocol),
-            Protocol::WebSocket => Request::get(uri)
+            Protocol::WebSocket => request
+                .method(Method::GET)
                 .header(UPGRADE, "websocket")
                 .header(SEC_WEBSOCKET_VERSION, "13")
                 .header(SEC_WEBSOCKET_KEY, base64::engine::general_purpose::STANDARD.encode(random::<16>()?))
                 .header(SEC_WEBSOCKET_PROTOCOL, subprotocol),
         };
         match self.send(request.header(CONNECTION, "Upgrade")).await? {
-            Answer::Upgraded(_, io) => Ok(Link::new(io, Codec::new(protocol, Side::Client, streams))),
+            Answer::Upgraded(response, io) => {
+                Ok((response, Link::new(io, Codec::new(protocol, Side::Client, streams))))
+            }
             Answer::Plain(response) => bail!("the upgrade was refused: {}", refusal(&response)),
         }
     }
@@ -203,11 +238,19 @@ impl Pod {
         }
     }
 
-    async fn send(&self, request: http::request::Builder) -> Result<Answer> {
+    async fn send(&self, request: Builder) -> Result<Answer> {
         let request = request.header(USER_AGENT, AGENT).body(())?;
         let answer = timeout(STEP_TIMEOUT, self.endpoint.send(request)).await;
         answer.ok().with_context(|| format!("{} did not answer in time", self.endpoint.authority))?
     }
+}
+
+async fn open(link: Link, style: Style, program: Program) -> Result<Session> {
+    let mut session = Session::new(link, style);
+    for channel in program.channels() {
+        session.open(*channel, &[]).await?;
+    }
+    Ok(session)
 }
 
 fn refusal(response: &Response<Bytes>) -> String {

@@ -29,12 +29,22 @@ pub struct Session {
     status: Vec<u8>,
     stderr: Vec<u8>,
     ended: bool,
+    /// Whether it ended with a GOAWAY or Close, and not with a broken connection.
+    said_goodbye: bool,
 }
 
 impl Session {
     pub fn new(link: Link, style: Style) -> Self {
         let next_ping = Some(Instant::now() + style.ping_interval);
-        Self { link, style, next_ping, status: Vec::new(), stderr: Vec::new(), ended: false }
+        Self {
+            link,
+            style,
+            next_ping,
+            status: Vec::new(),
+            stderr: Vec::new(),
+            ended: false,
+            said_goodbye: false,
+        }
     }
 
     /// Opens a stream and awaits the reply, as client-go does. WebSocket channels need no opening.
@@ -46,6 +56,11 @@ impl Session {
             }
         }
         Ok(())
+    }
+
+    /// Sets when the first ping is sent.
+    pub fn ping_after(&mut self, delay: Duration) {
+        self.next_ping = self.next_ping.map(|_| Instant::now() + delay);
     }
 
     /// Queues input, which is written while any other method waits.
@@ -118,9 +133,20 @@ impl Session {
         status::exit_code(&self.status)
     }
 
-    /// Whether any byte of a status has arrived. kubectl reports success only if none has, or for exit code 0.
+    /// Whether any byte of a status has arrived.
     pub fn status_began(&self) -> bool {
         !self.status.is_empty()
+    }
+
+    /// Whether kubectl would exit 0. Over SPDY it takes even a broken connection for a success.
+    pub fn looks_successful(&self) -> bool {
+        let orderly = self.said_goodbye || self.style.protocol == Protocol::Spdy;
+        self.exit_code() == Some(0) || (orderly && !self.status_began())
+    }
+
+    /// Whether the status begins with the space that hangup writes ahead of it, and no runtime does.
+    pub fn status_was_opened_early(&self) -> bool {
+        self.status.starts_with(status::OPENING)
     }
 
     pub fn stderr(&self) -> String {
@@ -154,7 +180,10 @@ impl Session {
             () = sleep_until(self.next_ping.unwrap_or(now)), if self.next_ping.is_some() => Turn::Written,
         };
         let event = match turn {
-            Turn::Received(event) => event,
+            Turn::Received(event) => {
+                self.said_goodbye |= event == Event::Goodbye;
+                event
+            }
             Turn::Written => Event::Other,
             Turn::Closed => Event::Goodbye,
         };

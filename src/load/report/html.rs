@@ -1,23 +1,51 @@
 //! One page for one or two runs. It loads nothing and runs no script.
 
-use super::{gauge_cell, latency_cell, markup, plot};
+use super::promises::{Promise, Standing, caveats, headline};
+use super::stories::story;
+use super::{Row, by_scenario, circumstances, figures, markup, not_tried, plot};
 use crate::load::record::{Outcome, Run, Verdict};
 
 const STYLE: &str = include_str!("page.css");
 
 pub fn page(runs: &[Run]) -> String {
-    let scenarios = plot::by_scenario(runs);
-    let heads: String = runs.iter().map(head).collect();
-    let row = |(name, outcomes): &(&str, Vec<Option<&Outcome>>)| {
-        let cells: String =
-            outcomes.iter().map(|outcome| outcome.map_or("<td>not run</td>".into(), cell)).collect();
-        format!("<tr><th scope=\"row\">{}</th>{cells}</tr>\n", markup(name))
+    let headlines: String =
+        runs.iter().map(|run| format!("<span>{}</span>", markup(&headline(run, runs)))).collect();
+    let caveat = |run: &Run| {
+        Some(format!(
+            "<p class=\"caveat\"><strong>{}</strong>: {}</p>\n",
+            markup(&run.label),
+            prose(&caveats(run)?)
+        ))
     };
-    let rows: String = scenarios.iter().map(row).collect();
+    let caveats: String = runs.iter().filter_map(caveat).collect();
+    let promise =
+        |promise: &Promise| row(runs, promise.name(), "", runs.iter().map(|run| finding(*promise, run)));
+    let promises = table(runs, "Promise", Promise::ALL.iter().map(promise));
+
+    let rows = by_scenario(runs);
+    let scenario =
+        |(name, outcomes): &Row| row(runs, name, story(name), outcomes.iter().copied().map(result));
+    let scenarios = table(runs, "Scenario", rows.iter().map(scenario));
+    let faults: String = not_tried(runs)
+        .iter()
+        .map(|it| format!("<li>{}. {}</li>\n", markup(&it.fault), markup(&it.reason)))
+        .collect();
+    let faults = if faults.is_empty() { faults } else { format!("<h2>Not tried</h2>\n<ul>\n{faults}</ul>") };
+
     let sampled = runs.iter().any(|run| !run.samples.is_empty());
     let fds = if sampled { plot::fds(runs) } else { "<p>The kubelet's metrics were not read.</p>".into() };
     let latencies: String =
-        scenarios.iter().filter_map(|(name, outcomes)| plot::latency(runs, name, outcomes)).collect();
+        rows.iter().filter_map(|(name, outcomes)| plot::latency(runs, name, outcomes)).collect();
+    let about: String = runs
+        .iter()
+        .map(|run| {
+            format!(
+                "<p><strong>{}</strong>: {}</p>\n",
+                markup(&run.label),
+                markup(&circumstances(run).join(" "))
+            )
+        })
+        .collect();
     format!(
         r#"<!doctype html>
 <html lang="en">
@@ -27,47 +55,71 @@ pub fn page(runs: &[Run]) -> String {
 <title>hangup load report</title>
 <style>
 {STYLE}</style>
-<h1>hangup load report</h1>
-{fds}
-<table>
-<thead><tr><th scope="col">Scenario</th>{heads}</tr></thead>
-<tbody>
-{rows}</tbody>
-</table>
+<p class="kicker">kubectl exec and port-forward, tested by <code>hangup load</code></p>
+<h1>{headlines}</h1>
+{caveats}{promises}
+<h2>What was tried</h2>
+{scenarios}
+{faults}
+<h2>Measurements</h2>
+<p>An open session takes two of the kubelet's file descriptors (fds). A line that stays up is a leak.</p>
+<div class="wide" tabindex="0">{fds}</div>
 <div class="plots">
 {latencies}</div>
+<footer>
+{about}</footer>
 </html>
 "#
     )
 }
 
-fn head(run: &Run) -> String {
-    let cleanup =
-        run.cleanup_error.as_deref().map(|error| format!("<small class=\"bad\">{}</small>", markup(error)));
+fn table(runs: &[Run], subject: &str, rows: impl Iterator<Item = String>) -> String {
+    let heads: String =
+        runs.iter().map(|run| format!("<th scope=\"col\">{}</th>", markup(&run.label))).collect();
     format!(
-        "<th scope=\"col\">{}<small>{}</small><small>{}, by hangup {}</small>{}</th>",
-        markup(&run.label),
-        markup(&run.target),
-        run.started.strftime("%Y-%m-%d %H:%M UTC"),
-        markup(&run.hangup_version),
-        cleanup.unwrap_or_default(),
+        "<table class=\"{}\">\n<thead><tr><th scope=\"col\">{subject}</th>{heads}</tr></thead>\n<tbody>\n{}</tbody>\n</table>",
+        subject.to_lowercase(),
+        rows.collect::<String>(),
     )
 }
 
-fn cell(outcome: &Outcome) -> String {
+/// On a narrow screen the cells lie one below the other, and each shows its run's label.
+fn row(runs: &[Run], name: &str, story: &str, cells: impl Iterator<Item = String>) -> String {
+    let cell = |(run, cell): (&Run, String)| match runs {
+        [_] => format!("<td>{cell}</td>"),
+        _ => format!("<td data-run=\"{}\">{cell}</td>", markup(&run.label)),
+    };
+    let cells: String = runs.iter().zip(cells).map(cell).collect();
+    format!("<tr><th scope=\"row\">{}<small>{story}</small></th>{cells}</tr>\n", markup(name))
+}
+
+fn finding(promise: Promise, run: &Run) -> String {
+    let finding = promise.judge(run);
+    let class = match finding.standing {
+        Standing::Kept => "good",
+        Standing::Broken => "bad",
+        Standing::Inconclusive | Standing::NotTried => "",
+    };
+    format!("<b class=\"{class}\">{}</b> {}", finding.standing.label(), prose(&finding.meaning))
+}
+
+fn result(outcome: Option<&Outcome>) -> String {
+    let Some(outcome) = outcome else { return "not in this run".into() };
     let class = match outcome.verdict {
         Verdict::Ok => "good",
         Verdict::Leak | Verdict::LostOutput | Verdict::NoIdleTimeout | Verdict::Failed => "bad",
         Verdict::Inconclusive | Verdict::Interrupted | Verdict::Skipped => "",
     };
-    let facts = [
-        Some(markup(&outcome.protocol)),
-        outcome.fds.map(|fds| format!("fds {}", gauge_cell(Some(fds)))),
-        outcome.goroutines.map(|goroutines| format!("goroutines {}", gauge_cell(Some(goroutines)))),
-        outcome.latency.as_ref().map(|latency| format!("p50 / p99 {} ms", latency_cell(Some(latency)))),
-    ];
-    let facts =
-        facts.into_iter().flatten().map(|fact| fact.replace(' ', "&nbsp;")).collect::<Vec<_>>().join(" · ");
+    let figures = Vec::from_iter(figures(outcome).iter().map(|figure| markup(figure).replace(' ', "&nbsp;")));
     let (verdict, detail) = (outcome.verdict.label(), markup(&outcome.detail));
-    format!("<td><b class=\"{class}\">{verdict}</b> {detail}<small>{facts}</small></td>")
+    format!("<b class=\"{class}\">{verdict}</b> {detail}<small>{}</small>", figures.join(" · "))
+}
+
+/// Sets what stands between backticks as code.
+fn prose(text: &str) -> String {
+    let piece = |(index, piece): (usize, &str)| match index % 2 {
+        0 => markup(piece),
+        _ => format!("<code>{}</code>", markup(piece)),
+    };
+    text.split('`').enumerate().map(piece).collect()
 }

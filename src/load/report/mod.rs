@@ -1,23 +1,75 @@
-//! Runs as people read them: a table, a plot and a page.
+//! Runs as people read them: as text, as a page and as a plot. The verdict comes first.
 //!
 //! A saved run may come from anyone, so all its text is escaped on the way out.
 
 mod html;
 mod plot;
-mod table;
+mod promises;
+mod stories;
+mod text;
 
 pub use html::page;
 pub use plot::fds as fd_plot;
-pub use table::table;
+pub use text::text;
 
-use super::record::{Gauge, Latency};
+use super::record::{Gauge, NotTried, Outcome, Run};
 
-fn gauge_cell(gauge: Option<Gauge>) -> String {
-    gauge.map_or("-".into(), |gauge| format!("{} → {}", gauge.before, gauge.after))
+/// A scenario's name, and its outcome in each run.
+type Row<'a> = (&'a str, Vec<Option<&'a Outcome>>);
+
+/// The scenarios in order of appearance.
+fn by_scenario(runs: &[Run]) -> Vec<Row<'_>> {
+    let mut rows: Vec<Row> = Vec::new();
+    for (column, run) in runs.iter().enumerate() {
+        for outcome in &run.scenarios {
+            let free = rows.iter().position(|(name, cells)| *name == outcome.name && cells[column].is_none());
+            let row = free.unwrap_or_else(|| {
+                rows.push((&outcome.name, vec![None; runs.len()]));
+                rows.len() - 1
+            });
+            rows[row].1[column] = Some(outcome);
+        }
+    }
+    rows
 }
 
-fn latency_cell(latency: Option<&Latency>) -> String {
-    latency.map_or("-".into(), |latency| format!("{} / {}", millis(latency.p50_ms), millis(latency.p99_ms)))
+/// The faults that the runs list as not tried, each once.
+fn not_tried(runs: &[Run]) -> Vec<&NotTried> {
+    let mut faults = Vec::new();
+    for fault in runs.iter().flat_map(|run| &run.not_tried) {
+        if !faults.contains(&fault) {
+            faults.push(fault);
+        }
+    }
+    faults
+}
+
+/// The protocol, and the figures behind a verdict.
+fn figures(outcome: &Outcome) -> Vec<String> {
+    let change = |name, gauge: Gauge| format!("{name} {} → {}", gauge.before, gauge.after);
+    let figures = [
+        (outcome.counts.sessions > 0).then(|| outcome.protocol.clone()),
+        outcome.fds.map(|fds| change("fds", fds)),
+        outcome.goroutines.map(|goroutines| change("goroutines", goroutines)),
+        outcome.latency.as_ref().map(|latency| format!("p50 {}ms", millis(latency.p50_ms))),
+        outcome.latency.as_ref().map(|latency| format!("p99 {}ms", millis(latency.p99_ms))),
+    ];
+    figures.into_iter().flatten().collect()
+}
+
+/// Where and when a run took place, and what it left behind.
+fn circumstances(run: &Run) -> Vec<String> {
+    let when = run.started.strftime("%Y-%m-%d %H:%M UTC");
+    let deleted = run.own_pod.as_ref().filter(|_| run.cleanup_error.is_none()).map(|pod| match pod.fds {
+        Some(Gauge { before, after, .. }) => {
+            format!("Its pod is deleted. The kubelet held {before} fds before the run and {after} after.")
+        }
+        None => "Its pod is deleted.".into(),
+    });
+    [format!("{}.", run.target), format!("{when}, by hangup {}.", run.hangup_version)]
+        .into_iter()
+        .chain(deleted)
+        .collect()
 }
 
 /// About three significant digits.

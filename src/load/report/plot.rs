@@ -1,6 +1,6 @@
 //! Line plots as SVG, which stand alone or go inside the page.
 
-use super::markup;
+use super::{by_scenario, markup};
 use crate::load::record::{Latency, Outcome, Run};
 
 const COLOURS: [&str; 2] = ["#c8452c", "#1668b8"];
@@ -25,7 +25,7 @@ struct Plot<'a> {
     x_title: &'a str,
     lines: Vec<Line<'a>>,
     /// Named stretches of the x axis.
-    bands: Vec<(f64, f64, &'a str)>,
+    bands: Vec<(f64, f64, String)>,
 }
 
 struct Line<'a> {
@@ -40,15 +40,18 @@ pub fn fds(runs: &[Run]) -> String {
     let mut lines = empty_lines(runs);
     let (mut bands, mut start) = (Vec::new(), 0.0);
     for (name, outcomes) in by_scenario(runs) {
-        let mut length = 0.0f64;
+        let (mut length, mut alongside) = (0.0f64, 0);
         for ((run, line), outcome) in runs.iter().zip(&mut lines).zip(outcomes) {
             let Some(Outcome { from_s, to_s, fds: Some(_), .. }) = outcome else { continue };
             let during = run.samples.iter().filter(|sample| *from_s < sample.at_s && sample.at_s <= *to_s);
             line.stretches
                 .push(during.map(|sample| (start + sample.at_s - from_s, sample.fds as f64)).collect());
             length = length.max(to_s - from_s);
+            let at_once = run.scenarios.iter().filter(|other| (other.from_s, other.to_s) == (*from_s, *to_s));
+            alongside = alongside.max(at_once.count().saturating_sub(1));
         }
         if length > 0.0 {
+            let name = if alongside > 0 { format!("{name} and {alongside} more") } else { name.into() };
             bands.push((start, start + length, name));
             start += length;
         }
@@ -78,22 +81,6 @@ pub fn latency(runs: &[Run], name: &str, outcomes: &[Option<&Outcome>]) -> Optio
     let x = Axis { end: ticks.len() as f64 - 1.0, ticks };
     let title = format!("{name}: latency in milliseconds");
     Some(Plot { title, width: 432.0, x, x_title: "percentile", lines, bands: Vec::new() }.svg())
-}
-
-/// Each scenario in order of appearance, with its outcome in each run.
-pub fn by_scenario(runs: &[Run]) -> Vec<(&str, Vec<Option<&Outcome>>)> {
-    let mut rows: Vec<(&str, Vec<Option<&Outcome>>)> = Vec::new();
-    for (column, run) in runs.iter().enumerate() {
-        for outcome in &run.scenarios {
-            let free = rows.iter().position(|(name, cells)| *name == outcome.name && cells[column].is_none());
-            let row = free.unwrap_or_else(|| {
-                rows.push((&outcome.name, vec![None; runs.len()]));
-                rows.len() - 1
-            });
-            rows[row].1[column] = Some(outcome);
-        }
-    }
-    rows
 }
 
 fn empty_lines(runs: &[Run]) -> Vec<Line<'_>> {

@@ -17,8 +17,6 @@ pub const EXEC_LOOP_WIDTH: Option<usize> = Some(4);
 const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 /// Far more than every socket buffer on the way can hold.
 const MAX_FLOOD: usize = 512 << 20;
-/// How late an idle timeout may be, besides a quarter of itself.
-const IDLE_GRACE: Duration = Duration::from_secs(3);
 
 pub async fn exec_and_linger(trial: &Trial<'_>) -> Result<()> {
     let start = Instant::now();
@@ -79,11 +77,12 @@ pub async fn slow_downloads(trial: &Trial<'_>) {
         tokio::task::yield_now().await;
     }
     let expected = hash.finish();
-    trial.together(|_| slow_download(trial, lines, &expected)).await;
+    trial.together(|index| slow_download(trial, index, lines, &expected)).await;
 }
 
-async fn slow_download(trial: &Trial<'_>, lines: u64, expected: &Digest) -> Result<()> {
+async fn slow_download(trial: &Trial<'_>, index: u64, lines: u64, expected: &Digest) -> Result<()> {
     let mut session = trial.exec(Program::Numbers { lines }).await?;
+    session.ping_after(ping_cycle(trial).mul_f64((index as f64 + 0.5) / trial.plan.sessions as f64));
     let (mut hash, mut got, wanted, start) =
         (Context::new(&SHA256), 0, lines * Numbers::LINE, Instant::now());
     while got <= wanted
@@ -91,19 +90,32 @@ async fn slow_download(trial: &Trial<'_>, lines: u64, expected: &Digest) -> Resu
     {
         hash.update(&bytes);
         got += bytes.len() as u64;
-        trial.step(bytes.len());
+        trial.advance(bytes.len());
         sleep_until(start + Duration::from_secs_f64(got as f64 / trial.plan.read_rate as f64)).await;
     }
     workloads::conclude(trial, &session, wanted, got, hash.finish().as_ref() == expected.as_ref())
+}
+
+/// The time from one ping of a slow reader to its next, at most.
+///
+/// Output is lost when a ping comes just after the close. Readers that ping in step would all win that race or
+/// all lose it, so they start at different points of this cycle, as downloads of different sizes would.
+fn ping_cycle(trial: &Trial<'_>) -> Duration {
+    match trial.plan.protocol {
+        Protocol::WebSocket => trial.style.ping_interval,
+        // The next ping waits for an echo, which may lie behind the whole download.
+        Protocol::Spdy => Duration::from_secs_f64(trial.plan.size as f64 / trial.plan.read_rate as f64),
+    }
 }
 
 pub async fn idle(trial: &Trial<'_>) -> Result<()> {
     let mut session = trial.exec(Program::Terminal).await?;
     let (start, limit) = (Instant::now(), trial.plan.duration);
     session.echo(b"x").await?;
-    if timeout(limit + limit / 4 + IDLE_GRACE, session.idle()).await.is_ok() {
+    if timeout(trial.plan.idle_wait, session.idle()).await.is_ok() {
         let lasted = start.elapsed();
         ensure!(lasted >= limit / 2, "cut after only {}: {}", duration::format(lasted), session.ending());
+        trial.cut(&session);
     } else {
         trial.counts.borrow_mut().overstayed += 1;
         trial.linger(async move { session.idle().await });

@@ -6,7 +6,7 @@ mod soak;
 mod trial;
 mod workloads;
 
-pub use plan::{Choices, Plan, Scenario};
+pub use plan::{Choices, Plan, Scenario, UNREACHABLE_FAULTS};
 pub use trial::Trial;
 
 /// Runs the scenario's clients. Those that keep their socket stay in `trial`.

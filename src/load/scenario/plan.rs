@@ -8,13 +8,28 @@ use crate::load::size;
 use crate::load::stream::Protocol;
 use crate::model::duration;
 
+/// How late an idle timeout may be, besides a quarter of itself.
+const IDLE_GRACE: Duration = Duration::from_secs(3);
+
+/// The faults that no client can provoke, and why.
+pub const UNREACHABLE_FAULTS: [(&str, &str); 2] = [
+    (
+        "The kubelet or the runtime dies in mid-command",
+        "That takes root on the node, and would cut everyone's sessions there.",
+    ),
+    (
+        "The apiserver freezes, or loses its link to the node",
+        "That takes control of the cluster's hosts or network, and would affect every user.",
+    ),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Scenario {
     /// Short execs whose client waits for the server to close, as old apiservers did
     ExecLoop,
     /// Clients killed while their stdin is blocked
     BlockedStdin,
-    /// Port-forwards killed while their upload is blocked; needs --deaf-port
+    /// Port-forwards killed while their upload is blocked; with --pod it needs --deaf-port
     BlockedForward,
     /// Clients that send a FIN and keep their socket
     HalfClose,
@@ -65,6 +80,8 @@ pub struct Plan {
     pub rate: f64,
     /// How long to churn, hold, freeze or idle.
     pub duration: Duration,
+    /// How long to watch an idle terminal for its end.
+    pub idle_wait: Duration,
     /// How long the kubelet may take to let go.
     pub settle: Duration,
     pub keystrokes: u64,
@@ -84,6 +101,10 @@ impl Scenario {
         Self::IdlePings,
     ];
 
+    pub fn named(name: &str) -> Option<Self> {
+        Self::from_str(name, false).ok()
+    }
+
     pub fn name(self) -> String {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
@@ -91,6 +112,11 @@ impl Scenario {
     /// Whether the kubelet's gauges are all that it has to show.
     pub fn only_finds_leaks(self) -> bool {
         matches!(self, Self::BlockedStdin | Self::BlockedForward | Self::HalfClose | Self::SilentUpgrade)
+    }
+
+    /// Whether it leaves sessions that a stock kubelet keeps until their pod is deleted.
+    pub fn strands(self) -> bool {
+        matches!(self, Self::BlockedStdin | Self::BlockedForward | Self::Soak)
     }
 
     /// The error says why the scenario cannot run.
@@ -116,6 +142,7 @@ impl Scenario {
             size: choices.size.unwrap_or(size),
             rate: choices.rate.unwrap_or(if self == Self::Echo { f64::INFINITY } else { 5.0 }),
             duration: choices.duration.unwrap_or(Duration::from_secs(seconds)),
+            idle_wait: Duration::ZERO,
             settle: choices.settle.unwrap_or(Duration::from_secs(settle)),
             keystrokes: choices.keystrokes.unwrap_or(1000),
             read_rate: choices.read_rate.unwrap_or(1_000_000),
@@ -124,9 +151,10 @@ impl Scenario {
         if matches!(self, Self::Churn | Self::Soak) {
             plan.sessions = (plan.rate * plan.duration.as_secs_f64()).ceil().max(1.0) as u64;
         } else if self == Self::IdlePings {
-            plan.duration = choices.idle_timeout.ok_or(
-                "the kubelet announces no idle timeout short enough to wait for; give --idle-timeout",
-            )?;
+            plan.duration = choices
+                .idle_timeout
+                .ok_or("the node announces no idle timeout short enough to wait for; give --idle-timeout")?;
+            plan.idle_wait = plan.duration + plan.duration / 4 + IDLE_GRACE;
         } else if self == Self::BlockedForward {
             plan.port =
                 choices.deaf_port.ok_or("it needs --deaf-port, a port of the pod that is never read")?;
@@ -137,11 +165,19 @@ impl Scenario {
 
 impl Plan {
     /// The bytes or keys of one session, where they show progress better than sessions do.
-    pub fn steps(&self) -> Option<u64> {
+    pub fn units(&self) -> Option<u64> {
         match self.scenario {
             Scenario::SlowDownload | Scenario::Download | Scenario::Upload => Some(self.size),
             Scenario::Echo => Some(self.keystrokes),
             _ => None,
+        }
+    }
+
+    pub fn stranded_sessions(&self) -> u64 {
+        match self.scenario {
+            Scenario::Soak => self.sessions.div_ceil(100),
+            scenario if scenario.strands() => self.sessions,
+            _ => 0,
         }
     }
 
@@ -159,6 +195,9 @@ impl Plan {
             Scenario::SilentUpgrade => format!("upgrade {n} connections and say nothing"),
             Scenario::SlowDownload => {
                 format!("read {size} at {}/s in {n} sessions", size::format(self.read_rate))
+            }
+            Scenario::IdlePings if self.idle_wait < self.duration => {
+                format!("leave {n} terminals idle for {}", duration::format(self.idle_wait))
             }
             Scenario::IdlePings => format!("leave {n} terminals idle and expect their end after {time}"),
             Scenario::Churn => format!("run `echo` {rate} times a second for {time}"),

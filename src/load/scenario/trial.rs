@@ -1,4 +1,4 @@
-//! One scenario under way: it starts the sessions, counts what they report and holds the lingerers.
+//! One scenario under way: it starts the sessions, counts what they report and holds the clients that linger.
 
 use std::cell::{Cell, RefCell};
 use std::time::Duration;
@@ -97,13 +97,14 @@ impl<'a> Trial<'a> {
             self.counts.borrow_mut().failed += 1;
             self.first_error.borrow_mut().get_or_insert_with(|| text::printable(&format!("{error:#}")));
         }
-        if self.plan.steps().is_none() {
+        if self.plan.units().is_none() {
             self.progress.advance(1);
         }
     }
 
-    pub fn step(&self, count: usize) {
-        if self.plan.steps().is_some() {
+    /// Counts bytes or keys towards the progress bar.
+    pub fn advance(&self, count: usize) {
+        if self.plan.units().is_some() {
             self.progress.advance(count as u64);
         }
     }
@@ -141,6 +142,11 @@ impl<'a> Trial<'a> {
         lingerers.spawn(async move { timeout(lifetime, client).await.unwrap_or(()) });
     }
 
+    /// Ends the clients that linger.
+    pub fn disconnect(&self) {
+        self.lingerers.take();
+    }
+
     fn lifetime(&self) -> Duration {
         self.plan.settle + SPARE_TIME
     }
@@ -155,6 +161,13 @@ impl<'a> Trial<'a> {
         counts.bytes += got;
         counts.lost_bytes += wanted.saturating_sub(got);
         counts.damaged += u64::from(!whole || got != wanted);
+    }
+
+    /// Notes what the user would be told of a session that ended before its command did.
+    pub fn cut(&self, session: &Session) {
+        let mut counts = self.counts.borrow_mut();
+        counts.hidden_cuts += u64::from(session.looks_successful());
+        counts.reported_cuts += u64::from(session.exit_code().is_some_and(|code| code != 0));
     }
 
     pub fn latency(&self) -> Option<Latency> {

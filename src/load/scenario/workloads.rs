@@ -50,7 +50,7 @@ pub async fn count_output(trial: &Trial<'_>, mut session: Session, wanted: u64) 
         && let Some(bytes) = session.read().await?
     {
         got += bytes.len() as u64;
-        trial.step(bytes.len());
+        trial.advance(bytes.len());
     }
     conclude(trial, &session, wanted, got, true)
 }
@@ -59,6 +59,9 @@ pub async fn count_output(trial: &Trial<'_>, mut session: Session, wanted: u64) 
 pub fn conclude(trial: &Trial<'_>, session: &Session, wanted: u64, got: u64, intact: bool) -> Result<()> {
     if session.exit_code().is_some_and(|code| code != 0) {
         return Err(session.ending());
+    }
+    if got < wanted {
+        trial.cut(session);
     }
     trial.transfer(wanted, got, intact && session.exit_code().is_some());
     Ok(())
@@ -75,7 +78,7 @@ pub async fn upload(trial: &Trial<'_>) -> Result<()> {
                 .context("no input was taken for a minute")??;
         }
         session.queue(&ZEROS[..(wanted - offset).min(CHUNK as u64) as usize]);
-        trial.step(CHUNK);
+        trial.advance(CHUNK);
     }
     let got = session.output().await?.trim().parse().context("wc printed no number")?;
     trial.transfer(wanted, got, true);
@@ -94,7 +97,7 @@ pub async fn keystrokes(trial: &Trial<'_>) -> Result<()> {
         let pressed = Instant::now();
         session.echo(&[key]).await?;
         trial.time(pressed);
-        trial.step(1);
+        trial.advance(1);
     }
     Ok(())
 }

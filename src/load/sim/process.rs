@@ -38,7 +38,7 @@ impl Process {
     /// `sweep` kills the run's other processes and counts them.
     pub fn start(program: Program, stdout: u8, sweep: impl FnOnce() -> usize) -> Self {
         let state = match program {
-            Program::MissingTools => State::Print(String::new()),
+            Program::MissingTools | Program::Listeners { .. } | Program::Probe => State::Print(String::new()),
             Program::Greet => State::Print(GREETING.into()),
             Program::Sweep => State::Print(format!("{}\n", sweep())),
             Program::Sleep { seconds } => {

@@ -1,0 +1,268 @@
+//! Decides what a run does, and how long it waits for the kubelet to let go.
+
+use std::time::Duration;
+
+use super::client::{Hangup, Style};
+use super::scenario::{Choices, Plan, Scenario};
+use crate::model::deadlines::Deadlines;
+use crate::model::{Target, duration};
+use crate::session::Policy;
+
+/// The longest deadline that a run in its own pod waits for unasked, so that `faults` takes under three minutes.
+const QUICK_DEADLINE: Duration = Duration::from_secs(30);
+/// How long such a run waits where no deadline is about to end the sessions.
+pub const QUICK_SETTLE: Duration = Duration::from_secs(15);
+/// Short execs are slow on a busy node, and this many show a leak as well as more would.
+const QUICK_EXECS: u64 = 30;
+/// How long a runtime waits for the first stream, after which a healthy kubelet would let go.
+const STREAM_CREATION: Duration = Duration::from_secs(30);
+/// How long after its deadline hangup may take to free the kubelet: more where it must destroy a socket.
+const GRACE: Duration = Duration::from_secs(10);
+const STRANDED_GRACE: Duration = Duration::from_secs(30);
+/// The longest announced idle timeout that a run in the user's pod waits for unasked.
+const THOROUGH_IDLE: Duration = Duration::from_secs(300);
+
+/// What the user has asked for.
+pub struct Request {
+    pub scenarios: Vec<Scenario>,
+    pub choices: Choices,
+    pub style: Style,
+    /// Whether to read the kubelet's metrics.
+    pub metrics: bool,
+    /// Whether the run makes its own pod. It then keeps its waits short.
+    pub own_pod: bool,
+    pub label: Option<String>,
+}
+
+/// What the node has said about itself.
+#[derive(Default)]
+pub struct Survey {
+    pub hangup: Hangup,
+    pub kubelet_idle: Option<Duration>,
+    /// The run's own pod has failed to open the port that is never read.
+    pub deaf_port_closed: bool,
+}
+
+/// The stages, which run one after another.
+pub struct Agenda(pub Vec<Stage>);
+
+pub enum Stage {
+    NotTried(Scenario, &'static str),
+    /// Scenarios that run at once. The kubelet's gauges judge the first, and the others' clients judge those.
+    Together(Vec<Step>),
+}
+
+pub struct Step {
+    pub plan: Plan,
+    /// Set where descriptors that are still open after the wait prove no leak.
+    pub settle_outlasted: Option<Pending>,
+    /// Set where a terminal that is still open after the wait has outlived no timeout.
+    pub idle_outlasted: Option<Pending>,
+}
+
+/// A deadline that runs out later than the run waits.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Pending {
+    pub waited: Duration,
+    /// Whose deadline it is, and how long.
+    pub why: String,
+    /// The flag that waits long enough.
+    pub wait_longer: String,
+}
+
+impl Survey {
+    /// A hangup that does not tell its deadlines is taken to have the defaults.
+    fn deadlines(&self) -> Option<Deadlines> {
+        let Hangup::Present(told) = self.hangup else { return None };
+        Some(
+            told.unwrap_or_else(|| Policy::default().deadlines(&Target::parse("/exec/n/p/c", "tty=1"), None)),
+        )
+    }
+}
+
+impl Request {
+    pub fn agenda(&self, survey: &Survey) -> Agenda {
+        let mut stages = Vec::new();
+        for &scenario in &self.scenarios {
+            match (self.step(scenario, survey), stages.last_mut()) {
+                (Err(why), _) => stages.push(Stage::NotTried(scenario, why)),
+                (Ok(step), Some(Stage::Together(steps))) if self.may_join(scenario, steps) => {
+                    steps.push(step)
+                }
+                (Ok(step), _) => stages.push(Stage::Together(vec![step])),
+            }
+        }
+        Agenda(stages)
+    }
+
+    /// Longer than any run should take, as far as its sizes tell.
+    pub fn longest(&self) -> Duration {
+        let plans = self
+            .scenarios
+            .iter()
+            .filter_map(|scenario| scenario.plan(self.style.protocol, self.choices).ok());
+        let seconds = plans.map(|plan| {
+            let paced = plan.size as f64 / plan.read_rate as f64 + plan.keystrokes as f64 / plan.rate;
+            (plan.settle + plan.duration).as_secs_f64() + paced
+        });
+        Duration::from_secs(3600 + 2 * seconds.sum::<f64>() as u64)
+    }
+
+    /// `silent-upgrade` does nothing but wait, and these two need no gauge to find their fault.
+    fn may_join(&self, scenario: Scenario, steps: &[Step]) -> bool {
+        let has = |scenario| steps.iter().any(|step| step.plan.scenario == scenario);
+        let judges_itself = matches!(scenario, Scenario::SlowDownload | Scenario::IdlePings);
+        self.own_pod && judges_itself && has(Scenario::SilentUpgrade) && !has(scenario)
+    }
+
+    fn step(&self, scenario: Scenario, survey: &Survey) -> Result<Step, &'static str> {
+        if !self.metrics && scenario.only_finds_leaks() {
+            return Err("it has nothing to show with --no-metrics");
+        }
+        if scenario == Scenario::BlockedForward && survey.deaf_port_closed {
+            return Err("the image has no `nc` that can listen; choose a busybox image with --image");
+        }
+        let (mut choices, mut idle_outlasted) = (self.choices, None);
+        if scenario == Scenario::IdlePings && choices.idle_timeout.is_none() {
+            let (owner, limit) = match survey.deadlines() {
+                Some(hangup) => ("hangup", hangup.idle.ok_or("hangup's idle timeout is off")?),
+                None => ("the kubelet", survey.kubelet_idle.unwrap_or_default()),
+            };
+            let usable = !limit.is_zero() && (self.own_pod || limit <= THOROUGH_IDLE);
+            choices.idle_timeout = usable.then_some(limit);
+            idle_outlasted = (self.own_pod && limit > QUICK_DEADLINE).then(|| Pending {
+                waited: QUICK_DEADLINE,
+                why: format!("{owner} announces an idle timeout of {}", duration::format(limit)),
+                wait_longer: format!("--idle-timeout {}", duration::format(limit)),
+            });
+        }
+        if self.own_pod && scenario == Scenario::ExecLoop {
+            choices.sessions.get_or_insert(QUICK_EXECS);
+        }
+        let mut plan = scenario.plan(self.style.protocol, choices)?;
+        plan.idle_wait = idle_outlasted.as_ref().map_or(plan.idle_wait, |pending| pending.waited);
+
+        let cure = survey.deadlines().and_then(|hangup| cure(scenario, hangup));
+        if self.own_pod && choices.settle.is_none() {
+            plan.settle = match cure {
+                Some((deadline, grace)) if deadline <= QUICK_DEADLINE => deadline + grace,
+                _ if scenario == Scenario::SilentUpgrade => STREAM_CREATION + GRACE,
+                _ => QUICK_SETTLE,
+            };
+        }
+        let settle_outlasted =
+            cure.filter(|(deadline, grace)| plan.settle < *deadline + *grace).map(|(deadline, grace)| {
+                Pending {
+                    waited: plan.settle,
+                    why: format!("hangup's deadline for them is {}", duration::format(deadline)),
+                    wait_longer: format!("--settle {}m", (deadline + grace).as_secs().div_ceil(60)),
+                }
+            });
+        Ok(Step { plan, settle_outlasted, idle_outlasted })
+    }
+}
+
+/// The deadline by which hangup ends the scenario's sessions, and the grace that follows it.
+fn cure(scenario: Scenario, hangup: Deadlines) -> Option<(Duration, Duration)> {
+    Some(match scenario {
+        _ if scenario.strands() => (hangup.blind_stall?, STRANDED_GRACE),
+        Scenario::SilentUpgrade => (hangup.upgrade?, GRACE),
+        _ => (hangup.half_close?, GRACE),
+    })
+}
+
+impl Agenda {
+    /// A line for each scenario.
+    pub fn describe(&self, metrics: bool) -> Vec<String> {
+        let line = |scenario: Scenario, intent: String| format!("  {:<16} {intent}", scenario.name());
+        let step = |(index, Step { plan, .. }): (usize, &Step)| {
+            let intent = match index {
+                0 if metrics => {
+                    format!("{}; allow {} to settle", plan.describe(), duration::format(plan.settle))
+                }
+                0 => plan.describe(),
+                _ => format!("meanwhile, {}", plan.describe()),
+            };
+            line(plan.scenario, intent)
+        };
+        let stage = |stage: &Stage| match stage {
+            Stage::NotTried(scenario, why) => vec![line(*scenario, format!("not tried: {why}"))],
+            Stage::Together(steps) => steps.iter().enumerate().map(step).collect(),
+        };
+        self.0.iter().flat_map(stage).collect()
+    }
+
+    /// How many sessions a kubelet may be left holding.
+    pub fn stranded_sessions(&self) -> u64 {
+        self.steps().map(|step| step.plan.stranded_sessions()).sum()
+    }
+
+    fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.0.iter().flat_map(|stage| match stage {
+            Stage::NotTried(..) => &[][..],
+            Stage::Together(steps) => steps,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::load::stream::Protocol;
+
+    const HOURS: Option<Duration> = Some(Duration::from_secs(4 * 3600));
+
+    fn faults(own_pod: bool) -> Request {
+        Request {
+            scenarios: Scenario::FAULTS.into(),
+            choices: Choices { deaf_port: Some(9), ..Choices::default() },
+            style: Style { protocol: Protocol::Spdy, ping_interval: Duration::from_secs(5) },
+            metrics: true,
+            own_pod,
+            label: None,
+        }
+    }
+
+    fn behind(deadlines: &str) -> Survey {
+        let hangup = Deadlines::parse(&format!("version=1 upgrade=30s half-close=30s {deadlines}")).unwrap();
+        Survey {
+            hangup: Hangup::Present(Some(hangup)),
+            kubelet_idle: Some(Duration::from_secs(20)),
+            ..Survey::default()
+        }
+    }
+
+    fn advice(request: &Request, survey: &Survey) -> Vec<String> {
+        let agenda = request.agenda(survey);
+        let pending =
+            agenda.steps().flat_map(|step| step.settle_outlasted.iter().chain(&step.idle_outlasted));
+        pending.map(|pending| pending.wait_longer.clone()).collect()
+    }
+
+    #[test]
+    fn knows_which_waits_are_too_short_to_call_a_fault() {
+        let (mut request, stock) = (faults(true), Survey { kubelet_idle: HOURS, ..Survey::default() });
+        let defaults = behind("blind-stall=5m idle=4h");
+        assert_eq!(advice(&request, &stock), ["--idle-timeout 4h"]);
+        assert_eq!(advice(&request, &defaults), ["--settle 6m", "--settle 6m", "--idle-timeout 4h"]);
+        let older = Survey { hangup: Hangup::Present(None), ..Survey::default() };
+        assert_eq!(advice(&request, &older), advice(&request, &defaults));
+        for decided in ["blind-stall=20s idle=30s", "blind-stall=0 idle=0"] {
+            assert!(advice(&request, &behind(decided)).is_empty(), "{decided}");
+        }
+        request.choices.settle = Some(Duration::from_secs(360));
+        request.choices.idle_timeout = HOURS;
+        assert!(advice(&request, &defaults).is_empty(), "the advice was followed");
+    }
+
+    #[test]
+    fn in_the_users_pod_scenarios_run_alone_and_outlast_the_default_deadlines() {
+        let (request, defaults) = (faults(false), behind("blind-stall=5m idle=4h"));
+        assert!(advice(&request, &defaults).is_empty());
+        let stages = request.agenda(&defaults).0;
+        assert!(matches!(stages[..], [_, _, _, _, _, _, _, Stage::NotTried(Scenario::IdlePings, _)]));
+        assert!(
+            matches!(&faults(true).agenda(&defaults).0[5..], [Stage::Together(steps)] if steps.len() == 3)
+        );
+    }
+}
