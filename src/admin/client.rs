@@ -7,11 +7,13 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 
-use super::protocol::{self, Process, Request, Response, Session};
+use super::protocol::{self, Command, Ended, Process, Request, Response, Session};
 use super::socket;
 
 /// Above the time that a process takes to find that the kubelet is silent.
 const PATIENCE: Duration = Duration::from_secs(8);
+/// Above the time that it takes to find and stop a command.
+const KILL_PATIENCE: Duration = Duration::from_secs(20);
 /// Over 1 KiB for each of ten times the default number of sessions.
 const MAX_RESPONSE: u64 = 256 << 20;
 
@@ -34,10 +36,15 @@ pub fn sessions(path: &Path) -> anyhow::Result<Answers<Session>> {
     Ok(answers)
 }
 
-/// Returns the ids that were found. Takes [`protocol::MAX_IDS`] at most.
-pub fn kill(path: &Path, ids: &[u64]) -> anyhow::Result<Answers<u64>> {
-    ask_all(path, &Request::Kill { ids: ids.into() }, |response| match response {
-        Response::Killed(ids) => Some(ids),
+/// Returns the sessions that were found. Takes [`protocol::MAX_IDS`] at most.
+pub fn kill(path: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Answers<Ended>> {
+    let unknown = |id| {
+        let why = Some("its proxy is of an older release, which stops no command".into());
+        Ended { id, command: Some(Command { stopped: false, why }) }
+    };
+    ask_all(path, &Request::Kill { ids: ids.into(), hang_up: Some(hang_up) }, |response| match response {
+        Response::Ended(sessions) => Some(sessions),
+        Response::Killed(ids) => Some(ids.into_iter().map(unknown).collect()),
         _ => None,
     })
 }
@@ -98,6 +105,9 @@ fn ask_all<T>(
 fn ask(stream: io::Result<UnixStream>, request: &Request) -> anyhow::Result<Response> {
     let mut line = Vec::new();
     let exchange = stream.and_then(|mut stream| {
+        if matches!(request, Request::Kill { .. }) {
+            stream.set_read_timeout(Some(KILL_PATIENCE))?;
+        }
         stream.write_all(&protocol::encode(request)?)?;
         BufReader::new(stream.take(MAX_RESPONSE)).read_until(b'\n', &mut line)
     });

@@ -1,41 +1,45 @@
 //! Ends sessions, in whichever of the node's processes holds them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{anyhow, ensure};
 
 use super::client;
-use super::protocol::{MAX_IDS, Session};
+use super::protocol::{Command, MAX_IDS, Session};
 use crate::usage::Usage;
 
 /// `kubectl hangup` knows this complaint by its words, in every release.
 pub const UNKNOWN_ID: &str = "no session has the id";
 
+/// Begins each line on stderr that tells of a session's command, which `kubectl hangup` passes on.
+pub const FATE_PREFIX: &str = "hangup: session ";
+
 #[derive(Default)]
 pub struct Killed {
-    pub ids: BTreeSet<u64>,
+    /// By id, with what became of the command where there is one.
+    pub sessions: BTreeMap<u64, Option<Command>>,
     pub failures: Vec<anyhow::Error>,
 }
 
 /// An id that no session has is a failure.
-pub fn by_id(socket: &Path, ids: &[u64]) -> anyhow::Result<Killed> {
-    let mut killed = kill(socket, ids)?;
-    let unknown = ids.iter().filter(|id| !killed.ids.contains(id));
+pub fn by_id(socket: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Killed> {
+    let mut killed = kill(socket, ids, hang_up)?;
+    let unknown = ids.iter().filter(|id| !killed.sessions.contains_key(id));
     killed.failures.extend(unknown.map(|id| anyhow!("{UNKNOWN_ID} {id}; see `hangup sessions`")));
     Ok(killed)
 }
 
 /// A session that ends by itself meanwhile is no failure.
-pub fn in_pod(socket: &Path, pod: &str) -> anyhow::Result<Killed> {
-    kill(socket, &ids_in_pod(&client::sessions(socket)?.found, pod)?)
+pub fn in_pod(socket: &Path, pod: &str, hang_up: bool) -> anyhow::Result<Killed> {
+    kill(socket, &ids_in_pod(&client::sessions(socket)?.found, pod)?, hang_up)
 }
 
-fn kill(socket: &Path, ids: &[u64]) -> anyhow::Result<Killed> {
+fn kill(socket: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Killed> {
     let mut killed = Killed::default();
     for ids in ids.chunks(MAX_IDS) {
-        let answers = client::kill(socket, ids)?;
-        killed.ids.extend(answers.found);
+        let answers = client::kill(socket, ids, hang_up)?;
+        killed.sessions.extend(answers.found.into_iter().map(|ended| (ended.id, ended.command)));
         killed.failures.extend(answers.failures);
     }
     Ok(killed)

@@ -24,7 +24,11 @@ pub struct Versioned<T> {
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
     Sessions,
-    Kill { ids: Vec<u64> },
+    /// With `hang_up`, true or false, the answer is `Ended`. The first release ignores it, and answers `Killed`.
+    Kill {
+        ids: Vec<u64>,
+        hang_up: Option<bool>,
+    },
     Status,
     Takeover(Addresses),
 }
@@ -34,6 +38,7 @@ pub enum Request {
 pub enum Response {
     Sessions(Vec<Session>),
     Killed(Vec<u64>),
+    Ended(Vec<Ended>),
     Status(Box<Process>),
     /// Which sockets come with this message, in this order.
     Sockets {
@@ -41,6 +46,21 @@ pub enum Response {
         metrics: bool,
     },
     Error(String),
+}
+
+/// A session that was killed.
+#[derive(Serialize, Deserialize)]
+pub struct Ended {
+    pub id: u64,
+    /// Absent for a port-forward.
+    pub command: Option<Command>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Command {
+    pub stopped: bool,
+    /// Why it may run on.
+    pub why: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -13,6 +13,7 @@ use tokio::time::timeout;
 
 use super::endpoint::Status;
 use super::handover::Offer;
+use super::killing;
 use super::protocol::{self, Process, Request, Response, Session};
 use super::socket::Slot;
 use crate::model::Reason;
@@ -65,7 +66,7 @@ impl Server {
             Ok(Request::Sessions) => Response::Sessions(
                 self.registry.list().iter().map(|listing| Session::new(listing, draining)).collect(),
             ),
-            Ok(Request::Kill { ids }) => Response::Killed(self.kill(ids.into_iter().collect(), uid)),
+            Ok(Request::Kill { ids, hang_up }) => self.kill(ids.into_iter().collect(), hang_up, uid).await,
             Ok(Request::Status) => Response::Status(Box::new(Process {
                 addresses: self.offer.addresses,
                 draining,
@@ -83,11 +84,13 @@ impl Server {
         timeout(PATIENCE, stream.write_all(&protocol::encode(response)?)).await?
     }
 
-    fn kill(&self, ids: HashSet<u64>, uid: u32) -> Vec<u64> {
-        let killed = self.registry.end(Reason::Killed, |id, _| ids.contains(&id));
-        if !killed.is_empty() {
-            tracing::info!(sessions = killed.len(), uid, "killing sessions on request");
+    async fn kill(&self, ids: HashSet<u64>, hang_up: Option<bool>, uid: u32) -> Response {
+        tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");
+        match hang_up {
+            Some(hang_up) => {
+                Response::Ended(killing::kill(&self.registry, |id| ids.contains(&id), hang_up).await)
+            }
+            None => Response::Killed(self.registry.end(Reason::Killed, |id, _| ids.contains(&id))),
         }
-        killed
     }
 }

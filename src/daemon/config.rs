@@ -34,6 +34,8 @@ pub struct Config {
     pub logs: Logs,
     /// Whether the kubelet's stranded sockets may be destroyed, rather than only counted.
     pub backstop: bool,
+    /// Where the kubelet and its runtime are.
+    pub node: node::Config,
     pub node_audit: Option<NodeAudit>,
 }
 

@@ -3,6 +3,7 @@
 //! Everything but traffic runs on a control thread, so that it cannot delay a session.
 
 mod audit;
+mod commands;
 mod config;
 mod data_plane;
 mod listen;
@@ -87,6 +88,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
 
     // Start-up has succeeded, so the log may begin.
     let registry = Registry::new(config.session_limits, audit, Some(jobs.backstop.clone()));
+    let commands = commands::Job::start(config, &registry)?;
     policy_file.follow(registry.clone())?;
     let mut trusting = start.begin(&status)?;
     let (offer, mut predecessors) = sockets.start(&registry, &status)?;
@@ -142,7 +144,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     // A second signal cuts the drain short.
     let deadline = async { drop(tokio::time::timeout(timeout, stop_signal()).await) }.shared();
     proxy.drain(deadline.clone()).await;
-    jobs.finish(deadline).await;
+    tokio::join!(jobs.finish(deadline.clone()), commands.finish(deadline));
     Ok(())
 }
 

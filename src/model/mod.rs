@@ -2,6 +2,7 @@
 
 pub mod deadlines;
 pub mod duration;
+mod fate;
 mod obstacle;
 mod reason;
 mod refusal;
@@ -9,9 +10,11 @@ mod target;
 mod tcp;
 pub mod text;
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use fate::{Fate, Verdict};
 pub use obstacle::{Obstacle, StockCause};
 pub use reason::Reason;
 pub use refusal::Refusal;
@@ -176,6 +179,25 @@ pub struct About {
     pub caller: Caller,
     pub peer: SocketAddr,
     pub via: Via,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WindowSize {
+    pub columns: u16,
+    pub rows: u16,
+}
+
+/// A window size of ours, by which a terminal's process is found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tag {
+    Set(WindowSize),
+    /// Put the client's own size back.
+    Remove,
+}
+
+/// A peer that could foresee these numbers could pass its own socket or process off as another session's.
+pub fn random() -> u32 {
+    RandomState::new().hash_one(()) as u32
 }
 
 /// Locks even after a panic elsewhere, which must end one session only. No lock of ours guards

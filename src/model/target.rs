@@ -6,9 +6,6 @@ use percent_encoding::percent_decode_str;
 
 use super::text::printable;
 
-/// Arguments beyond this many are not recorded.
-const MAX_ARGUMENTS: usize = 64;
-
 super::labels! {
     Kind {
         Exec = "exec",
@@ -57,6 +54,9 @@ pub struct Target {
 }
 
 impl Target {
+    /// Arguments beyond this many are not recorded.
+    pub const MAX_ARGUMENTS: usize = 64;
+
     pub fn parse(path: &str, query: &str) -> Self {
         Self::parse_decoded(&percent_decode_str(path).decode_utf8_lossy(), query)
     }
@@ -82,7 +82,7 @@ impl Target {
             pod: printable(pod),
             container: printable(container),
             command: values(query, "command")
-                .take(MAX_ARGUMENTS)
+                .take(Self::MAX_ARGUMENTS)
                 .map(|argument| printable(&argument))
                 .collect(),
             stdin: flag("input"),
@@ -104,7 +104,7 @@ impl Target {
         let path = percent_decode_str(path).decode_utf8_lossy();
         let container = path.trim_start_matches('/').strip_prefix("run/")?;
         let command = values(query, "cmd").next().unwrap_or_default();
-        let command = command.split_terminator(' ').take(MAX_ARGUMENTS).map(printable).collect();
+        let command = command.split_terminator(' ').take(Self::MAX_ARGUMENTS).map(printable).collect();
         Some(Self { command, ..Self::parse_decoded(&format!("/exec/{container}"), "") })
     }
 }

@@ -5,9 +5,11 @@
 
 pub mod backstop;
 mod cni;
+pub mod commands;
 mod diag;
 mod finding;
 mod host;
+mod kubelet;
 mod network;
 pub mod periodic;
 mod pods;

@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::engine::Progress;
-use crate::model::{Reason, Sighting, lock};
+use crate::model::{Reason, Sighting, Tag, Verdict, lock};
 use crate::policy::Rule;
 
 pub struct Mailbox(Mutex<Contents>);
@@ -14,8 +14,19 @@ struct Contents {
     progress: Progress,
     /// The rule that the session has taken up.
     rule: Option<Arc<Rule>>,
+    /// `None` while nobody looks for its command's process.
+    finding: Option<Finding>,
+    verdict: Option<Verdict>,
     news: News,
     waker: Waker,
+}
+
+/// How the search for a command's process stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finding {
+    Pending,
+    Found,
+    Failed,
 }
 
 /// What others have to tell the session.
@@ -25,6 +36,9 @@ pub(super) struct News {
     pub order: Option<Reason>,
     /// Its rule from now on, which may be none.
     pub rule: Option<Option<Arc<Rule>>>,
+    /// An operator wants its command hung up.
+    pub hang_up: bool,
+    pub tag: Option<Tag>,
     pub sighting: Option<Sighting>,
     pub runtime_read: Option<Instant>,
     pub shutdown_in: Option<Duration>,
@@ -34,7 +48,14 @@ impl Mailbox {
     pub fn new(opened: Instant, rule: Option<Arc<Rule>>) -> Self {
         let progress = Progress::opening(opened);
         let news = News { rule: Some(rule.clone()), ..News::default() };
-        Self(Mutex::new(Contents { progress, rule, news, waker: Waker::noop().clone() }))
+        Self(Mutex::new(Contents {
+            progress,
+            rule,
+            finding: None,
+            verdict: None,
+            news,
+            waker: Waker::noop().clone(),
+        }))
     }
 
     pub fn sighted(&self, sighting: Sighting) {
@@ -46,6 +67,38 @@ impl Mailbox {
     /// This only puts deadlines off, so it can wait for the session's next turn.
     pub fn runtime_read(&self, at: Instant) {
         lock(&self.0).news.runtime_read = Some(at);
+    }
+
+    pub fn tag(&self, tag: Tag) {
+        let mut contents = lock(&self.0);
+        contents.news.tag = Some(tag);
+        contents.waker.wake_by_ref();
+    }
+
+    pub fn set_finding(&self, finding: Finding) {
+        let mut contents = lock(&self.0);
+        if contents.finding.replace(finding) != Some(finding) {
+            contents.waker.wake_by_ref();
+        }
+    }
+
+    pub(super) fn finding(&self) -> Option<Finding> {
+        lock(&self.0).finding
+    }
+
+    pub(super) fn set_verdict(&self, verdict: Verdict) {
+        lock(&self.0).verdict = Some(verdict);
+    }
+
+    pub(super) fn verdict(&self) -> Option<Verdict> {
+        lock(&self.0).verdict.clone()
+    }
+
+    pub(super) fn ask_to_hang_up(&self) {
+        let mut contents = lock(&self.0);
+        contents.news.hang_up = true;
+        contents.finding.get_or_insert(Finding::Pending);
+        contents.waker.wake_by_ref();
     }
 
     pub(super) fn order(&self, reason: Reason) {
@@ -64,8 +117,8 @@ impl Mailbox {
         lock(&self.0).rule = rule;
     }
 
-    pub(super) fn rule(&self) -> Option<Arc<Rule>> {
-        lock(&self.0).rule.clone()
+    pub(super) fn rule_name(&self) -> Option<String> {
+        lock(&self.0).rule.as_ref().map(|rule| rule.name.clone())
     }
 
     pub(super) fn warn_of_shutdown(&self, left: Duration) {

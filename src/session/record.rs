@@ -1,6 +1,5 @@
 //! A session's metrics, log lines and audit lines. Dropping it records the close, exactly once.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
@@ -8,12 +7,16 @@ use std::time::Instant;
 
 use metrics::Counter;
 
-use super::engine::{Departure, LeftBehind, Notice, Outcome, Policy, Progress, Reach, Start, Suspension};
+use super::command::Command;
+use super::custody::Custody;
+use super::engine::{
+    Abandonment, Departure, LeftBehind, Notice, Outcome, Plan, Policy, Progress, Reach, Start, Suspension,
+};
 use super::errand::{Errand, Left, Look};
 use super::mailbox::News;
 use super::registry::{Admission, Entry};
-use crate::model::Reason;
-use crate::policy::Rule;
+use crate::model::{Kind, Reason, random};
+use crate::policy::{Abandoned, Rule};
 use crate::telemetry::{audit, catalog};
 use crate::wire::dialect::Dialect;
 
@@ -34,6 +37,8 @@ pub struct Record {
     resets_withheld: u64,
     /// The backstop knows of this session, and has yet to hear that it left the kubelet.
     watched: bool,
+    /// Only an exec has one.
+    custody: Option<Box<Custody>>,
     outcome: Option<Outcome>,
     admission: Admission,
 }
@@ -44,11 +49,24 @@ impl Record {
         let entry = admission.registry.insert(admission.about.clone(), handshake.dialect);
         catalog::SESSIONS_OPENED.counter([entry.about.target.kind.label(), protocol.label()]).increment(1);
         catalog::UPGRADE_DURATION.histogram([]).record(entry.opened - handshake.requested_at);
-        let event = audit::Event::Open { id: entry.id, rule: entry.rule_name() };
+        let event = audit::Event::Open { id: entry.id, rule: entry.mailbox.rule_name() };
         admission.registry.audit.write(&entry.about, protocol.label(), event);
         let [bytes_in, bytes_out] =
             ["in", "out"].map(|direction| catalog::SESSION_BYTES.counter([direction]));
+        let signaller = admission.registry.signaller.get().filter(|_| entry.about.target.kind == Kind::Exec);
+        let custody = signaller.map(|signaller| {
+            let command = Command {
+                session: entry.id,
+                about: entry.about.clone(),
+                requested_at: handshake.requested_at,
+                mailbox: entry.mailbox.clone(),
+                protocol: protocol.label(),
+                audit: admission.registry.audit.clone(),
+            };
+            Box::new(Custody::new(command, signaller.clone()))
+        });
         Self {
+            custody,
             entry,
             handshake,
             bytes_in,
@@ -79,7 +97,20 @@ impl Record {
     }
 
     pub(super) fn took_rule(&mut self, rule: Option<Arc<Rule>>) {
+        if let Some(custody) = &mut self.custody {
+            custody.follow_rule(rule.as_ref().map_or(Abandoned::Keep, |rule| rule.abandoned));
+        }
         self.entry.mailbox.took_rule(rule);
+    }
+
+    pub(super) fn asked_to_hang_up(&mut self) {
+        if let Some(custody) = &mut self.custody {
+            custody.follow_operator();
+        }
+    }
+
+    pub(super) fn plan(&self) -> Plan {
+        self.custody.as_ref().map_or(Plan::Keep, |custody| custody.plan())
     }
 
     pub(super) fn update(&self, progress: Progress) {
@@ -97,7 +128,7 @@ impl Record {
                     session,
                     pod,
                     reason = reason.label(),
-                    rule = self.entry.rule_name(),
+                    rule = self.entry.mailbox.rule_name(),
                     "without --observe this session would end now"
                 );
             }
@@ -132,16 +163,25 @@ impl Record {
                 self.watched = true;
                 self.send(Errand::Look(Look { session, mailbox, local, kubelet, sent, bits }));
             }
-            Notice::LeftUpstream(Departure { sent, left_behind, unguarded }) => {
+            Notice::LeftUpstream(Departure { sent, left_behind, unguarded, abandonment }) => {
                 if unguarded {
                     catalog::UNGUARDED_CLOSES.counter([]).increment(1);
                 }
-                self.left_upstream(Some(sent), left_behind, unguarded);
+                self.left_upstream(Some(sent), left_behind, unguarded, abandonment);
             }
         }
     }
 
-    fn left_upstream(&mut self, sent: Option<u64>, left_behind: LeftBehind, unguarded: bool) {
+    fn left_upstream(
+        &mut self,
+        sent: Option<u64>,
+        left_behind: LeftBehind,
+        unguarded: bool,
+        abandonment: Option<Abandonment>,
+    ) {
+        if let Some(custody) = self.custody.take() {
+            custody.end(abandonment);
+        }
         if std::mem::take(&mut self.watched) {
             self.send(Errand::Left(Left { session: self.entry.id, sent, left_behind, unguarded }));
         }
@@ -159,14 +199,9 @@ impl Record {
     }
 }
 
-/// A peer that could foresee these numbers could pass its own socket off as another session's.
-fn random() -> u32 {
-    RandomState::new().hash_one(()) as u32
-}
-
 impl Drop for Record {
     fn drop(&mut self) {
-        self.left_upstream(None, LeftBehind::PartOfInput, false);
+        self.left_upstream(None, LeftBehind::PartOfInput, false, Some(Abandonment::AtOnce));
         let Entry { id, about, dialect, opened, mailbox } = &*self.entry;
         let (progress, order) = (mailbox.progress(), mailbox.collect(Waker::noop()).order);
         // With no outcome, the task panicked, the process is exiting, or the client left before our 101 reached it.
@@ -186,7 +221,7 @@ impl Drop for Record {
         }
         let event = audit::Event::Close {
             id: *id,
-            rule: self.entry.rule_name(),
+            rule: self.entry.mailbox.rule_name(),
             reason,
             exit_code: outcome.exit_code,
             failure_reported: outcome.failure_reported,

@@ -1,11 +1,12 @@
 //! The sessions of this process: who may start one, which are open, and how to end one.
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::Notify;
 
+use super::command::Signaller;
 use super::engine::Budget;
 use super::errand::Backstop;
 use super::mailbox::Mailbox;
@@ -65,6 +66,7 @@ pub struct Registry {
     emptied: Notify,
     pub audit: Audit,
     pub(super) backstop: Option<Backstop>,
+    pub(super) signaller: OnceLock<Signaller>,
 }
 
 #[derive(Default)]
@@ -103,7 +105,13 @@ impl Registry {
             emptied: Notify::new(),
             audit,
             backstop,
+            signaller: OnceLock::new(),
         })
+    }
+
+    /// Without one, every command is kept.
+    pub fn set_signaller(&self, signaller: Signaller) {
+        self.signaller.get_or_init(|| signaller);
     }
 
     /// Called before the kubelet is asked: after its 101 the command may already be running.
@@ -129,7 +137,7 @@ impl Registry {
             Listing {
                 id: entry.id,
                 about: entry.about.clone(),
-                rule: entry.rule_name(),
+                rule: entry.mailbox.rule_name(),
                 protocol: entry.dialect.protocol,
                 translated: entry.dialect.translated,
                 guard: progress.guard,
@@ -234,14 +242,8 @@ impl Registry {
         lock(&self.table).open.remove(&id);
     }
 
-    fn entries(&self) -> Vec<Arc<Entry>> {
+    pub(super) fn entries(&self) -> Vec<Arc<Entry>> {
         lock(&self.table).open.values().cloned().collect()
-    }
-}
-
-impl Entry {
-    pub fn rule_name(&self) -> Option<String> {
-        self.mailbox.rule().map(|rule| rule.name.clone())
     }
 }
 

@@ -44,6 +44,13 @@ impl<L: Leg> Driver<L> {
         {
             self.record.took_rule(rule);
         }
+        if news.hang_up {
+            self.record.asked_to_hang_up();
+        }
+        self.engine.set_plan(self.record.plan());
+        if let Some(tag) = news.tag {
+            self.engine.tag(tag);
+        }
         if let Some(reason) = news.order {
             self.engine.end(reason, now);
         }

@@ -43,6 +43,15 @@ pub enum Event {
         bytes_out: u64,
         duration_seconds: f64,
     },
+    /// Only where a command was to be hung up. It can come before or after the session's `close`.
+    Abandoned {
+        id: u64,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        rule: Option<String>,
+        outcome: &'static str,
+        pid: Option<u32>,
+        why: Option<String>,
+    },
     Refused {
         /// `kubelet`, `client_lost`, or the cause of a refusal of our own.
         reason: &'static str,

@@ -1,7 +1,7 @@
 //! The proxy's metrics. Their names and labels are a promise to users.
 
 use super::{Family, Metric};
-use crate::model::{Guarded, Kind, Protocol, Reason, Refusal, State, StockCause, Translation};
+use crate::model::{Fate, Guarded, Kind, Protocol, Reason, Refusal, State, StockCause, Translation};
 
 type Label = (&'static str, &'static [&'static str]);
 
@@ -61,6 +61,8 @@ catalog! {
         "1 while the --policy file is unusable and the last good one is in force.");
     POLICY_CUTS: 1 = new_counter("hangup_policy_cuts_total", [("reason", &["idle_timeout", "max_age"])],
         "Sessions ended by a deadline that a policy rule set. The audit line names the rule.");
+    ABANDONED_COMMANDS: 1 = new_counter("hangup_abandoned_commands_total", [("outcome", Fate::LABELS)],
+        "Execs whose session ended before their command, by what became of the command.");
     PACING_SUSPENSIONS: 1 = new_counter("hangup_pacing_suspensions_total", [("cause", &["output_blocked", "no_echo"])],
         "Times that input was let through unpaced.");
     UNGUARDED_CLOSES: 0 = new_counter("hangup_unguarded_closes_total", [],

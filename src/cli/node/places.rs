@@ -14,7 +14,7 @@ pub const ALL_CHECKS: &str = "sockets,network,pods";
 
 #[derive(clap::Args)]
 pub struct Places {
-    /// The runtime's CRI socket [default: containerd's, k3s's or CRI-O's, whichever exists]
+    /// The runtime's CRI socket [default: the running kubelet's]
     #[arg(long, env = "HANGUP_RUNTIME_ENDPOINT", value_name = "SOCKET", value_parser = endpoint)]
     runtime_endpoint: Option<PathBuf>,
     /// How long the runtime may take to answer before the audit is unknown

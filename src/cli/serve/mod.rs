@@ -220,6 +220,7 @@ impl Args {
             session_limits: self.limits.of_sessions(),
             logs: self.logs.config(),
             backstop: self.node.backstop == Switch::On,
+            node: self.node.config(),
             node_audit: self.node.audit(),
         }
     }

@@ -6,7 +6,7 @@ use crate::cli::node::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
 use crate::cli::values::{Switch, unless_zero};
 use crate::daemon::NodeAudit;
 use crate::model::duration;
-use crate::node::Check;
+use crate::node::{Check, Config};
 
 #[derive(clap::Args)]
 #[group(id = "node")]
@@ -29,8 +29,12 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn config(&self) -> Config {
+        self.places.config(self.node_audit_checks.clone(), self.node_audit_min_age)
+    }
+
     pub fn audit(&self) -> Option<NodeAudit> {
-        let config = self.places.config(self.node_audit_checks.clone(), self.node_audit_min_age);
+        let config = self.config();
         unless_zero(self.node_audit_interval).map(|interval| NodeAudit { interval, config })
     }
 }

@@ -5,11 +5,36 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{fmt, fs, io};
 
+use rustix::fs::makedev;
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
 /// `/proc` counts time in hundredths of a second, whatever the kernel's own tick.
-const TICK: Duration = Duration::from_millis(10);
+pub const TICK: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Process(pub u32);
+
+/// Names one process for good: a pid is used again, but not within one tick. Older ones sort first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Identity {
+    /// Since boot.
+    pub started: Duration,
+    pub pid: u32,
+}
+
+/// A process at one moment.
+#[derive(Clone, Debug)]
+pub struct Stat {
+    pub id: Identity,
+    pub name: String,
+    /// It waits only to be reaped.
+    pub has_ended: bool,
+    pub parent: u32,
+    /// The pid of its process session's leader.
+    pub session: u32,
+    /// The device number of its controlling terminal, or 0.
+    pub terminal: u64,
+}
 
 impl Process {
     pub fn all() -> impl Iterator<Item = Self> {
@@ -45,19 +70,31 @@ impl Process {
     }
 
     pub fn parent(self) -> Option<Self> {
-        Some(Self(self.stat(4)?.try_into().ok()?))
+        Some(Self(self.stat()?.parent))
     }
 
     pub fn started(self) -> Option<SystemTime> {
-        let uptime = fs::read_to_string("/proc/uptime").ok()?;
-        let uptime = Duration::try_from_secs_f64(uptime.split(' ').next()?.parse().ok()?).ok()?;
-        let since_boot = Duration::try_from_secs_f64(self.stat(22)? as f64 * TICK.as_secs_f64()).ok()?;
-        SystemTime::now().checked_sub(uptime.saturating_sub(since_boot))
+        SystemTime::now().checked_sub(uptime().saturating_sub(self.stat()?.id.started))
     }
 
     /// The value of `--name` on its command line.
     pub fn flag(self, name: &str) -> Option<String> {
-        flag(&self.strings("cmdline"), name)
+        flag(&self.arguments(), name)
+    }
+
+    pub fn arguments(self) -> Vec<String> {
+        self.strings("cmdline")
+    }
+
+    /// Equal for two processes that share the namespace of this kind.
+    pub fn namespace(self, kind: &str) -> io::Result<PathBuf> {
+        fs::read_link(self.path("ns").join(kind))
+    }
+
+    /// From any file, by it and the children that it has waited for.
+    pub fn bytes_read(self) -> u64 {
+        let counters = fs::read_to_string(self.path("io")).unwrap_or_default();
+        counters.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).unwrap_or(0)
     }
 
     pub fn variable(self, name: &str) -> Option<String> {
@@ -89,11 +126,56 @@ impl Process {
         String::from_utf8_lossy(&bytes).split_terminator('\0').map(Into::into).collect()
     }
 
-    /// A numeric field of `stat`, numbered as in proc(5). The second is a name that may hold anything.
-    fn stat(self, field: usize) -> Option<u64> {
-        let stat = fs::read(self.path("stat")).ok()?;
-        String::from_utf8_lossy(&stat).rsplit_once(") ")?.1.split(' ').nth(field - 3)?.parse().ok()
+    pub fn stat(self) -> Option<Stat> {
+        Stat::parse(self.0, &String::from_utf8_lossy(&fs::read(self.path("stat")).ok()?))
     }
+}
+
+impl Stat {
+    pub fn all() -> Vec<Self> {
+        Process::all().filter_map(Process::stat).collect()
+    }
+
+    /// Fields are numbered as in proc(5). The second is a name that may hold anything.
+    fn parse(pid: u32, line: &str) -> Option<Self> {
+        let (name, rest) = line.split_once(" (")?.1.rsplit_once(") ")?;
+        let fields: Vec<&str> = rest.split(' ').collect();
+        let number = |field: usize| fields.get(field - 3)?.parse::<i64>().ok();
+        let terminal = number(7)? as u32;
+        Some(Self {
+            id: Identity {
+                started: Duration::from_millis(number(22)? as u64 * TICK.as_millis() as u64),
+                pid,
+            },
+            name: name.into(),
+            // A first thread can end before the others.
+            has_ended: matches!(fields[0], "Z" | "X") && number(20)? <= 1,
+            parent: number(4)? as u32,
+            session: number(6)? as u32,
+            terminal: makedev(terminal >> 8 & 0xfff, terminal & 0xff | terminal >> 12 & 0xf_ff00),
+        })
+    }
+}
+
+impl Identity {
+    /// `None` once it has ended.
+    pub fn stat(self) -> Option<Stat> {
+        Process(self.pid).stat().filter(|stat| stat.id == self && !stat.has_ended)
+    }
+
+    /// Does nothing if it has ended. The descriptor pins the process that is checked, so a later one with
+    /// its pid cannot get the signal.
+    pub fn signal(self, signal: Signal) -> io::Result<()> {
+        let Some(pid) = i32::try_from(self.pid).ok().and_then(Pid::from_raw) else { return Ok(()) };
+        let result = pidfd_open(pid, PidfdFlags::empty())
+            .and_then(|pinned| self.stat().map_or(Ok(()), |_| pidfd_send_signal(pinned, signal)));
+        result.or_else(|error| if self.stat().is_none() { Ok(()) } else { Err(error.into()) })
+    }
+}
+
+/// On the clock of [`Identity::started`].
+pub fn uptime() -> Duration {
+    Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).unwrap_or_default()
 }
 
 impl fmt::Display for Process {
@@ -121,6 +203,24 @@ mod tests {
         let arguments = ["kubelet", "--a=0", "--a", "1", "--b=2", "--bc=3", "--d"].map(String::from);
         let values = ["a", "b", "c", "d"].map(|name| flag(&arguments, name));
         assert_eq!(values, [Some("1".into()), Some("2".into()), None, None]);
+    }
+
+    #[test]
+    fn a_name_cannot_forge_the_fields_after_it() {
+        let line = "7 (a) S 1 1 1) R 2 3 4 1083436 0 0 0 0 0 0 0 0 0 0 20 0 1 0 250 0";
+        let stat = Stat::parse(7, line).unwrap();
+        assert_eq!((stat.parent, stat.session, stat.terminal), (2, 4, makedev(136, 300)));
+        assert_eq!((&*stat.name, stat.id.started), ("a) S 1 1 1", Duration::from_millis(2500)));
+    }
+
+    #[test]
+    fn a_signal_does_not_reach_another_process_with_the_same_pid() {
+        use std::os::unix::process::ExitStatusExt;
+        let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
+        let id = Process(child.id()).stat().unwrap().id;
+        Identity { started: id.started - TICK, ..id }.signal(Signal::KILL).unwrap();
+        id.signal(Signal::TERM).unwrap();
+        assert_eq!(child.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
     }
 
     #[test]

@@ -186,7 +186,8 @@ pub mod tests {
     }
 
     fn sandbox(exited: &[bool]) -> Sandbox {
-        let containers = exited.iter().map(|&exited| Container { id: "c".into(), exited }).collect();
+        let containers =
+            exited.iter().map(|&exited| Container { name: "main".into(), id: "c".into(), exited }).collect();
         Sandbox {
             id: "a".into(),
             pod: "ns/p".into(),

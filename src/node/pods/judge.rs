@@ -301,7 +301,7 @@ mod tests {
         let mut pod = Pod::default();
         pod.metadata.uid = "listed".into();
         let sandbox = |uid: &str, ready, exited| {
-            let containers = vec![Container { id: "c".into(), exited }];
+            let containers = vec![Container { name: "main".into(), id: "c".into(), exited }];
             Sandbox {
                 id: "s".into(),
                 pod: "a/b".into(),

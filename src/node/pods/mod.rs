@@ -12,8 +12,7 @@ use anyhow::Context;
 use super::host::process::Process;
 use super::host::{files, mounts};
 use super::runtime::Runtime;
-use super::sockets::table::Table;
-use super::{Config, Finding, Freshness, sockets};
+use super::{Config, Finding, Freshness, kubelet};
 use directory::Directory;
 pub use directory::reclaim;
 use judge::Surroundings;
@@ -24,8 +23,7 @@ pub fn survey(config: &Config, runtime: &Runtime, freshness: Freshness) -> anyho
     let parent =
         parent.canonicalize().with_context(|| format!("cannot open {} (--kubelet-dir)", parent.display()))?;
     let uids: Vec<_> = files::subdirs(&parent)?.iter().map(files::name).collect();
-    let kubelet =
-        super::diag::dump().ok().and_then(|all| sockets::kubelet(&Table::new(all), config.kubelet_port));
+    let kubelet = kubelet::find(config.kubelet_port);
     let pods = api::list(config, kubelet, freshness)?;
     let sandboxes = runtime.sandboxes()?;
 

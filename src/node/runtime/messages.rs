@@ -125,14 +125,32 @@ pub struct Container {
     pub id: String,
     #[prost(string, tag = "2")]
     pub pod_sandbox_id: String,
+    #[prost(message, required, tag = "3")]
+    pub metadata: ContainerMetadata,
     #[prost(int32, tag = "6")]
     pub state: i32,
+}
+
+#[derive(Message)]
+pub struct ContainerMetadata {
+    #[prost(string, tag = "1")]
+    pub name: String,
+}
+
+#[derive(Message)]
+pub struct ContainerStatusRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(bool, tag = "2")]
+    pub verbose: bool,
 }
 
 #[derive(Message)]
 pub struct ContainerStatusResponse {
     #[prost(message, required, tag = "1")]
     pub status: ContainerStatus,
+    #[prost(map = "string, string", tag = "2")]
+    pub info: HashMap<String, String>,
 }
 
 #[derive(Message)]

@@ -10,13 +10,10 @@ use anyhow::{Context, ensure};
 use prost::Message;
 use serde_json::Value;
 
-use super::Config;
+use super::{Config, kubelet};
 pub use grpc::within;
 use grpc::{Channel, Status};
 use messages::{ById, Empty};
-
-const USUAL_SOCKETS: [&str; 3] =
-    ["/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock", "/run/crio/crio.sock"];
 
 /// The kubelet's own default limit for a runtime call.
 const STOP_TIMEOUT: Duration = Duration::from_secs(120);
@@ -44,6 +41,7 @@ pub struct Sandbox {
 #[derive(Clone, Debug)]
 pub struct Container {
     pub id: String,
+    pub name: String,
     pub exited: bool,
 }
 
@@ -64,10 +62,10 @@ impl Sandbox {
 
 impl Runtime {
     pub fn connect(config: &Config) -> anyhow::Result<Self> {
-        let usual = || USUAL_SOCKETS.iter().map(PathBuf::from).find(|path| path.exists());
-        let socket = config.runtime_endpoint.clone().or_else(usual).with_context(|| {
-            format!("no runtime socket at {}; set --runtime-endpoint", USUAL_SOCKETS.join(", "))
-        })?;
+        let socket = config
+            .runtime_endpoint
+            .clone()
+            .map_or_else(|| kubelet::runtime_socket(config.kubelet_port), Ok)?;
         let timeout = config.runtime_timeout;
         let channel = Channel::connect(&socket, timeout)
             .with_context(|| format!("cannot reach the runtime at {}", socket.display()))?;
@@ -122,6 +120,7 @@ impl Runtime {
                 .filter(|container| container.pod_sandbox_id == sandbox.id)
                 .map(|container| Container {
                     id: container.id.clone(),
+                    name: container.metadata.name.clone(),
                     exited: container.state == messages::CONTAINER_EXITED,
                 })
                 .collect(),
@@ -156,6 +155,15 @@ impl Runtime {
             has_address: !status.network.ip.is_empty(),
             last_exit,
         })
+    }
+
+    /// The container's first process, as the runtime numbers it.
+    pub fn first_pid(&self, container: &str) -> anyhow::Result<u32> {
+        let request = messages::ContainerStatusRequest { id: container.into(), verbose: true };
+        let answer: messages::ContainerStatusResponse = self.call("ContainerStatus", &request)?;
+        let info: Option<Value> = answer.info.get("info").and_then(|json| serde_json::from_str(json).ok());
+        let pid = info.and_then(|info| u32::try_from(info["pid"].as_u64()?).ok());
+        pid.context("the runtime does not say which process is the container's")
     }
 
     /// Has the runtime tear down the sandbox's network. CRI requires that this be safe to repeat.

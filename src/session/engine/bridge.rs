@@ -93,6 +93,7 @@ impl Moved {
 
 impl<L: Leg> Engine<L> {
     pub(super) fn forward_input(&mut self, now: Instant) {
+        let awaits_tag = self.awaits_tag();
         let Self { client, upstream, codec, guard, hold, .. } = self;
         // With the kubelet gone, input is still read for its pings and echoes, and dropped.
         let delivering = upstream.outlet.is_open();
@@ -122,7 +123,10 @@ impl<L: Leg> Engine<L> {
                     run.swallow(unit);
                     continue;
                 }
-                Meaning::Goodbye if delivering && !pacer.settled() => break held = true,
+                Meaning::Goodbye if delivering && (awaits_tag || !pacer.settled()) => break held = true,
+                Meaning::Other if delivering && awaits_tag && codec.ends_resizing(run.rest()) => {
+                    break held = true;
+                }
                 Meaning::Payload(_) | Meaning::Status | Meaning::Ping | Meaning::Goodbye => {}
                 Meaning::ConnectionReset(_) | Meaning::Other => {}
             }

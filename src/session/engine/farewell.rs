@@ -31,11 +31,10 @@ impl<L: Leg> Engine<L> {
     /// Once the last of the input is written, the runtime sees the client leave as it would without us.
     pub(super) fn relay_clients_end(&mut self) {
         let left = self.ending.stage() == Stage::Live(State::ClientClosed) && self.upstream.outlet.is_open();
-        if !left || !self.input_is_written() {
+        if !left || !self.input_is_written() || self.awaits_tag() {
             return;
         }
-        // Kubernetes' own translators leave with a GOAWAY.
-        if self.dialect.translates_channels() {
+        if self.says_goodbye_for_client() {
             self.say_goodbye();
         }
         if let Some(close) = self.client.envelope().and_then(Envelope::their_close) {
@@ -56,7 +55,8 @@ impl<L: Leg> Engine<L> {
 
     fn leave_upstream(&mut self, cx: &mut Context<'_>, now: Instant) {
         self.notices.push(Notice::LeftUpstream(self.departure()));
-        if self.can_spare_the_command() {
+        let listening = self.upstream.source() == Source::Open && self.upstream.outlet.is_open();
+        if listening && !self.upstream.is_stuck() && self.spares_the_command() {
             self.say_goodbye();
             self.upstream.finish(true);
             self.parting = self.upstream.detach().map(|leg| Box::new(Parting::new(leg, now)));
@@ -71,14 +71,6 @@ impl<L: Leg> Engine<L> {
         }
     }
 
-    /// Whether a goodbye would reach the runtime, and keep containerd 2 from killing the command for our cut.
-    fn can_spare_the_command(&self) -> bool {
-        let running = self.purpose != Purpose::Other && self.ending.awaits_finale() && self.codec.opened();
-        let listening = self.upstream.source() == Source::Open && self.upstream.outlet.is_open();
-        let fits = self.client.at_boundary() && !self.goodbye_sent && !self.dialect.kubelet_may_translate();
-        running && listening && fits && !self.upstream.is_stuck()
-    }
-
     fn departure(&self) -> Departure {
         let sent = self.upstream.outlet.sent() + self.upstream.outlet.withheld().bytes().len() as u64;
         let left_behind = match self.ending.finale() {
@@ -90,7 +82,7 @@ impl<L: Leg> Engine<L> {
             self.guard.pacer.overrun() || (self.dialect.kubelet_may_translate() && sent > pacer::WINDOW);
         let unguarded =
             unconfirmed && left_behind != LeftBehind::Nothing && self.guard.in_use() != Guarded::Socket;
-        Departure { sent, left_behind, unguarded }
+        Departure { sent, left_behind, unguarded, abandonment: self.abandonment() }
     }
 
     fn say_farewell(&mut self, reason: Reason, now: Instant) {

@@ -10,6 +10,7 @@
 
 mod bridge;
 mod budget;
+mod command;
 mod deadlines;
 mod ending;
 mod endpoint;
@@ -39,11 +40,12 @@ use std::task::Context;
 use std::time::{Duration, Instant};
 
 pub use budget::{Account, Budget};
+pub use command::Plan;
 pub use guard::Reach;
 pub use guard::pacer::Suspension;
 pub use leg::{End, Leg, Unsent};
 pub use policy::{Idle, Pacing, Policy};
-pub use report::{Departure, LeftBehind, Notice, Outcome, Progress, Turn};
+pub use report::{Abandonment, Departure, LeftBehind, Notice, Outcome, Progress, Turn};
 pub use room::READ_SIZE;
 
 use crate::model::{Protocol, Reason, Sighting, State, Target, Via, Waiting};
@@ -52,6 +54,7 @@ use crate::wire::Error;
 use crate::wire::codec::{Codec, Side};
 use crate::wire::dialect::Dialect;
 use crate::wire::envelope::Envelope;
+use command::Tagging;
 use deadlines::Deadlines;
 use ending::{Ending, Stage};
 use endpoint::{Endpoint, Framing};
@@ -87,6 +90,8 @@ pub struct Engine<L> {
     told: Told,
     goodbye_sent: bool,
     keepalive_unanswered: bool,
+    plan: Plan,
+    tagging: Tagging,
 
     ending: Ending,
     deadlines: Deadlines,
@@ -171,6 +176,8 @@ impl<L: Leg> Engine<L> {
             told: if policy.require_status && opens_status { Told::StatusToOpen } else { Told::Nothing },
             goodbye_sent: false,
             keepalive_unanswered: false,
+            plan: Plan::Keep,
+            tagging: Tagging::Untagged,
             ending: Ending::new(),
             deadlines: Deadlines::new(policy.clone(), target, now),
             guard: Guard::new(policy.pacing, reach),

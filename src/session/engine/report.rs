@@ -42,6 +42,16 @@ pub struct Departure {
     pub left_behind: LeftBehind,
     /// The kubelet may be blocked, and nothing will free it.
     pub unguarded: bool,
+    /// `None` unless the command may still be running.
+    pub abandonment: Option<Abandonment>,
+}
+
+/// When a command that has lost its session may be hung up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Abandonment {
+    AtOnce,
+    /// Its client has left input behind, which may still be on its way.
+    AfterInput,
 }
 
 /// The input that may still be on its way to the runtime.

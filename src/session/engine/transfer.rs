@@ -35,6 +35,7 @@ impl<L: Leg> Engine<L> {
 
         self.read(Side::Client, self.wanted_input(), cx, now);
         self.forward_input(now);
+        self.send_tag();
         self.release_for_search(now);
         self.upstream.flush(cx, now);
         self.client.flush(cx, now);

@@ -3,7 +3,7 @@
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 
-use super::{Console, MAX_STATUS, Meaning, Side, Unit};
+use super::{Console, MAX_STATUS, Meaning, Noted, Side, Unit};
 use crate::model::Target;
 use crate::wire::Error;
 use crate::wire::dialect::{Dialect, channel};
@@ -67,10 +67,9 @@ impl Channels {
         Ok(Some(Unit { meaning, len }))
     }
 
-    /// Returns the frame's share of the status.
-    pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<Vec<u8>, Error> {
+    pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<Noted, Error> {
         let Some(head) = Head::parse(bytes)?.filter(|head| !head.opcode.is_control()) else {
-            return Ok(Vec::new());
+            return Ok(Noted::Nothing);
         };
         let (channel, prefix) = self.channel(from, &head, bytes);
         self.fragmented[from as usize] = (!head.fin).then_some(Fragmented { channel });
@@ -78,11 +77,13 @@ impl Channels {
         if from == Side::Client && channel == Some(channel::CLOSE) {
             self.stdin_ended |= head.payload(bytes, 3) == [channel::CLOSE, channel::STDIN];
         }
-        if from == Side::Client || !self.runs_command || channel != Some(channel::ERROR) {
-            return Ok(Vec::new());
-        }
-        let status = head.payload(bytes, prefix + MAX_STATUS).split_off(prefix);
-        Ok(if self.base64 { BASE64.decode(status).unwrap_or_default() } else { status })
+        let noted = match (from, channel.filter(|_| self.runs_command)) {
+            (Side::Upstream, Some(channel::ERROR)) => Noted::Status,
+            (Side::Client, Some(channel::RESIZE)) if head.frame_len() <= bytes.len() => Noted::Resize,
+            _ => return Ok(Noted::Nothing),
+        };
+        let payload = head.payload(bytes, prefix + MAX_STATUS).split_off(prefix);
+        Ok(noted(if self.base64 { BASE64.decode(payload).unwrap_or_default() } else { payload }))
     }
 
     /// A data frame's channel, and how many of its payload bytes name that channel.
@@ -133,14 +134,28 @@ impl Channels {
         websocket::close(out, to.mask(), if whole { CLOSE_NORMAL } else { CLOSE_INTERNAL_ERROR }, "");
     }
 
+    /// Returns whether `size` could be sent.
+    pub fn resize(&self, out: &mut Vec<u8>, size: &[u8]) -> bool {
+        self.write_to(Side::Upstream, out, channel::RESIZE, size)
+    }
+
     fn write(&self, out: &mut Vec<u8>, channel: u8, bytes: &[u8]) -> bool {
-        if self.fragmented[Side::Upstream as usize].is_some() {
+        self.write_to(Side::Client, out, channel, bytes)
+    }
+
+    fn write_to(&self, to: Side, out: &mut Vec<u8>, channel: u8, bytes: &[u8]) -> bool {
+        if self.fragmented[to.other() as usize].is_some() {
             return false;
         }
         if self.base64 {
-            websocket::frame(out, Opcode::Text, None, &[&[b'0' + channel], BASE64.encode(bytes).as_bytes()]);
+            websocket::frame(
+                out,
+                Opcode::Text,
+                to.mask(),
+                &[&[b'0' + channel], BASE64.encode(bytes).as_bytes()],
+            );
         } else {
-            websocket::frame(out, Opcode::Binary, None, &[&[channel], bytes]);
+            websocket::frame(out, Opcode::Binary, to.mask(), &[&[channel], bytes]);
         }
         true
     }

@@ -5,13 +5,15 @@
 mod channels;
 mod resets;
 mod streams;
+mod window;
 
 use super::dialect::Dialect;
 use super::websocket::{self, Mask, Opcode};
 use super::{Error, spdy, status};
-use crate::model::Target;
+use crate::model::{Kind, Tag, Target, WindowSize};
 use channels::Channels;
 use streams::Streams;
+use window::Window;
 
 /// Output is passed on in whole frames, so that a boundary is left when the kubelet dies.
 /// This fits every SPDY frame; runtimes send 32 KiB.
@@ -22,6 +24,9 @@ pub const MAX_WHOLE_INPUT: usize = 64 << 10;
 const MAX_STATUS: usize = 8 << 10;
 /// Tokens name our pings, and must be below this to fit a SPDY ping id.
 pub const TOKENS: u32 = 1 << 30;
+
+/// A tag cannot be undone by sending no size, so a terminal that had none gets the usual one.
+const USUAL_WINDOW: WindowSize = WindowSize { columns: 80, rows: 24 };
 
 /// The protocol demands a mask, but its purpose, fooling no cache, is already served by TLS.
 const MASK: Mask = *b"hang";
@@ -94,6 +99,13 @@ impl Console {
     }
 }
 
+/// The bytes of a frame that the codec keeps track of.
+enum Noted {
+    Nothing,
+    Status(Vec<u8>),
+    Resize(Vec<u8>),
+}
+
 enum Framing {
     Spdy(Streams),
     WebSocket(Channels),
@@ -105,6 +117,8 @@ pub struct Codec {
     console: Console,
     runs_command: bool,
     status: Vec<u8>,
+    /// Only an exec with a terminal has one.
+    window: Option<Box<Window>>,
 }
 
 impl Codec {
@@ -118,7 +132,15 @@ impl Codec {
             (false, true) => Console::Stderr,
             (false, false) => Console::Absent,
         };
-        Self { dialect, framing, console, runs_command: target.kind.runs_command(), status: Vec::new() }
+        let window = (target.tty && target.kind == Kind::Exec).then(|| Box::new(Window::new()));
+        Self {
+            dialect,
+            framing,
+            console,
+            runs_command: target.kind.runs_command(),
+            status: Vec::new(),
+            window,
+        }
     }
 
     /// Looks at the frame that `bytes` starts with. `None` asks for more bytes.
@@ -131,11 +153,17 @@ impl Codec {
 
     /// Takes note of the peeked frame, which is being passed on.
     pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<(), Error> {
-        let status = match &mut self.framing {
+        let noted = match &mut self.framing {
             Framing::Spdy(streams) => streams.commit(from, bytes)?,
             Framing::WebSocket(channels) => channels.commit(from, bytes)?,
         };
-        self.status.extend(status.iter().take(MAX_STATUS - self.status.len()));
+        match (noted, &mut self.window) {
+            (Noted::Status(status), _) => {
+                self.status.extend(status.iter().take(MAX_STATUS - self.status.len()))
+            }
+            (Noted::Resize(sizes), Some(window)) => window.read(&sizes),
+            (Noted::Resize(_) | Noted::Nothing, _) => {}
+        }
         Ok(())
     }
 
@@ -203,6 +231,26 @@ impl Codec {
             Framing::WebSocket(channels) => channels.print(&mut out, self.console, line.as_bytes()),
         }
         out
+    }
+
+    /// A frame for the runtime that sets the terminal's size. `None` while there is no place for one.
+    pub fn resize(&self, tag: Tag) -> Option<Vec<u8>> {
+        let window = self.window.as_ref().filter(|window| window.is_between_sizes())?;
+        let size = window::encode(match tag {
+            Tag::Set(size) => size,
+            Tag::Remove => window.latest.unwrap_or(USUAL_WINDOW),
+        });
+        let mut out = Vec::new();
+        let written = match &self.framing {
+            Framing::Spdy(streams) => streams.resize(&mut out, &size),
+            Framing::WebSocket(channels) => channels.resize(&mut out, &size),
+        };
+        written.then_some(out)
+    }
+
+    /// Whether the client's frame at the start of `bytes` ends the stream of window sizes.
+    pub fn ends_resizing(&self, bytes: &[u8]) -> bool {
+        matches!(&self.framing, Framing::Spdy(streams) if streams.ends_resizing(bytes))
     }
 
     /// A frame that begins the status, where and once the protocol allows one.

@@ -1,7 +1,7 @@
 //! Follows the streams of a SPDY session.
 
 use super::resets::Resets;
-use super::{Console, Meaning, Side, Unit};
+use super::{Console, Meaning, Noted, Side, Unit};
 use crate::model::Target;
 use crate::wire::dialect::Dialect;
 use crate::wire::spdy::{self, Frame, Head};
@@ -95,10 +95,9 @@ impl Streams {
         Ok(Some(Unit { meaning, len }))
     }
 
-    /// Returns the frame's share of the status.
-    pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<Vec<u8>, Error> {
+    pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<Noted, Error> {
         self.client_spoke |= from == Side::Client;
-        let Some((frame, _)) = spdy::parse(bytes)? else { return Ok(Vec::new()) };
+        let Some((frame, _)) = spdy::parse(bytes)? else { return Ok(Noted::Nothing) };
         match (from, frame) {
             (Side::Client, Frame::SynStream { stream, headers }) => {
                 self.read_headers(headers, Some(stream))?;
@@ -117,16 +116,22 @@ impl Streams {
                     self.end(stream);
                 }
                 if self.roles[ERROR].is(stream) {
-                    return Ok(payload.to_vec());
+                    return Ok(Noted::Status(payload.to_vec()));
                 }
             }
             (Side::Client, Frame::Data { stream, fin: true, .. }) if self.roles[STDIN].is(stream) => {
                 self.end(stream)
             }
+            (Side::Client, Frame::Data { stream, fin, payload }) if self.roles[RESIZE].is(stream) => {
+                if fin {
+                    self.end(stream);
+                }
+                return Ok(Noted::Resize(payload.to_vec()));
+            }
             (_, Frame::Reset { stream }) => self.end(stream),
             _ => {}
         }
-        Ok(Vec::new())
+        Ok(Noted::Nothing)
     }
 
     fn read_headers(&mut self, compressed: &[u8], opens: Option<u32>) -> Result<(), Error> {
@@ -188,6 +193,20 @@ impl Streams {
             self.goaway(out);
         }
         reported
+    }
+
+    pub fn ends_resizing(&self, bytes: &[u8]) -> bool {
+        let Ok(Some((Frame::Reset { stream } | Frame::Data { stream, fin: true, .. }, _))) =
+            spdy::parse(bytes)
+        else {
+            return false;
+        };
+        self.roles[RESIZE].is(stream)
+    }
+
+    /// Returns whether the resize stream could take `size`.
+    pub fn resize(&self, out: &mut Vec<u8>, size: &[u8]) -> bool {
+        self.write(out, RESIZE, false, size)
     }
 
     pub fn goaway(&self, out: &mut Vec<u8>) {

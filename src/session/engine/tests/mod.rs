@@ -1,5 +1,6 @@
 //! The engine on a simulated clock.
 
+mod command;
 mod deadlines;
 mod endings;
 mod memory;

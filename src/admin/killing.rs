@@ -1,0 +1,48 @@
+//! The proxy's side of `hangup kill`: ends sessions, and learns what became of their commands.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::protocol::{Command, Ended};
+use crate::model::{Kind, Reason};
+use crate::session::{Handle, Registry};
+
+/// A terminal can be tagged only while its session is open, so the search comes before the cut.
+const TIME_TO_FIND: Duration = Duration::from_secs(3);
+/// Above the time that SIGHUP and SIGKILL are given.
+const TIME_TO_STOP: Duration = Duration::from_secs(9);
+const POLL: Duration = Duration::from_millis(10);
+
+pub async fn kill(registry: &Registry, chosen: impl Fn(u64) -> bool, hang_up: bool) -> Vec<Ended> {
+    let sessions = registry.handles(chosen);
+    let execs = || sessions.iter().filter(|session| session.kind() == Kind::Exec);
+    if hang_up {
+        execs().for_each(Handle::ask_to_hang_up);
+    }
+    until(TIME_TO_FIND, || execs().all(|session| !session.is_searching())).await;
+    sessions.iter().for_each(|session| session.end(Reason::Killed));
+    until(TIME_TO_STOP, || execs().all(|session| session.verdict().is_some())).await;
+    sessions.iter().map(|session| Ended { id: session.id(), command: command(session) }).collect()
+}
+
+fn command(session: &Handle) -> Option<Command> {
+    let why = match (session.kind(), session.verdict()) {
+        (Kind::PortForward | Kind::Other, _) => return None,
+        (Kind::Attach, _) => {
+            Some("an attach shows the container's own process, which is never signalled".into())
+        }
+        (Kind::Exec, Some(verdict)) => verdict.why_it_may_run_on(),
+        (Kind::Exec, None) => {
+            Some("it is still being seen to, and the audit log will have the outcome".into())
+        }
+    };
+    Some(Command { stopped: why.is_none(), why })
+}
+
+async fn until(limit: Duration, done: impl Fn() -> bool) {
+    let deadline = Instant::now() + limit;
+    while !done() && Instant::now() < deadline {
+        sleep(POLL).await;
+    }
+}

@@ -1,0 +1,53 @@
+//! The thread that hangs up abandoned commands.
+
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Context;
+use tokio_util::sync::CancellationToken;
+
+use super::config::Config;
+use crate::node::commands::{Commands, GRACE};
+use crate::session::{Order, Registry, Signaller};
+
+/// Enough to hang up the commands of the sessions that the drain has just cut.
+const OVERTIME: Duration = GRACE.saturating_add(Duration::from_secs(1));
+
+pub struct Job {
+    orders: Sender<Order>,
+    ended: CancellationToken,
+}
+
+impl Job {
+    /// The thread sleeps until a rule or `hangup kill --hang-up` gives it work.
+    pub fn start(config: &Config, registry: &Registry) -> anyhow::Result<Self> {
+        let (orders, queue) = mpsc::channel();
+        let (places, patience) = (config.node.clone(), config.policy.blind_stall);
+        let ended = CancellationToken::new();
+        let guard = ended.clone().drop_guard();
+        let work = move || {
+            Commands::new(places, patience).run(&queue);
+            drop(guard);
+        };
+        thread::Builder::new()
+            .name("commands".into())
+            .spawn(work)
+            .context("cannot start the commands thread")?;
+        registry.set_signaller(Signaller { orders: orders.clone(), observes: config.policy.observe });
+        Ok(Self { orders, ended })
+    }
+
+    /// Lets the thread see to the commands of ended sessions, until `deadline` completes.
+    pub async fn finish(&self, deadline: impl Future<Output = ()>) {
+        let _ = self.orders.send(Order::Settle);
+        let overdue = async {
+            deadline.await;
+            tokio::time::sleep(OVERTIME).await;
+        };
+        tokio::select! {
+            () = self.ended.cancelled() => {}
+            () = overdue => tracing::warn!("abandoned commands may run on; run `hangup node audit`"),
+        }
+    }
+}
