@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::admin::protocol::{Guarding, Process};
+use crate::admin::protocol::{Guarding, Process, Protection};
 
 #[derive(Serialize, Deserialize)]
 pub struct Summary {
@@ -15,6 +15,10 @@ pub struct Summary {
     /// Why it is not `socket`.
     pub guard_obstacle: Option<String>,
     pub observes: Option<bool>,
+    /// How the kubelet comes to trust hangup: `auto`, `setup` or `flags`.
+    pub trust: Option<String>,
+    /// Set when hangup leaves the node stock on purpose, to the cause that its metric names.
+    pub refused: Option<String>,
     pub sessions: usize,
     /// Earlier processes that still hold sessions.
     pub draining_processes: usize,
@@ -29,10 +33,12 @@ impl Summary {
         Some(Self {
             protected: why_not.is_none(),
             why_not,
-            release: None,
+            release: process.release.clone(),
             guard: guard(guarding).into(),
             guard_obstacle: guarding.and_then(|guarding| guarding.obstacle.clone()),
-            observes: None,
+            observes: process.observing,
+            trust: process.trust.clone(),
+            refused: process.refused.as_ref().map(|refused| refused.cause.clone()),
             sessions,
             draining_processes: processes.iter().filter(|process| process.draining).count(),
         })
@@ -41,13 +47,15 @@ impl Summary {
 
 fn why_not(process: &Process) -> Option<String> {
     let (own, kubelets) = (process.addresses.listen.port(), process.addresses.upstream.port());
-    match (&process.not_ready, process.redirect_active) {
-        _ if process.draining => Some("hangup is draining".into()),
-        (Some(why), _) => Some(why.clone()),
-        (None, Some(true)) => None,
-        (None, Some(false)) => Some("the redirect is off".into()),
-        (None, None) if own == kubelets => None,
-        (None, None) => Some(format!("hangup does not steer port {kubelets} to its port {own}")),
+    match (process.protection(), process.redirect_active) {
+        (Protection::Draining, _) => Some("hangup is draining".into()),
+        (Protection::Refused(why) | Protection::Broken(why), _) => Some(why.into()),
+        (Protection::Protected, Some(true)) => None,
+        (Protection::Protected, Some(false)) => Some("the redirect is off".into()),
+        (Protection::Protected, None) if own == kubelets => None,
+        (Protection::Protected, None) => {
+            Some(format!("hangup does not steer port {kubelets} to its port {own}"))
+        }
     }
 }
 
@@ -90,6 +98,16 @@ mod tests {
         assert_eq!(why(&[json!({"redirect_active": false})]).unwrap(), "the redirect is off");
         assert!(why(&[json!({"redirect_active": null})]).unwrap().contains("does not steer"));
         assert!(why(&[json!({"draining": true})]).unwrap().contains("draining"));
+    }
+
+    #[test]
+    fn a_refused_node_says_why_and_an_observing_one_says_so() {
+        let refused = json!({"cause": "control_plane", "detail": "the CA's key is here"});
+        let changes = json!({"refused": refused, "not_ready": "no trust", "observing": true, "release": "9"});
+        let summary = Summary::new(&[process(changes)], 0).unwrap();
+        assert_eq!(summary.why_not.unwrap(), "the CA's key is here");
+        assert_eq!(summary.refused.unwrap(), "control_plane");
+        assert_eq!((summary.observes, summary.release.as_deref()), (Some(true), Some("9")));
     }
 
     #[test]
