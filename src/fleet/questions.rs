@@ -7,12 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::asker;
 use super::cluster::Cluster;
 use super::nodes::{HangupPod, Node};
-use super::remote::{Ran, Reply, Round};
+use super::remote::{Ran, Reply, Round, WRONG_USAGE};
 use super::summary::Summary;
 use crate::admin::protocol::{self, Session};
-
-/// How a release answers a command or a flag that it does not have.
-const WRONG_USAGE: u8 = 2;
 
 /// One of `hangup doctor`'s, from any release.
 #[derive(Serialize, Deserialize)]

@@ -15,10 +15,13 @@ use super::cluster::{Cluster, explain};
 use super::nodes::{CONTAINER, HangupPod, Node};
 use crate::model::text;
 
+/// How a release answers a command or a flag that it does not have.
+pub(super) const WRONG_USAGE: u8 = 2;
+
 const AT_ONCE: usize = 32;
 /// Enough for ten times the default number of sessions.
 const MAX_OUTPUT: u64 = 64 << 20;
-const MAX_COMPLAINTS: u64 = 1 << 20;
+const MAX_ERRORS: u64 = 1 << 20;
 const PIPE: usize = 64 << 10;
 const PROGRESS_AFTER: Duration = Duration::from_secs(1);
 /// How often a stderr that is no terminal gets a line.
@@ -35,14 +38,19 @@ pub struct Round<T> {
 pub(super) struct Ran {
     pub code: u8,
     pub output: Vec<u8>,
-    complaints: String,
+    pub errors: String,
 }
 
 impl Ran {
+    /// The lines of its stderr, without the program's name.
+    pub fn messages(&self) -> impl Iterator<Item = &str> {
+        self.errors.lines().map(|line| line.trim_start_matches("hangup: "))
+    }
+
     /// For a command that did not do all that was asked.
     pub fn complaint(&self) -> anyhow::Error {
-        match self.complaints.lines().next() {
-            Some(line) => anyhow!("{}", text::printable(line.trim_start_matches("hangup: "))),
+        match self.messages().next() {
+            Some(line) => anyhow!("{}", text::printable(line)),
             None => anyhow!("hangup exited with {} and said nothing", self.code),
         }
     }
@@ -100,11 +108,11 @@ impl Cluster {
         let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace);
         let command = ["hangup"].iter().chain(arguments).copied();
         let mut process = pods.exec(&pod.name, command, &params).await.map_err(explain)?;
-        let (output, complaints) =
-            tokio::try_join!(read(process.stdout(), MAX_OUTPUT), read(process.stderr(), MAX_COMPLAINTS))?;
+        let (output, errors) =
+            tokio::try_join!(read(process.stdout(), MAX_OUTPUT), read(process.stderr(), MAX_ERRORS))?;
         let status = process.take_status().context("the exec has no status")?.await;
         let code = exit_code(status.context("the connection ended before the command did")?)?;
-        Ok(Ran { code, output, complaints: String::from_utf8_lossy(&complaints).into() })
+        Ok(Ran { code, output, errors: String::from_utf8_lossy(&errors).into() })
     }
 }
 

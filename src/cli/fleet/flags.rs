@@ -52,12 +52,16 @@ pub enum Command {
         /// Every session of this pod
         #[arg(long, value_name = "[NAMESPACE/]NAME")]
         pod: Option<String>,
+        /// Also stop each exec's command, where it can be identified; the chart needs hangUp=true
+        #[arg(long)]
+        hang_up: bool,
+        /// Text, or one line of JSON
         #[arg(short, long, value_name = "FORMAT", default_value = "table")]
         output: Format,
     },
     /// Say what is wrong with each node, and how to fix it
     Doctor {
-        /// wide also shows the checks that passed
+        /// `wide` also shows the checks that passed
         #[arg(short, long, value_name = "FORMAT", default_value = "table")]
         output: Format,
     },
@@ -65,7 +69,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Listing {
-    /// JSON is one line for each listing
+    /// `wide` adds columns, and `json` is one line for each listing
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     pub output: Format,
     /// Ask again every two seconds
@@ -83,7 +87,7 @@ pub enum Format {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the cluster")]
 pub struct Connection {
-    /// [default: the files in KUBECONFIG, else ~/.kube/config]
+    /// The kubeconfig to read [default: the files in KUBECONFIG, else ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context to use

@@ -44,10 +44,10 @@ pub fn run(plugin: Plugin) -> Result<ExitCode> {
                 };
                 show(listing, report).await
             }
-            Command::Kill { ids, pod, output } => {
+            Command::Kill { ids, pod, hang_up, output } => {
                 // An id is enough to name a session, so only -n narrows it.
                 let scope = plugin.scope(pod.as_deref(), pod.as_ref().map(|_| cluster.namespace()))?;
-                finish(&end_sessions(cluster, wanted, &scope, ids, *output).await?)
+                finish(&end_sessions(cluster, wanted, &scope, ids, *hang_up, *output).await?)
             }
             Command::Doctor { output } => {
                 finish(&report::doctor(cluster.doctor(&nodes_to_ask(cluster, wanted).await?).await, *output))
@@ -95,12 +95,13 @@ async fn end_sessions(
     wanted: &[String],
     scope: &Scope,
     ids: &[u64],
+    hang_up: bool,
     format: Format,
 ) -> Result<Report> {
     let nodes = nodes_in(cluster, wanted, scope).await?;
     let listed = cluster.sessions(&nodes, false).await;
     let plan = kill::plan(&listed.answers, ids, |session| scope.holds(session))?;
-    let mut killed = cluster.kill(&nodes, &plan).await;
+    let mut killed = cluster.kill(&nodes, &plan, hang_up).await;
     killed.failures.extend(listed.failures);
     let mut report = report::killed(killed, format);
     let place = scope.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();
@@ -136,6 +137,6 @@ fn finish(report: &Report) -> Result<ExitCode> {
 }
 
 fn explain(report: &Report) {
-    report.note.iter().for_each(|note| eprintln!("{note}"));
+    report.notes.iter().for_each(|note| eprintln!("{note}"));
     report.errors.iter().for_each(complain);
 }

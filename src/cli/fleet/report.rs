@@ -1,6 +1,6 @@
 //! What the plugin prints of a round of answers.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::flags::Format;
 use crate::admin::protocol::Session;
 use crate::cli::{sessions, status, table};
+use crate::fleet::kill::Killed;
 use crate::fleet::questions::Finding;
 use crate::fleet::summary::Summary;
 use crate::fleet::{Node, Round};
@@ -24,7 +25,7 @@ const NODES_NAMED: usize = 5;
 pub struct Report {
     pub text: String,
     /// For stderr, though nothing is wrong.
-    pub note: Option<String>,
+    pub notes: Vec<String>,
     pub errors: Vec<anyhow::Error>,
     pub found_fault: bool,
 }
@@ -94,18 +95,21 @@ pub fn sessions(
             None,
         ),
     };
-    Report { text, note, errors: errors(round), ..Report::default() }
+    Report { text, notes: Vec::from_iter(note), errors: errors(round), ..Report::default() }
 }
 
-pub fn killed(round: Round<BTreeSet<u64>>, format: Format) -> Report {
-    let all = round.answers.iter().flat_map(|(node, ids)| ids.iter().map(|id| (&node.name, *id)));
-    let text = match format {
-        Format::Json => {
-            json_line("killed", all.map(|(node, id)| json!({"node": node, "id": id})).collect(), &round)
+pub fn killed(round: Round<Killed>, format: Format) -> Report {
+    let (mut lines, mut entries, mut notes) = (String::new(), Vec::new(), Vec::new());
+    for (node, killed) in &round.answers {
+        for (id, fate) in killed {
+            let place = format!("{id} on {}", escaped(&node.name));
+            lines += &format!("killed {place}\n");
+            entries.push(json!({"node": node.name, "id": id, "detail": fate}));
+            notes.extend(fate.iter().map(|fate| format!("hangup: session {place}: {fate}")));
         }
-        _ => all.map(|(node, id)| format!("killed {id} on {}\n", escaped(node))).collect(),
-    };
-    Report { text, errors: errors(round), ..Report::default() }
+    }
+    let text = if format == Format::Json { json_line("killed", entries.into(), &round) } else { lines };
+    Report { text, notes, errors: errors(round), found_fault: false }
 }
 
 /// Nodes are mostly alike, so a finding is printed once, with the nodes that have it.
@@ -132,7 +136,7 @@ pub fn doctor(round: Round<Vec<Finding>>, format: Format) -> Report {
     if format == Format::Json {
         text = json_line("findings", json!(all), &round);
     }
-    Report { text, found_fault: failing > 0, errors: errors(round), note: None }
+    Report { text, found_fault: failing > 0, errors: errors(round), notes: Vec::new() }
 }
 
 fn flattened<T>(round: &Round<Vec<T>>) -> Vec<OnNode<'_, &T>> {
