@@ -1,11 +1,8 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t hangup .
-FROM rust:1.95-bookworm AS build
-WORKDIR /src
-COPY . .
-RUN cargo build --release --locked --bin hangup
-
-FROM debian:bookworm-slim
-COPY --from=build /src/target/release/hangup /usr/local/bin/hangup
-COPY LICENSE /usr/share/doc/hangup/LICENSE
+# deploy/release builds this, in a folder that holds the static binary and the licence.
+FROM scratch
+COPY bin/hangup /usr/local/bin/hangup
+COPY share/doc/hangup/LICENSE /usr/share/doc/hangup/LICENSE
+ENV PATH=/usr/local/bin
+LABEL org.opencontainers.image.title=hangup org.opencontainers.image.licenses=Apache-2.0
 ENTRYPOINT ["hangup"]
 CMD ["serve"]

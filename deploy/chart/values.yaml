@@ -1,92 +1,140 @@
-# Each node needs `hangup setup --apply` and a restart of its kubelet first. See docs/operations.md.
+# How each kubelet comes to trust hangup. With `auto`, the pod adds a CA to the kubelet's client CA file
+# while it runs, and a worker needs nothing else. With `setup`, a node stays stock until you run
+# `hangup setup --apply` there and restart its kubelet. That is the default, so that no upgrade gains a
+# privilege unasked.
+trust: setup
 
+# These apply with `trust: auto`.
+autoTrust:
+  # Decides which of the node's folders the pod mounts: `kubeadm` (also for kind), `eks`, `aks` or `gke`.
+  distribution: kubeadm
+  # For any other distribution, the kubelet's client CA file. You vouch that no apiserver takes it as its
+  # client CA. Add the folders of the kubelet's configuration and certificate to `hostPaths.certificates`.
+  file: ""
+  # Control plane nodes never get `auto`. `skip` leaves them stock, and `setup` gives them a second
+  # DaemonSet that works as with `trust: setup`.
+  controlPlane: skip
+  # Also mount `hostPaths.state`, so that workers which `hangup setup` has prepared go on using that.
+  keepSetup: false
+
+# The image that `deploy/release` builds.
 image:
-  # Required. Build it from deploy/Dockerfile.
+  # Required. A chart that `deploy/release` has packaged has it filled in.
   repository: ""
-  # The chart's appVersion when empty.
+  # The chart's `appVersion` when empty.
   tag: ""
+  # When the kubelet pulls it.
   pullPolicy: IfNotPresent
+# Secrets for pulling the image, as in a pod's spec.
 imagePullSecrets: []
 
-# redirect: the kubelet stays where it is, and serves alone whenever hangup does not.
-# nodeAddress: the kubelet listens on 127.0.0.1 and hangup on the node's address, so there is no way round it.
+# With `redirect`, the kubelet stays where it is, and serves alone whenever hangup does not. With
+# `nodeAddress`, the kubelet listens on 127.0.0.1 and hangup on the node's address, so there is no way round.
 layout: redirect
-# hangup's own port in the redirect layout, where direct connections to it are refused.
+# hangup's own port in the `redirect` layout. Change it if the webhook of cloud-controller-manager or
+# cert-manager has it.
 port: 10260
-# hangup's port in the nodeAddress layout.
+# hangup's port in the `nodeAddress` layout.
 kubeletPort: 10250
 
-# How long an old pod keeps its sessions during an upgrade or a removal.
+# How long an old pod keeps its sessions during an upgrade or a removal. 0 is no limit.
 drainSeconds: 300
-# More flags for `hangup serve`, such as --observe or --idle-timeout-tty=1h.
+# More flags for `hangup serve`, such as `--observe` or `--idle-timeout-tty=1h`.
 extraArgs: []
+# More environment variables, as in a container's spec.
 extraEnv: []
 
+# The policy file, which sets deadlines by namespace. A change restarts nothing, and reaches each node when
+# its kubelet next refreshes the pod's ConfigMap, within about 90 seconds.
+policy:
+  # The version of the file's format.
+  version: 1
+  # The first rule that matches a session applies to it.
+  rules: []
+
+# Lets `abandoned: hangUp` and `kill --hang-up` signal a command. It adds the host's process ids,
+# `SYS_PTRACE`, `KILL` and `DAC_READ_SEARCH`, and lifts AppArmor.
+hangUp: false
+
+# The node's folders that the pod mounts.
 hostPaths:
-  # The --state-dir of `hangup setup`.
+  # The `--state-dir` of `hangup setup`.
   state: /var/lib/hangup
-  # Holds admin.sock. Old and new pods meet here, and `hangup sessions` on the host looks here.
+  # Holds the admin socket. Old and new pods meet here, and `hangup sessions` on the host looks here.
   run: /run/hangup
-  # Mounted read-only. They must hold the kubelet's serving certificate and key. The default also
-  # holds the kubelet's client key.
-  # Add the folder of the cluster's CA file and the pod follows its rotation. Do not add
-  # /etc/kubernetes/pki on a control plane node, where it holds the CA's key.
+  # Read-only folders, which must hold the kubelet's serving certificate and key. With `trust: setup`, add
+  # the folder of the cluster's CA file and the pod follows its rotation; but not on a control plane node,
+  # where that folder holds the CA's key.
   certificates:
     - /var/lib/kubelet/pki
 
-# Frees the socket of a kubelet that a session has left blocked. It needs NET_ADMIN, as the redirect does.
+# Frees the kubelet's socket when a session has left it blocked. It needs `NET_ADMIN`, as the redirect does.
 # Without it hangup paces input instead, which can stall a port-forward or a WebSocket upload.
 backstop: true
-# Adds the host's process ids and SYS_PTRACE, and lifts AppArmor. The backstop needs it on cgroup v1 and k3s.
+# Adds the host's process ids and `SYS_PTRACE`, and lifts AppArmor. The backstop needs that on cgroup v1 and
+# k3s. `trust: auto` takes the process ids in any case, but not the other two.
 hostPID: false
 
 # Looks for the node's other leaks and reports them as metrics. It changes nothing.
 nodeAudit:
+  # Whether it runs.
   enabled: false
+  # How often it runs.
   interval: 5m
-  # Of network, sockets (turns hostPID on) and pods (lets the pod list every pod and get nodes).
+  # Any of `network`, `sockets` (turns `hostPID` on) and `pods` (lets the pod list every pod and get nodes).
   checks: [network]
-  # Its folder is mounted. Whoever can use this socket is root on the node.
+  # The runtime's socket, whose folder is mounted. Whoever can use it is root on the node.
   runtimeSocket: /run/containerd/containerd.sock
+  # Where the network plugin records addresses. Mounted for the `network` check.
   cniDir: /var/lib/cni
+  # The kubelet's `--root-dir`. Mounted for the `pods` check.
   kubeletDir: /var/lib/kubelet
 
+# Where the metrics and the probes are served.
 metrics:
+  # Change it on OpenYurt, whose nodes use this one.
   port: 10261
-  # Serve them on the node's address instead of 127.0.0.1, with no authentication. podMonitor implies it.
+  # Serve on the node's address instead of 127.0.0.1, with no authentication. `podMonitor` implies it.
   onNodeAddress: false
 
-# These two need the Prometheus operator. kube-prometheus-stack selects on the label `release: NAME`.
+# Has the Prometheus operator scrape the pods.
 podMonitor:
+  # Whether to make the PodMonitor.
   enabled: false
+  # The time between scrapes.
   interval: 30s
+  # Its labels. kube-prometheus-stack selects on `release: NAME`.
   labels: {}
+# Gives the Prometheus operator the alerts.
 prometheusRule:
+  # Whether to make the PrometheusRule.
   enabled: false
+  # Where you keep a copy of `docs/alerts.md`. The `runbook_url` of each alert then points there.
+  runbookUrl: ""
+  # Its labels. kube-prometheus-stack selects on `release: NAME`.
   labels: {}
-# A ConfigMap for Grafana's dashboard sidecar.
+# Gives Grafana's sidecar the dashboard.
 dashboard:
+  # Whether to make the ConfigMap.
   enabled: false
-  labels:
-    grafana_dashboard: "1"
+  # The labels that the sidecar selects on.
+  labels: {grafana_dashboard: "1"}
 
-# There is no CPU limit: throttling would stall every terminal on the node.
-resources:
-  requests:
-    cpu: 20m
-    memory: 32Mi
-  limits:
-    memory: 1Gi
-
-# How many nodes run an old and a new pod at once during an upgrade.
+# The container's resources. There is no CPU limit, since throttling would stall every terminal on the node.
+resources: {requests: {cpu: 20m, memory: 32Mi}, limits: {memory: 1Gi}}
+# How many nodes start a new pod beside their old one at once, during an upgrade.
 maxSurge: 10%
+# The default keeps the pod from being evicted.
 priorityClassName: system-node-critical
-nodeSelector:
-  kubernetes.io/os: linux
-tolerations:
-  - operator: Exists
+# Which nodes get a pod.
+nodeSelector: {kubernetes.io/os: linux}
+# The default tolerates every taint.
+tolerations: [{operator: Exists}]
+# The pod's affinity. `trust: auto` adds to each term that the node is no control plane.
 affinity: {}
+# More annotations for the pods.
 podAnnotations: {}
+# More labels for the pods.
 podLabels: {}
-# Where SELinux enforces, host paths need `type: spc_t`.
+# The container's SELinux options. Where SELinux enforces, the mounts need `type: spc_t`.
 seLinuxOptions: {}

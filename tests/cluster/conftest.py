@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import pytest
 pytest.register_assert_rewrite("support")
 
 from support import Hangup, Lab  # noqa: E402
+from support.chart import link_statically  # noqa: E402
 from support.hangup import BINARY  # noqa: E402
 from support.lab import Word  # noqa: E402
 from support.wire import SETTINGS, Wire  # noqa: E402
@@ -63,6 +65,13 @@ def report(pytestconfig: pytest.Config) -> Callable[[str], None]:
 @pytest.fixture(scope="session")
 def hangup_bin() -> str:
     return str(BINARY)
+
+
+@pytest.fixture(scope="session")
+def static_binary(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    folder = tmp_path_factory.mktemp("static")
+    yield link_statically(folder)
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

@@ -20,3 +20,8 @@ labels:
   {{ $name }}: {{ $value | quote }}
   {{- end }}
 {{- end }}
+
+{{/* With its defaults, which `helm upgrade --reuse-values` from a release without them does not supply. */}}
+{{- define "hangup.autoTrust" -}}
+{{- merge dict (.Values.autoTrust | default dict) (dict "distribution" "kubeadm" "controlPlane" "skip") | toYaml }}
+{{- end }}

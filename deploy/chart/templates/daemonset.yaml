@@ -1,32 +1,67 @@
+{{- $auto := eq (toString .Values.trust) "auto" }}
+{{- $options := include "hangup.autoTrust" . | fromYaml }}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
 {{- $audit := .Values.nodeAudit }}
 {{- $checks := ternary $audit.checks list $audit.enabled }}
-{{- $hostPID := or .Values.hostPID (has "sockets" $checks) }}
+{{- $ptrace := or .Values.hostPID .Values.hangUp (has "sockets" $checks) }}
+{{- $appArmorField := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 {{- $redirect := eq .Values.layout "redirect" }}
 {{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled }}
+{{- /* Kubernetes has no endless grace period, so ten years stand for one. */}}
+{{- $grace := ternary 315360000 (add .Values.drainSeconds 10) (eq (int .Values.drainSeconds) 0) }}
 
-{{- /* Each is mounted at the host's own path, since `hangup setup` recorded those. */}}
-{{- $mounts := list (dict "path" .Values.hostPaths.state "type" "Directory" "writable" true) }}
-{{- $mounts = append $mounts (dict "path" .Values.hostPaths.run "type" "DirectoryOrCreate" "writable" true) }}
-{{- range .Values.hostPaths.certificates }}
-{{- $mounts = append $mounts (dict "path" . "type" "Directory") }}
+{{- $capabilities := list }}
+{{- if or $redirect .Values.backstop }}
+{{- /* Sets the redirect, and frees stranded sockets. */}}
+{{- $capabilities = append $capabilities "NET_ADMIN" }}
 {{- end }}
-{{- if $checks }}
-{{- $mounts = append $mounts (dict "path" (dir $audit.runtimeSocket) "type" "Directory") }}
+{{- if $ptrace }}
+{{- /* Reads other processes' descriptors: the kubelet's sockets, and a command's terminal. */}}
+{{- $capabilities = append $capabilities "SYS_PTRACE" }}
 {{- end }}
-{{- if has "network" $checks }}
-{{- $mounts = append $mounts (dict "path" $audit.cniDir "type" "DirectoryOrCreate") }}
+{{- if .Values.hangUp }}
+{{- /* Signals a command that runs as another user, and opens its terminal. */}}
+{{- $capabilities = concat $capabilities (list "KILL" "DAC_READ_SEARCH") }}
 {{- end }}
-{{- if has "pods" $checks }}
-{{- $mounts = append $mounts (dict "path" $audit.kubeletDir "type" "Directory" "follows" true) }}
+
+{{- /*
+A pod on a node that hangup leaves stock passes /rolloutz. But behind the nodeAddress layout no node may be left
+so, and a tag that we cannot place may name release 0.1.0, which has no such route.
+*/}}
+{{- $mayLeaveStock := and $redirect (or $auto (and (regexMatch "^v?\\d+\\.\\d+\\.\\d+$" $tag) (semverCompare ">=0.2.0" $tag))) }}
+
+{{- if and $auto (not $redirect) }}
+{{- fail "trust=auto needs layout=redirect: in the nodeAddress layout a node that hangup refuses would serve nobody" }}
 {{- end }}
+{{- if and $auto (eq $tag "0.1.0") }}
+{{- fail "trust=auto needs a later image than 0.1.0; change or clear image.tag" }}
+{{- end }}
+
+{{- /* One DaemonSet for each group of nodes. */}}
+{{- $groups := list (ternary "workers" "all" $auto) }}
+{{- if and $auto (eq $options.controlPlane "setup") }}
+{{- $groups = append $groups "control-plane" }}
+{{- end }}
+{{- range $group := $groups }}
+{{- with $ }}
+{{- $auto := eq $group "workers" }}
+{{- $mounts := include "hangup.mounts" (list . $auto $checks) | fromJson }}
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "hangup.metadata" (list . dict) | nindent 2 }}
+  {{- $metadata := include "hangup.metadata" (list . dict) | fromYaml }}
+  {{- $selector := include "hangup.selector" . | fromYaml }}
+  {{- if eq $group "control-plane" }}
+  {{- /* The other DaemonSet's selector cannot change, and must not match these pods. */}}
+  {{- $_ := set $selector "app.kubernetes.io/instance" (printf "%s-control-plane" (trunc 49 .Release.Name)) }}
+  {{- $_ := set $metadata "name" (printf "%s-control-plane" (trunc 49 $metadata.name)) }}
+  {{- end }}
+  {{- toYaml $metadata | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "hangup.selector" . | nindent 6 }}
+      {{- toYaml $selector | nindent 6 }}
   minReadySeconds: 3
   updateStrategy:
     type: RollingUpdate
@@ -36,35 +71,37 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "hangup.selector" . | nindent 8 }}
+        {{- toYaml $selector | nindent 8 }}
         {{- with .Values.podLabels }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
       annotations:
-        {{- if $hostPID }}
+        {{- if and $ptrace (not $appArmorField) }}
         container.apparmor.security.beta.kubernetes.io/hangup: unconfined
         {{- end }}
         {{- with .Values.podAnnotations }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
     spec:
+      # The kubelet's port and its sockets to the runtime are in the host's network.
       hostNetwork: true
-      hostPID: {{ $hostPID }}
+      # auto reads the kubelet's command line, and looks for an apiserver's.
+      hostPID: {{ or $auto $ptrace }}
       automountServiceAccountToken: {{ has "pods" $checks }}
       {{- if has "pods" $checks }}
       serviceAccountName: {{ include "hangup.name" . }}
       {{- end }}
-      terminationGracePeriodSeconds: {{ add .Values.drainSeconds 10 }}
+      terminationGracePeriodSeconds: {{ $grace }}
       priorityClassName: {{ .Values.priorityClassName | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
-      affinity: {{ toJson .Values.affinity }}
+      affinity: {{ include "hangup.affinity" (list .Values.affinity $group) }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         # It declares no ports. On the host's network they would be host ports, and the scheduler
         # would never put the new pod beside the old one.
         - name: hangup
-          image: "{{ required "image.repository is required; build one from deploy/Dockerfile" .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          image: "{{ required "image.repository is required; deploy/release builds the image" .Values.image.repository }}:{{ $tag }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
@@ -75,6 +112,17 @@ spec:
           env:
             - name: HOST_IP
               valueFrom: {fieldRef: {fieldPath: status.hostIP}}
+            {{- if $auto }}
+            - name: HANGUP_AUTO_TRUST
+              value: "true"
+            {{- with $options.file }}
+            - name: HANGUP_AUTO_TRUST_FILE
+              value: {{ quote . }}
+            {{- end }}
+            {{- else if $mayLeaveStock }}
+            - name: HANGUP_AWAIT_SETUP
+              value: "true"
+            {{- end }}
             - name: HANGUP_REDIRECT
               value: {{ quote $redirect }}
             - name: HANGUP_LISTEN
@@ -91,6 +139,8 @@ spec:
               value: "{{ .Values.hostPaths.run }}/admin.sock"
             - name: HANGUP_DRAIN_TIMEOUT
               value: "{{ int .Values.drainSeconds }}s"
+            - name: HANGUP_POLICY
+              value: /etc/hangup/policy.yaml
             - name: HANGUP_BACKSTOP
               value: {{ ternary "on" "off" .Values.backstop | quote }}
             {{- if $checks }}
@@ -115,7 +165,7 @@ spec:
           {{- $_ := set $probe "host" "127.0.0.1" }}
           {{- end }}
           readinessProbe:
-            httpGet: {{ merge (dict "path" "/readyz") $probe | toJson }}
+            httpGet: {{ merge (dict "path" (ternary "/rolloutz" "/readyz" $mayLeaveStock)) $probe | toJson }}
             # Until the new process has taken the port over, the old one answers on it.
             initialDelaySeconds: 2
             periodSeconds: 3
@@ -130,28 +180,38 @@ spec:
           resources: {{ toJson .Values.resources }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
-            # The kubelet's key is root's alone.
+            # The kubelet's key and its client CA file are root's alone.
             runAsUser: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             seccompProfile: {type: RuntimeDefault}
+            {{- if and $ptrace $appArmorField }}
+            # The runtime's profile keeps a pod from reading a host process's descriptors.
+            appArmorProfile: {type: Unconfined}
+            {{- end }}
             {{- with .Values.seLinuxOptions }}
             seLinuxOptions: {{ toJson . }}
             {{- end }}
             capabilities:
               drop: [ALL]
-              add: {{ list (ternary "NET_ADMIN" "" (or $redirect .Values.backstop)) (ternary "SYS_PTRACE" "" $hostPID) | compact | toJson }}
+              add: {{ toJson $capabilities }}
           volumeMounts:
-            {{- range $index, $mount := $mounts }}
+            - {name: policy, mountPath: /etc/hangup, readOnly: true}
+            {{- range $index, $path := keys $mounts | sortAlpha }}
+            {{- $mount := get $mounts $path }}
             - name: host-{{ $index }}
-              mountPath: {{ quote $mount.path }}
+              mountPath: {{ quote $path }}
               readOnly: {{ not $mount.writable }}
               {{- if $mount.follows }}
               mountPropagation: HostToContainer
               {{- end }}
             {{- end }}
       volumes:
-        {{- range $index, $mount := $mounts }}
+        - name: policy
+          configMap: {name: {{ include "hangup.name" . }}-policy}
+        {{- range $index, $path := keys $mounts | sortAlpha }}
         - name: host-{{ $index }}
-          hostPath: {path: {{ quote $mount.path }}, type: {{ $mount.type }}}
+          hostPath: {path: {{ quote $path }}, type: {{ ternary "DirectoryOrCreate" "Directory" (not (get $mounts $path).required) }}}
         {{- end }}
+{{- end }}
+{{- end }}

@@ -7,7 +7,11 @@ metadata:
 spec:
   selector:
     matchLabels:
-      {{- include "hangup.selector" . | nindent 6 }}
+      app.kubernetes.io/name: hangup
+    matchExpressions:
+      - key: app.kubernetes.io/instance
+        operator: In
+        values: [{{ quote .Release.Name }}, {{ printf "%s-control-plane" (trunc 49 .Release.Name) | quote }}]
   podMetricsEndpoints:
     - path: /metrics
       interval: {{ .Values.podMonitor.interval }}
@@ -27,7 +31,11 @@ kind: PrometheusRule
 metadata:
   {{- include "hangup.metadata" (list . .Values.prometheusRule.labels) | nindent 2 }}
 spec:
-  {{- .Files.Get "files/rules.yaml" | required "files/rules.yaml is missing" | nindent 2 }}
+  {{- $rules := .Files.Get "files/rules.yaml" | required "files/rules.yaml is missing" }}
+  {{- with .Values.prometheusRule.runbookUrl }}
+  {{- $rules = regexReplaceAll "runbook(?:_url)?: .*(#[\\w-]+).*" $rules (printf "runbook_url: \"%s${1}\"" (replace "$" "$$" .)) }}
+  {{- end }}
+  {{- $rules | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 ---

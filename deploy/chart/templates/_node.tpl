@@ -1,0 +1,81 @@
+{{/*
+The host's folders that a pod mounts, as a map from each path to how. Takes the root context, whether the pod
+uses auto, and the node audit's checks. Each is mounted at the host's own path, which is the one that the
+kubelet's configuration and `hangup setup` name. A folder that is not `required` is made if it is missing, so
+that the pod starts on any node and can say why it leaves that node alone.
+*/}}
+{{- define "hangup.mounts" -}}
+{{- $values := (first .).Values }}
+{{- $auto := index . 1 }}
+{{- $checks := last . }}
+{{- $options := include "hangup.autoTrust" (first .) | fromYaml }}
+{{- $mounts := dict }}
+
+{{- /* The kubelet's serving certificate and key, which hangup presents in its place. */}}
+{{- range $values.hostPaths.certificates }}
+{{- $_ := set $mounts (clean .) (dict "required" (not $auto)) }}
+{{- end }}
+
+{{- if $checks }}
+{{- $_ := set $mounts (dir $values.nodeAudit.runtimeSocket) (dict "required" true) }}
+{{- end }}
+{{- if has "network" $checks }}
+{{- $_ := set $mounts (clean $values.nodeAudit.cniDir) dict }}
+{{- end }}
+{{- if has "pods" $checks }}
+{{- $_ := set $mounts (clean $values.nodeAudit.kubeletDir) (dict "required" true "follows" true) }}
+{{- end }}
+
+{{- if $auto }}
+{{- /* The kubelet's configuration, and the manifests that would show a control plane. */}}
+{{- $more := dict "aks" (list "/etc/default") "gke" (list "/home/kubernetes") }}
+{{- range concat (list "/etc/kubernetes" "/var/lib/kubelet") (get $more $options.distribution | default list) }}
+{{- /* Unless it follows the host's mounts, the pod keeps other pods' volumes from being released. */}}
+{{- $_ := set $mounts . (dict "follows" (has . (list "/var/lib/kubelet" "/home/kubernetes"))) }}
+{{- end }}
+{{- /* The folder of the client CA file. A mount of the file alone would miss its being replaced. */}}
+{{- $folders := dict "aks" "/etc/kubernetes/certs" "gke" "/etc/srv/kubernetes/pki" }}
+{{- $folder := get $folders $options.distribution | default "/etc/kubernetes/pki" }}
+{{- with $options.file }}
+{{- $folder = dir . }}
+{{- end }}
+{{- $_ := set $mounts $folder (merge (dict "writable" true) (get $mounts $folder | default dict)) }}
+{{- end }}
+
+{{- /* The node's CA, and the bundle that `serve` keeps up to date. */}}
+{{- if or (not $auto) $options.keepSetup }}
+{{- $_ := set $mounts (clean $values.hostPaths.state) (dict "writable" true) }}
+{{- end }}
+{{- /* The admin socket. */}}
+{{- $_ := set $mounts (clean $values.hostPaths.run) (dict "writable" true) }}
+{{- toJson $mounts }}
+{{- end }}
+
+{{/*
+The operator's affinity, narrowed to a group of nodes: all, workers or control-plane. A node must match
+one term, so the narrowing goes into every term. The apiserver warns about the `master` label, but some
+control planes have no other.
+*/}}
+{{- define "hangup.affinity" -}}
+{{- $affinity := first . | default dict | deepCopy }}
+{{- $group := last . }}
+{{- if ne $group "all" }}
+{{- $absent := list }}
+{{- $present := list }}
+{{- range list "node-role.kubernetes.io/control-plane" "node-role.kubernetes.io/master" "node-role.kubernetes.io/controlplane" "node-role.kubernetes.io/etcd" "node.kubernetes.io/microk8s-controlplane" }}
+{{- $absent = append $absent (dict "key" . "operator" "DoesNotExist") }}
+{{- $present = append $present (list (dict "key" . "operator" "Exists")) }}
+{{- end }}
+{{- $nodes := $affinity.nodeAffinity | default dict }}
+{{- $required := $nodes.requiredDuringSchedulingIgnoredDuringExecution | default dict }}
+{{- $terms := list }}
+{{- range $term := $required.nodeSelectorTerms | default (list dict) }}
+{{- range ternary (list $absent) $present (eq $group "workers") }}
+{{- $terms = append $terms (set (deepCopy $term) "matchExpressions" (concat ($term.matchExpressions | default list) .)) }}
+{{- end }}
+{{- end }}
+{{- $_ := set $nodes "requiredDuringSchedulingIgnoredDuringExecution" (dict "nodeSelectorTerms" $terms) }}
+{{- $_ := set $affinity "nodeAffinity" $nodes }}
+{{- end }}
+{{- toJson $affinity }}
+{{- end }}

@@ -1,0 +1,207 @@
+"""What deploy/release makes, and what the chart renders."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from support.chart import CHART, REPOSITORY, ROOT, helm, tool
+from support.hangup import BINARY
+
+CONTROL_PLANE = "node-role.kubernetes.io/control-plane"
+
+
+def render(*values, chart=CHART, kubernetes="1.34.0", rules=()):
+    flags = [f"--set={value}" for value in (f"image.repository={REPOSITORY}", *values)]
+    flags += [f"--set-json=policy.rules={json.dumps(rules)}"] if rules else []
+    command = [helm(), "template", "hangup", chart, f"--kube-version={kubernetes}", *flags]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def objects(*values, **options):
+    rendered = render(*values, **options)
+    assert rendered.returncode == 0, rendered.stderr
+    return list(filter(None, yaml.safe_load_all(rendered.stdout)))
+
+
+def pods(*values, **options):
+    return [it["spec"]["template"] for it in objects(*values, **options) if it["kind"] == "DaemonSet"]
+
+
+def grants(pod):
+    """All that it may do beyond an ordinary pod."""
+    spec, (container,) = pod["spec"], pod["spec"]["containers"]
+    security = container["securityContext"]
+    assert security["capabilities"]["drop"] == ["ALL"] and not security.get("privileged")
+    hosts = {volume["name"]: volume.get("hostPath", {}).get("path") for volume in spec["volumes"]}
+    mounts = [mount for mount in container["volumeMounts"] if hosts[mount["name"]]]
+    return {
+        *(name for name in ("hostNetwork", "hostPID", "automountServiceAccountToken") if spec[name]),
+        *security["capabilities"]["add"],
+        *(["unconfined"] if "unconfined" in json.dumps(pod).lower() else []),
+        *(f"{'read' if mount['readOnly'] else 'write'} {hosts[mount['name']]}" for mount in mounts),
+    }
+
+
+def release(binary, *words):
+    variables = {"RELEASE_BINARY": str(binary), "PATH": f"{helm().parent}:{os.environ['PATH']}"}
+    command = [ROOT / "deploy/release", *words]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+def test_the_release_script_names_what_it_cannot_use(tmp_path):
+    assert "is not static" in release("/bin/ls", REPOSITORY, tmp_path).stderr
+    assert "with no tag" in release(BINARY, f"{REPOSITORY}:1", tmp_path).stderr
+    assert "is not empty" in release(BINARY, REPOSITORY, ROOT).stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_static_plugin_looks_up_names_without_the_machines_plugins(static_binary, tmp_path):
+    """Loading one can crash it. Here the only one listed is missing, so obeying the list finds no name."""
+    (tmp_path / "nsswitch.conf").write_text("hosts: missing\n")
+    (tmp_path / "kubectl-hangup").symlink_to(static_binary)
+    clusters = [{"name": "a", "cluster": {"server": "http://localhost:6443"}}]
+    contexts = [{"name": "a", "context": {"cluster": "a"}}]
+    (tmp_path / "config").write_text(json.dumps({"clusters": clusters, "contexts": contexts}))
+    script = """ip link set lo up; mount --bind nsswitch.conf /etc/nsswitch.conf
+        env -i ./kubectl-hangup status --kubeconfig config --context a"""
+    done = subprocess.run(["unshare", "-mn", "sh", "-ec", script], cwd=tmp_path, capture_output=True)
+    assert b"Connection refused" in done.stderr
+
+
+def test_the_workflow_passes_actionlint():
+    workflow = ROOT / ".github/workflows/release.yaml"
+    subprocess.run([tool("actionlint", "actionlint=1.7"), workflow], check=True)
+
+
+@pytest.mark.parametrize(
+    ("tag", "route"), [("", "/rolloutz"), ("v0.3.1", "/rolloutz"), ("0.1.0", "/readyz"), ("mine", "/readyz")]
+)
+def test_the_first_releases_values_gain_no_privilege(tmp_path, tag, route):
+    """`helm upgrade --reuse-values` puts the old chart's defaults in the place of ours."""
+    reused = shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(ROOT / "tests/fixtures/chart-0.1.0-values.yaml", reused / "values.yaml")
+    for chart in (CHART, reused):
+        (pod,) = pods(f"image.tag={tag}", "prometheusRule.enabled=true", chart=chart)
+        folders = {"write /var/lib/hangup", "write /run/hangup", "read /var/lib/kubelet/pki"}
+        assert grants(pod) == {"hostNetwork", "NET_ADMIN", *folders}
+        assert not pod["spec"]["affinity"]
+        assert pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"] == route
+    assert pods("trust=auto", chart=reused) == pods("trust=auto")
+
+
+def test_auto_takes_only_the_grants_that_the_manual_explains():
+    (pod,) = pods("trust=auto")
+    reads = {"read /etc/kubernetes", "read /var/lib/kubelet", "read /var/lib/kubelet/pki"}
+    writes = {"write /etc/kubernetes/pki", "write /run/hangup"}
+    assert grants(pod) == {"hostNetwork", "hostPID", "NET_ADMIN", *reads, *writes}
+    manual = (ROOT / "docs/operations.md").read_text()
+    assert not [grant for grant in grants(pod) if f"`{grant.split()[-1]}`" not in manual]
+    (pod,) = pods("trust=auto", "autoTrust.file=/srv/ca/client.crt")
+    assert {it for it in grants(pod) if "write" in it} == {"write /srv/ca", "write /run/hangup"}
+
+
+def test_a_policy_changes_no_pod_and_hanging_up_is_granted_only_when_asked():
+    rule = "policy.rules[0].abandoned=hangUp,policy.rules[0].idleTimeout=15m"
+    assert pods(rule) == pods()
+    more = {"hostPID", "SYS_PTRACE", "KILL", "DAC_READ_SEARCH", "unconfined"}
+    assert grants(*pods("hangUp=true")) == grants(*pods()) | more
+
+
+def test_the_chart_refuses_the_rules_that_would_keep_a_pod_from_starting(tmp_path):
+    def binary_accepts(text):
+        (file := tmp_path / "policy.yaml").write_text(text)
+        return subprocess.run([BINARY, "policy", "check", file], capture_output=True).returncode == 0
+
+    good = yaml.safe_load("""
+        - {name: a, namespaces: ['*', 'p-[!0-9]?'], pods: [web.1], kinds: [exec, attach, portforward]}
+        - {name: b, idleTimeout: 1h30m, idleCounts: input, maxAge: 0, abandoned: hangUp}
+        - {tty: no}
+        - {maxAge: 0}""")
+    (text,) = (each["data"]["policy.yaml"] for each in objects(rules=good) if each["kind"] == "ConfigMap")
+    assert yaml.safe_load(text)["rules"] == good and binary_accepts(text)
+    bad = yaml.safe_load("""[
+        {idelTimeout: 1m}, {idleTimeout: 15}, {maxAge: 1d}, {abandoned: hangup}, {name: c},
+        {pods: []}, {pods: ['web-[0']}, {pods: ['a**']}, {namespaces: [prod-.*]}, {name: a, tty: true}]""")
+    for rules in ([*good, rule] for rule in bad):
+        assert not binary_accepts(json.dumps({"version": 1, "rules": rules})), rules[-1]
+        assert re.search(r"rules.4", render(rules=rules).stderr), rules[-1]
+
+
+def test_no_affinity_of_the_operators_puts_auto_on_a_control_plane():
+    term = "affinity.nodeAffinity.requiredDuringSchedulingIgnoredDuringExecution.nodeSelectorTerms"
+    own = [f"{term}[{n}].matchExpressions[0].{it}" for n in (0, 1) for it in (f"key=k{n}", "operator=Exists")]
+    workers, control_plane = pods("trust=auto", "autoTrust.controlPlane=setup", *own)
+    (required,) = workers["spec"]["affinity"]["nodeAffinity"].values()
+    demands = [
+        {it["key"]: it["operator"] for it in t["matchExpressions"]} for t in required["nodeSelectorTerms"]
+    ]
+    assert [(it[f"k{n}"], it[CONTROL_PLANE]) for n, it in enumerate(demands)] == [
+        ("Exists", "DoesNotExist")
+    ] * 2
+    assert grants(control_plane) == grants(*pods())
+    assert workers["metadata"]["labels"] != control_plane["metadata"]["labels"]
+
+
+def test_apparmor_is_lifted_by_the_field_where_kubernetes_has_it():
+    (new,), (old,) = pods("hostPID=true"), pods("hostPID=true", kubernetes="1.29.4")
+    assert new["spec"]["containers"][0]["securityContext"]["appArmorProfile"] == {"type": "Unconfined"}
+    assert not new["metadata"]["annotations"]
+    assert "appArmorProfile" not in json.dumps(old) and "unconfined" in grants(old)
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ("drainSecond=1", "drainSecond"),
+        ("drainSeconds=-1", "drainSeconds"),
+        ("trust=yes", "trust"),
+        ("trust=auto,layout=nodeAddress", "needs layout=redirect"),
+        ("trust=auto,image.tag=0.1.0", "later image"),
+        ("trust=auto,autoTrust.file=/ca.crt", "file"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(values, cause):
+    refused = render(values)
+    assert refused.returncode != 0 and cause in refused.stderr
+
+
+@pytest.mark.parametrize(
+    ("mode", "count"),
+    [("layout=nodeAddress", 5), ("trust=auto,autoTrust.controlPlane=setup,autoTrust.file=/a/ca.crt", 6)],
+)
+def test_every_option_renders_to_what_the_apiserver_and_the_binary_accept(lab, mode, count):
+    options = "metrics.onNodeAddress=true,seLinuxOptions.type=spc_t,drainSeconds=0,hangUp=true"
+    audit = "nodeAudit.enabled=true,nodeAudit.checks={network,sockets,pods}"
+    rendered = render(mode, options, audit, kubernetes=lab.version).stdout
+    applied = lab.kubectl("apply", "--dry-run=server", "-f", "-", input=rendered)
+    warnings = [line for line in applied.stderr.splitlines() if "node-role.kubernetes.io/master" not in line]
+    assert (applied.stdout.count("created"), warnings) == (count, [])
+    usage = subprocess.check_output([BINARY, "serve", "--help"], text=True)
+    assert set(re.findall(r"HANGUP_\w+", rendered)) <= set(re.findall(r"HANGUP_\w+", usage))
+
+
+def test_the_monitoring_objects_hold_the_dashboards_own_files():
+    rendered = objects("podMonitor.enabled=true,prometheusRule.enabled=true,dashboard.enabled=true")
+    kinds = {each["kind"]: each for each in rendered if each["metadata"]["name"] == "hangup"}
+    assert kinds["PrometheusRule"]["spec"] == yaml.safe_load((ROOT / "dashboards/rules.yaml").read_text())
+    dashboard = kinds["ConfigMap"]["data"]["hangup.json"]
+    assert json.loads(dashboard) == json.loads((ROOT / "dashboards/hangup.json").read_text())
+    selector = kinds["PodMonitor"]["spec"]["selector"]
+    (instance,) = selector["matchExpressions"]
+    for pod in pods("trust=auto", "autoTrust.controlPlane=setup"):
+        labels = pod["metadata"]["labels"]
+        assert selector["matchLabels"].items() <= labels.items()
+        assert labels[instance["key"]] in instance["values"]
+
+
+def test_each_alert_links_to_the_operators_copy_of_the_runbook():
+    rendered = objects("prometheusRule.enabled=true,prometheusRule.runbookUrl=https://wiki.example/alerts")
+    (groups,) = (each["spec"]["groups"] for each in rendered if each["kind"] == "PrometheusRule")
+    alerts = [rule for group in groups for rule in group["rules"] if "alert" in rule]
+    links = [alert["annotations"]["runbook_url"] for alert in alerts]
+    assert links and links == [f"https://wiki.example/alerts#{alert['alert'].lower()}" for alert in alerts]
