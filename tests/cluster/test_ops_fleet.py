@@ -122,8 +122,9 @@ def test_the_plugin_lists_and_kills_a_session_on_each_node(lab, operator):
     assert spared.answers()
     again = operator.kubectl("hangup", "kill", listed[0]["id"], check=False)
     assert again.returncode == 1 and "found no session" in again.stderr
-    operator.kubectl("hangup", "kill", "--pod", "box")
-    assert spared.failure()[0] == 255
+    ungranted = operator.kubectl("hangup", "kill", "--pod", "box", "--hang-up")
+    assert ungranted.stdout == f"killed {listed[1]['id']} on node1\n" and spared.failure()[0] == 255
+    assert re.fullmatch(r"hangup: session \d+ on node1: its command may run on: .*\n", ungranted.stderr)
 
 
 def test_only_the_asking_exec_is_left_out_and_it_is_audited(lab, operator):
@@ -228,7 +229,7 @@ def test_an_upgrade_fails_no_exec_and_passes_a_refused_node(lab, operator, repor
     key.write_bytes((lab.pki / "ca.key").read_bytes())
     shell = Shell(lab)
     with ExecLoop(lab) as loop:
-        operator.install("extraArgs={--observe}", "maxSurge=2", "drainSeconds=0", wait=False)
+        operator.install("extraArgs={--observe}", "maxSurge=2", "drainSeconds=0", "hangUp=true", wait=False)
         eventually(lambda: operator.status()["node1"].get("draining_processes"))
         loop.go_on(4)
         assert "open(old)" in operator.kubectl("hangup", "sessions").stdout
@@ -241,6 +242,18 @@ def test_an_upgrade_fails_no_exec_and_passes_a_refused_node(lab, operator, repor
     assert refused["protected"] is False and "ca.key" in refused["why_not"]
     assert lab.path("node2", CA_FILE).read_bytes() == (lab.pki / "ca.crt").read_bytes()
     assert lab.kubectl("exec", "box2", "--", "echo", "hi").stdout == "hi\n"
+
+
+def test_with_the_grants_a_kill_can_stop_the_command(lab, operator):
+    def sleeping(pod):
+        return "sleep 777" in lab.kubectl("exec", pod, "--", "ps").stdout
+
+    lab.pod("unprivileged", "securityContext: {runAsUser: 1000}")
+    for pod, flags, fate in (("unprivileged", ["--hang-up"], "was stopped"), ("box", [], "may run on")):
+        shell = ["exec", "-it", pod, "--", "sh", "-c", "echo ready; sleep 777; true"]
+        terminal = Terminal(partial(lab.start_kubectl, *shell)).expect(b"ready")
+        assert fate in operator.kubectl("hangup", "kill", "--pod", pod, *flags).stderr
+        assert terminal.finish() == 255 and sleeping(pod) == (not flags)
 
 
 def test_a_control_plane_gets_no_pod(lab, operator):
