@@ -201,6 +201,87 @@ fn setup_names_what_stops_it_and_changes_nothing() {
 }
 
 #[test]
+fn setup_reads_a_configuration_as_the_kubelet_does() {
+    let node = Node::new();
+    let (clean, port) = (node.read("config.yaml"), node.kubelet_port);
+    for text in [
+        format!("{clean}---\n"),
+        format!("---\n{clean}---\nport: 1\n"),
+        format!("port: 1\nauthentication: {{x509: {{clientCAFile: absent.crt}}}}\n{clean}"),
+        format!("\u{feff}{clean}").replace('\n', "\r\n"),
+    ] {
+        node.write("config.yaml", &text);
+        assert!(node.succeeds("setup --apply").contains(&format!("127.0.0.1:{port}")), "{text}");
+        assert_eq!(node.fixes("setup"), "");
+        node.succeeds("setup --undo");
+        assert_eq!(node.read("config.yaml"), text);
+    }
+}
+
+#[test]
+fn a_lost_state_directory_is_made_anew_before_any_restart() {
+    let node = Node::new();
+    node.succeeds("setup --apply");
+    fs::remove_dir_all(node.path("state")).unwrap();
+    assert!(node.fixes("setup").starts_with("do not restart the kubelet yet"));
+    for words in ["setup --apply", "setup --undo"] {
+        node.fails(words, 1, "hangup setup --cluster-ca");
+    }
+    node.fails("setup --cluster-ca state/kubelet-client-ca.crt", 1, "the bundle itself");
+    node.succeeds("setup --cluster-ca ca.crt");
+    assert_eq!(node.fixes("setup") + &node.fixes("bundle"), "");
+    node.succeeds("setup --undo");
+    assert!(node.read("config.yaml").contains(&format!(": {} #", node.path("ca.crt").display())));
+    node.fails("setup --cluster-ca kubelet.crt", 1, "leave the flag out");
+}
+
+#[test]
+fn a_node_that_awaits_setup_stays_stock_and_starts_once_it_has_run() {
+    let node = Node::new();
+    let upstream = node.kubelet_port;
+    let mut serving =
+        node.serve(&format!("--await-setup --listen=127.0.0.1:0 --upstream=127.0.0.1:{upstream}"));
+    let metrics = serving.logs("serving metrics")["address"].as_str().unwrap().to_owned();
+    let code = |path| get(&metrics, path)[9..12].to_owned();
+    let refused = || get(&metrics, "/metrics").contains("refused{cause=\"awaiting_setup\"} 1");
+    eventually("the refusal", refused);
+    assert_eq!([code("/rolloutz"), code("/readyz")], ["200", "503"]);
+    assert!(node.succeeds("status").contains("`hangup setup` has not run"));
+
+    // One that took the kubelet's port for granted ends, to be started again.
+    let mut mistaken = node.serve("--await-setup --listen=127.0.0.1:0 --admin-socket=other.sock");
+    mistaken.logs("leaving this node stock");
+    node.succeeds("setup --apply");
+    assert_eq!(mistaken.child.wait().unwrap().code(), Some(1));
+    serving.logs("listening");
+    // No kubelet answers here, which is a fault and not a refusal.
+    assert_eq!((code("/rolloutz"), refused()), ("503".into(), false));
+}
+
+#[test]
+fn a_bundle_that_cannot_follow_the_clusters_ca_says_so() {
+    let node = Node::new();
+    node.succeeds("setup --apply");
+    fs::rename(node.path("ca.crt"), node.path("unmounted.crt")).unwrap();
+    let mut serving = node.serve("--listen=127.0.0.1:0");
+    let metrics = serving.logs("serving metrics")["address"].as_str().unwrap().to_owned();
+    serving.logs("whenever that CA changes");
+    let unwatched = || get(&metrics, "/metrics").contains("\nhangup_client_ca_bundle_unwatched 1");
+    eventually("the gauge", unwatched);
+    assert!(node.fixes("bundle").contains("--cluster-ca"));
+    node.succeeds("setup --cluster-ca unmounted.crt");
+    eventually("the gauge to fall", || !unwatched());
+}
+
+#[test]
+fn auto_trust_takes_no_other_ca() {
+    let node = Node::new();
+    for flag in ["--client-ca", "--node-ca-cert", "--node-ca-key", "--tls-key"] {
+        node.fails(&format!("serve --auto-trust {flag}=ca.crt"), 2, flag);
+    }
+}
+
+#[test]
 fn a_renewal_keeps_the_key() {
     let node = Node::new();
     node.succeeds("setup --apply");

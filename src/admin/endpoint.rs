@@ -90,8 +90,12 @@ impl Status {
         }
         self.trust.send_if_modified(|trust| {
             let changed = trust.obstacle != obstacle;
-            if let Some(obstacle) = obstacle.as_ref().filter(|_| changed) {
-                tracing::warn!(why = obstacle.detail(), "this node is not protected");
+            match obstacle.as_ref().filter(|_| changed) {
+                Some(Obstacle::Refusal { detail, fix, .. }) => {
+                    tracing::warn!(why = detail, fix, "leaving this node stock")
+                }
+                Some(Obstacle::Fault(why)) => tracing::warn!(why, "not ready"),
+                None => {}
             }
             *trust = Trust { way: Some(way), obstacle };
             changed
@@ -108,8 +112,12 @@ impl Status {
     }
 
     pub(super) fn refused(&self) -> Option<Refused> {
-        let obstacle = self.trust.borrow().obstacle.clone()?;
-        Some(Refused { cause: obstacle.cause()?.label().into(), detail: obstacle.detail().into() })
+        match self.trust.borrow().obstacle.clone()? {
+            Obstacle::Refusal { cause, detail, fix } => {
+                Some(Refused { cause: cause.label().into(), detail, fix })
+            }
+            Obstacle::Fault(_) => None,
+        }
     }
 
     pub fn redirect_active(&self) -> Option<bool> {

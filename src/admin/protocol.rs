@@ -95,6 +95,8 @@ pub struct Refused {
     /// As in `hangup_auto_trust_refused`.
     pub cause: String,
     pub detail: String,
+    #[serde(default)]
+    pub fix: String,
 }
 
 /// What a process does for its node.

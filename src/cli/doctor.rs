@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::process::ExitCode;
 
-use super::certificates::Certificates;
+use super::certificates::{AutoTrust, Certificates};
 use super::setup::KubeletConfig;
 use super::{AdminSocket, Output, address, print};
 use crate::doctor::{self, Finding, Verdict};
@@ -15,7 +15,7 @@ const VERSION: u32 = 1;
 #[derive(clap::Args)]
 #[group(id = "doctor")]
 pub struct Args {
-    /// The kubelet [default: as `hangup setup` found it, else 127.0.0.1:10250]
+    /// The kubelet [default: as its settings say, else 127.0.0.1:10250]
     #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
     upstream: Option<SocketAddr>,
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
@@ -26,6 +26,8 @@ pub struct Args {
     admin_socket: AdminSocket,
     #[command(flatten)]
     certificates: Certificates,
+    #[command(flatten)]
+    auto_trust: AutoTrust,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
@@ -34,6 +36,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         kubelet_config: args.kubelet_config.kubelet_config.clone(),
         admin_socket: args.admin_socket.admin_socket.clone(),
         certificates: args.certificates.sources(),
+        auto_trust: args.auto_trust.is_on(),
+        auto_trust_file: args.auto_trust.auto_trust_file.clone(),
     })?;
     print(&match args.output {
         Output::Table => findings.iter().map(lines).collect(),
@@ -45,6 +49,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 fn lines(finding: &Finding) -> String {
     let verdict = match finding.verdict {
         Verdict::Ok => "ok",
+        Verdict::Skip => "skip",
         Verdict::Warn => "WARN",
         Verdict::Fail => "FAIL",
     };

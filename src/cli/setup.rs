@@ -9,7 +9,8 @@ use anyhow::bail;
 use super::certificates::StateDir;
 use super::print;
 use crate::model::text::escaped;
-use crate::setup::kubelet::Kubelet;
+use crate::setup::kubelet::{DEFAULT_CERT_DIR, Kubelet};
+use crate::setup::managed::{self, Owner};
 use crate::setup::{self, Change, Folder, RESTART};
 
 #[derive(clap::Args)]
@@ -24,6 +25,9 @@ pub struct Args {
     /// Give the node's CA ten more years; nothing needs a restart
     #[arg(long)]
     renew: bool,
+    /// The kubelet's earlier client CA file, if that has moved or the state directory has been lost
+    #[arg(long, value_name = "FILE", conflicts_with = "undo")]
+    cluster_ca: Option<PathBuf>,
     #[command(flatten)]
     kubelet_config: KubeletConfig,
     #[command(flatten)]
@@ -51,7 +55,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 fn prepare(kubelet: &Kubelet, folder: &Folder, args: &Args) -> anyhow::Result<String> {
-    let state = setup::prepare(kubelet, folder, args.renew)?;
+    let state = setup::prepare(kubelet, folder, args.cluster_ca.as_deref(), args.renew)?;
     let expiry = setup::expiry(&folder.node_ca_cert())?.strftime("%F");
     let unwritten = if state.tls_cert.exists() { "" } else { " (not written yet)" };
     let mut report = String::new();
@@ -60,12 +64,23 @@ fn prepare(kubelet: &Kubelet, folder: &Folder, args: &Args) -> anyhow::Result<St
     writeln!(report, "Cluster CA           {} (only read)", state.client_ca.display())?;
     writeln!(report, "Node CA              {} (until {expiry})", folder.node_ca_cert().display())?;
     writeln!(report, "Bundle of both       {}\n", folder.bundle().display())?;
-    let change = setup::adoption(kubelet, folder)?;
-    let next = match &change {
-        Change::None => {
-            "The kubelet's configuration names the bundle already. `hangup doctor` checks the rest.\n".into()
+    if let Some(outside) = state.tls_cert.parent().filter(|folder| !folder.starts_with(DEFAULT_CERT_DIR)) {
+        writeln!(report, "With the chart, add {} to hostPaths.certificates.\n", outside.display())?;
+    }
+    let Some(change) = setup::adoption(kubelet, folder)? else {
+        return Ok(report
+            + "The kubelet's configuration names the bundle already. `hangup doctor` checks the rest.\n");
+    };
+    if let Change::File(edit) = &change {
+        let instead = "`hangup serve --auto-trust` edits no configuration";
+        match managed::owner(&edit.path) {
+            Some(Owner::Forbids(why)) => bail!("will not change {}: {why}; {instead}", edit.path.display()),
+            Some(Owner::Reverts(when)) => writeln!(report, "{when}, which undoes this change. {instead}.\n")?,
+            None => {}
         }
-        _ if args.apply => apply(&change)?,
+    }
+    let next = match &change {
+        _ if args.apply => apply(&[change])?,
         Change::File(_) => {
             describe(&change) + "\nThat file is unchanged. `hangup setup --apply` changes it.\n"
         }
@@ -75,27 +90,25 @@ fn prepare(kubelet: &Kubelet, folder: &Folder, args: &Args) -> anyhow::Result<St
 }
 
 fn undo(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<String> {
-    let done = match setup::reversal(kubelet, folder)? {
-        Change::None => {
-            "The kubelet's configuration does not name the bundle, so there is nothing to undo.\n".into()
-        }
-        change => apply(&change)?,
+    let done = match &setup::reversal(kubelet, folder)?[..] {
+        [] => "The kubelet's configuration does not name the bundle, so there is nothing to undo.\n".into(),
+        changes => apply(changes)?,
     };
     Ok(format!("{done}Once the kubelet has restarted, {} can be removed.\n", folder.path().display()))
 }
 
-fn apply(change: &Change) -> anyhow::Result<String> {
-    let Change::File(edit) = change else { bail!(describe(change)) };
-    edit.apply()?;
-    Ok(format!(
-        "{}\nChanged. Now run `{RESTART}`: pods keep running, and open sessions end.\n",
-        describe(change)
-    ))
+/// Fails at a change that is not ours to make, having made those before it.
+fn apply(changes: &[Change]) -> anyhow::Result<String> {
+    for change in changes {
+        let Change::File(edit) = change else { bail!(describe(change)) };
+        edit.apply()?;
+    }
+    let made: String = changes.iter().map(describe).collect();
+    Ok(format!("{made}\nChanged. Now run `{RESTART}`: pods keep running, and open sessions end.\n"))
 }
 
 fn describe(change: &Change) -> String {
     match change {
-        Change::None => String::new(),
         Change::File(edit) => {
             let path = edit.path.display();
             edit.lines()

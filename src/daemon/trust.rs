@@ -12,7 +12,7 @@ use super::config::{Config, Trust};
 use crate::admin::endpoint::Status;
 use crate::identity::{Files, Store};
 use crate::model::{Obstacle, StockCause};
-use crate::setup::{DEFAULT_UPSTREAM, Folder, Located, RESTART, Sources};
+use crate::setup::{APPLY_AND_RESTART, DEFAULT_UPSTREAM, Folder, Located, Sources};
 use crate::trust::{Facts, Keeper, Options, Standing};
 
 const FILE_POLL: Duration = Duration::from_millis(250);
@@ -127,10 +127,12 @@ fn load(located: &Located) -> anyhow::Result<Option<Arc<Store>>> {
 
 fn after_setup(sources: &Sources) -> Result<Standing, Obstacle> {
     if sources.lack_setup()? {
-        let detail = format!(
-            "this node has not been set up; on the node, run `hangup setup --apply` and then `{RESTART}`"
-        );
-        return Err(Obstacle::Refusal(StockCause::AwaitingSetup, detail));
+        let fix = format!("on the node, as root, run `{APPLY_AND_RESTART}`");
+        return Err(Obstacle::refusal(
+            StockCause::AwaitingSetup,
+            "`hangup setup` has not run on this node",
+            fix,
+        ));
     }
     let located = sources.locate()?;
     loaded(located.files.clone(), Some(located.upstream(None)))

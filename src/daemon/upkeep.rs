@@ -14,14 +14,22 @@ const HOUSEKEEPING: Duration = Duration::from_secs(1);
 /// How often the kubelet is checked when neither the redirect nor a readiness probe does that.
 const KUBELET_CHECK: Duration = Duration::from_secs(10);
 
+/// How the bundle of `hangup setup` stands to the cluster's CA.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Bundle {
+    Current,
+    Stale,
+    /// The chart does not mount the cluster's CA by default: on a control plane node, its key lies beside it.
+    Unwatched,
+}
+
 pub async fn keep_house(identity: Arc<Store>, exporter: Exporter, folder: Option<Folder>) {
-    let mut stale = false;
+    let mut bundle = Bundle::Current;
     let mut trimmer = Trimmer::default();
     loop {
         tokio::time::sleep(HOUSEKEEPING).await;
         if let Some(folder) = &folder {
-            stale = !follow_cluster_ca(folder, stale);
-            catalog::BUNDLE_STALE.gauge([]).set(u8::from(stale));
+            bundle = follow_cluster_ca(folder, bundle);
         }
         identity.reload();
         exporter.upkeep();
@@ -37,19 +45,28 @@ pub async fn follow_kubelet(status: Arc<Status>) {
     }
 }
 
-/// Keeps the kubelet's bundle in step with the cluster's CA. Returns false if it cannot.
-fn follow_cluster_ca(folder: &Folder, warned: bool) -> bool {
-    let result = folder.state().and_then(|state| match state {
-        Some(state) if state.client_ca.exists() => setup::refresh_bundle(folder, &state),
-        // A pod is not shown the cluster's CA by default: on a control plane node, its key lies beside it.
-        Some(_) | None => Ok(false),
+/// Keeps the kubelet's bundle in step with the cluster's CA, and says so once when it cannot.
+fn follow_cluster_ca(folder: &Folder, before: Bundle) -> Bundle {
+    let followed = folder.state().and_then(|state| match state {
+        Some(state) if !state.client_ca.exists() => Ok(Bundle::Unwatched),
+        Some(state) if setup::refresh_bundle(folder, &state)? => {
+            tracing::info!("rewrote the kubelet's client CA bundle after a change of CA");
+            Ok(Bundle::Current)
+        }
+        Some(_) | None => Ok(Bundle::Current),
     });
-    match &result {
-        Ok(true) => tracing::info!("rewrote the kubelet's client CA bundle after a change of CA"),
-        Err(error) if !warned => {
+    let now = *followed.as_ref().unwrap_or(&Bundle::Stale);
+    match followed {
+        _ if now == before => {}
+        Ok(Bundle::Unwatched) => tracing::warn!(
+            "the cluster's CA file is out of view; run `hangup setup` on this node whenever that CA changes"
+        ),
+        Err(error) => {
             tracing::warn!(error = format!("{error:#}"), "the kubelet's client CA bundle may be stale")
         }
-        Ok(false) | Err(_) => {}
+        Ok(Bundle::Current | Bundle::Stale) => {}
     }
-    result.is_ok()
+    catalog::BUNDLE_STALE.gauge([]).set(u8::from(now == Bundle::Stale));
+    catalog::BUNDLE_UNWATCHED.gauge([]).set(u8::from(now == Bundle::Unwatched));
+    now
 }

@@ -2,10 +2,12 @@
 
 use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Verdict {
     Ok,
+    /// It cannot be checked from here.
+    Skip,
     Warn,
     Fail,
 }
@@ -25,6 +27,10 @@ pub struct Check(pub &'static str);
 impl Check {
     pub fn ok(self, detail: impl Into<String>) -> Finding {
         Finding { check: self.0, verdict: Verdict::Ok, detail: detail.into(), fix: None }
+    }
+
+    pub fn skip(self, detail: impl Into<String>, fix: impl Into<String>) -> Finding {
+        Finding { verdict: Verdict::Skip, ..self.fail(detail, fix) }
     }
 
     pub fn warn(self, detail: impl Into<String>, fix: impl Into<String>) -> Finding {

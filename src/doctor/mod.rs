@@ -1,16 +1,24 @@
 //! Says what is wrong with a node, and how to put it right. It changes nothing.
 
+mod auto;
+mod certificates;
 mod finding;
+mod place;
+mod setup;
 mod traffic;
-mod trust;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
 pub use finding::{Finding, Verdict};
+use place::Place;
+use setup::SETUP;
 
+use crate::admin::protocol::Process;
+use crate::admin::{client, socket};
 use crate::setup::kubelet::Kubelet;
-use crate::setup::{DEFAULT_UPSTREAM, Sources};
+use crate::setup::{DEFAULT_UPSTREAM, Folder, Sources};
+use crate::trust::{self, Facts, Options, Plan};
 
 /// What the operator has named. The rest is looked for on the node.
 pub struct Config {
@@ -18,19 +26,71 @@ pub struct Config {
     pub kubelet_config: Option<PathBuf>,
     pub admin_socket: Option<PathBuf>,
     pub certificates: Sources,
+    pub auto_trust: bool,
+    pub auto_trust_file: Option<PathBuf>,
 }
 
 pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
-    let (kubelet, located) = (Kubelet::find(config.kubelet_config.as_deref()), config.certificates.locate());
-    let upstream = match &located {
-        Ok(located) => located.upstream(config.upstream),
-        Err(_) => config
-            .upstream
-            .or(kubelet.as_ref().ok().map(|kubelet| kubelet.upstream))
-            .unwrap_or(DEFAULT_UPSTREAM),
+    let place = Place::here();
+    let answers = socket::path(config.admin_socket.as_deref()).and_then(|path| client::processes(&path));
+    let processes = answers.iter().flat_map(|answers| &answers.found);
+    let serving =
+        processes.filter(|process| !process.draining).min_by_key(|process| process.not_ready.is_some());
+    let kubelet = Kubelet::find(config.kubelet_config.as_deref());
+    let located = config.certificates.locate().ok();
+    let upstream = (config.upstream)
+        .or(located.and_then(|located| Some(located.setup?.1.upstream)))
+        .or(kubelet.as_ref().ok().map(|kubelet| kubelet.upstream))
+        .or(serving.map(|process| process.addresses.upstream))
+        .unwrap_or(DEFAULT_UPSTREAM);
+
+    let mut findings = trust(config, serving, &kubelet, upstream, place)?;
+    if serving.is_none() {
+        findings.extend(kubelet.as_ref().ok().and_then(auto::leftovers));
+    }
+    let node = traffic::Node {
+        place,
+        kubelet_port: upstream.port(),
+        minor: kubelet.ok().and_then(|kubelet| kubelet.minor_version()),
+        has_failures: findings.iter().any(|finding| finding.verdict == Verdict::Fail),
     };
-    let mut findings = trust::check(&located, &kubelet, upstream)?;
-    let minor = kubelet.ok().and_then(|kubelet| kubelet.minor_version());
-    findings.extend(traffic::check(config.admin_socket.as_deref(), upstream, minor));
+    findings.extend(traffic::check(&answers, &node));
     Ok(findings)
+}
+
+/// Checks the way of trust that the serving process uses, or else the one that the flags ask for.
+fn trust(
+    config: &Config,
+    serving: Option<&Process>,
+    kubelet: &anyhow::Result<Kubelet>,
+    upstream: SocketAddr,
+    place: Place,
+) -> anyhow::Result<Vec<Finding>> {
+    let sources = &config.certificates;
+    let plan = || {
+        let options = Options::new(config.auto_trust_file.as_deref(), sources)?;
+        trust::decide(&Facts::gather(&options), &options)
+    };
+    let way = serving.and_then(|process| process.trust.as_deref());
+    if way.map_or(config.auto_trust, |way| way == "auto") {
+        let plan = plan();
+        if way.is_some() || !matches!(plan, Ok(Plan::UseSetup(_))) {
+            return Ok(auto::check(serving, &plan, kubelet.as_ref().ok(), place));
+        }
+    }
+    let finding = match sources.lack_setup() {
+        Ok(false) => return setup::check(&sources.locate()?, kubelet, upstream, place),
+        Ok(true) if way == Some("flags") => {
+            SETUP.skip("the running hangup has certificate flags instead", "give this command the same flags")
+        }
+        Ok(true) => {
+            let auto_would_work = matches!(plan(), Ok(Plan::Append { .. }));
+            setup::absent(kubelet, &Folder::new(&sources.state_dir)?, auto_would_work, place)
+        }
+        Err(error) => SETUP.fail(
+            format!("{error:#}"),
+            "run this as root; if that file is damaged, remove it alone and run this again",
+        ),
+    };
+    Ok(vec![finding])
 }

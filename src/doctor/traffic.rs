@@ -1,11 +1,9 @@
 //! Checks that the kubelet's traffic reaches hangup, and that no firewall rule is slipped past.
 
-use std::net::SocketAddr;
-use std::path::Path;
-
 use super::finding::{Check, Finding};
+use super::place::Place;
+use crate::admin::client::Answers;
 use crate::admin::protocol::{Guarding, Process, Protection};
-use crate::admin::{client, socket};
 use crate::setup::firewall::{self, Rule};
 
 const PROXY: Check = Check("proxy");
@@ -18,10 +16,19 @@ const FIRST_WEBSOCKET_MINOR: u32 = 30;
 /// and from this one the kubelet does.
 const FIRST_TRANSLATING_MINOR: u32 = 36;
 
-pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr, minor: Option<u32>) -> Vec<Finding> {
+pub struct Node {
+    pub place: Place,
+    pub kubelet_port: u16,
+    /// The 34 of the kubelet's 1.34.
+    pub minor: Option<u32>,
+    /// Whether an earlier check has failed, and so may explain a process that is not ready.
+    pub has_failures: bool,
+}
+
+pub fn check(answers: &anyhow::Result<Answers<Process>>, node: &Node) -> Vec<Finding> {
     let start = "start the DaemonSet or `systemctl start hangup`; if it is running, see its log";
     let mut findings = Vec::new();
-    match socket::path(admin_socket).and_then(|path| client::processes(&path)) {
+    match answers {
         Err(error) => findings.push(PROXY.fail(format!("{error:#}"), start)),
         Ok(answers) => {
             let hung = |error| PROXY.fail(format!("{error:#}"), "restart that process");
@@ -33,21 +40,21 @@ pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr, minor: Option<u3
             for process in serving {
                 let earlier_release = Guarding { paces_all: true, ..Guarding::default() };
                 let guarding = process.guarding.as_ref().unwrap_or(&earlier_release);
-                findings.extend([readiness(process), placement(process), guard(guarding)]);
-                findings.push(translation(guarding.translates, minor));
+                findings.extend([readiness(process, node), placement(process), guard(guarding)]);
+                findings.push(translation(guarding.translates, node.minor));
             }
         }
     }
     if !findings.iter().any(|finding| finding.check == PACING.0) {
         findings.push(PACING.warn("no serving process tells how it guards sessions", start));
     }
-    let port = upstream.port();
+    let port = node.kubelet_port;
     match firewall::rules_naming(port) {
         Some(rules) => findings.extend(rules_about(port, &rules)),
-        None => findings.push(
-            FIREWALL
-                .warn("cannot list the rules", "run this as root, with `nft` or `iptables-save` installed"),
-        ),
+        None => {
+            let fix = "run this as root, with `nft` or `iptables-save` installed";
+            findings.push(node.place.unchecked(FIREWALL, "cannot list the rules", fix));
+        }
     }
     findings
 }
@@ -55,6 +62,7 @@ pub fn check(admin_socket: Option<&Path>, upstream: SocketAddr, minor: Option<u3
 /// Which guard keeps a session from leaving the kubelet blocked.
 fn guard(guarding: &Guarding) -> Finding {
     let harm = "pacing can stall a port-forward and time out a WebSocket upload";
+    let remove = "the backstop needs NET_ADMIN and --backstop on, and on cgroup v1 the chart's hostPID";
     match &guarding.obstacle {
         _ if guarding.paces_all => {
             PACING.warn(format!("every session is paced; {harm}"), "use --pacing auto")
@@ -62,9 +70,9 @@ fn guard(guarding: &Guarding) -> Finding {
         None => PACING.ok("not needed: the backstop frees each session's own socket"),
         Some(why) if guarding.paces_none => PACING.warn(
             format!("off, and the backstop cannot free sockets, so the kubelet can leak: {why}"),
-            "remove that obstacle, or use --pacing auto",
+            format!("use --pacing auto; {remove}"),
         ),
-        Some(why) => PACING.warn(format!("sessions are paced, since {why}; {harm}"), "remove that obstacle"),
+        Some(why) => PACING.warn(format!("sessions are paced, since {why}; {harm}"), remove),
     }
 }
 
@@ -85,7 +93,7 @@ fn translation(translates: bool, minor: Option<u32>) -> Finding {
     }
 }
 
-fn readiness(process: &Process) -> Finding {
+fn readiness(process: &Process, node: &Node) -> Finding {
     let listen = process.addresses.listen;
     match process.protection() {
         Protection::Protected if process.observing == Some(true) => {
@@ -93,10 +101,17 @@ fn readiness(process: &Process) -> Finding {
         }
         Protection::Protected => PROXY.ok(format!("ready on {listen}")),
         Protection::Draining => PROXY.ok(format!("draining on {listen}")),
-        Protection::Refused(why) | Protection::Broken(why) => PROXY.fail(
-            format!("not ready on {listen}: {why}"),
-            "fix the failures above; it becomes ready by itself",
-        ),
+        Protection::Refused(why) | Protection::Broken(why) => {
+            let fix = match &process.refused {
+                _ if node.has_failures => "fix the failures above; it becomes ready by itself",
+                Some(refused) => &refused.fix,
+                None => {
+                    "it becomes ready once that is mended; if it is untrue of the node, then the process has \
+                     other flags or mounts than this command, or must be restarted"
+                }
+            };
+            PROXY.fail(format!("not ready on {listen}: {why}"), fix)
+        }
     }
 }
 

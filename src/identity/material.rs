@@ -52,7 +52,11 @@ impl Error {
         match self {
             Self::Unreadable { path, .. } if self.serving_certificate_is_missing() => {
                 let waiting = format!("waiting for the kubelet's serving certificate: {path} is missing");
-                match Path::new(path).parent().filter(|folder| !folder.exists()) {
+                // The chart mounts the kubelet's usual folder by itself.
+                match Path::new(path)
+                    .parent()
+                    .filter(|folder| !folder.ends_with("kubelet/pki") || !folder.exists())
+                {
                     Some(folder) => format!(
                         "{waiting}; for a pod, add {} to the chart's hostPaths.certificates",
                         folder.display()

@@ -16,20 +16,24 @@ labels! {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
     /// A decision, which does not stop a rollout.
-    Refusal(StockCause, String),
+    Refusal { cause: StockCause, detail: String, fix: String },
     /// Something that should have worked, which does.
     Fault(String),
 }
 
 impl Obstacle {
+    pub fn refusal(cause: StockCause, detail: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self::Refusal { cause, detail: detail.into(), fix: fix.into() }
+    }
+
     pub fn detail(&self) -> &str {
-        let (Self::Refusal(_, detail) | Self::Fault(detail)) = self;
+        let (Self::Refusal { detail, .. } | Self::Fault(detail)) = self;
         detail
     }
 
     pub fn cause(&self) -> Option<StockCause> {
         match self {
-            Self::Refusal(cause, _) => Some(*cause),
+            Self::Refusal { cause, .. } => Some(*cause),
             Self::Fault(_) => None,
         }
     }

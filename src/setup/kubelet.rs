@@ -13,18 +13,35 @@ use super::process::{self, Invocation, Listed};
 
 /// kubeadm's and EKS's, for a kubelet that is not running.
 const USUAL_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet/config.json"];
-const DEFAULT_CERT_DIR: &str = "/var/lib/kubelet/pki";
+/// The link that a kubelet with `serverTLSBootstrap` keeps pointing at its newest certificate and key.
+pub const ROTATING_CERTIFICATE: &str = "kubelet-server-current.pem";
+pub const DEFAULT_CERT_DIR: &str = "/var/lib/kubelet/pki";
 /// Where a kubelet listens unless it is told otherwise.
 pub const DEFAULT_PORT: u16 = 10250;
 
 pub struct Kubelet {
     /// Its serving certificate and key, which it may not have written yet.
     pub serving: (PathBuf, PathBuf),
+    pub origin: Origin,
     pub upstream: SocketAddr,
     /// Its `staticPodPath`.
     pub static_pods: Option<PathBuf>,
+    /// Its configuration file and drop-ins.
+    pub files: Vec<PathBuf>,
+    /// What relative paths in them start from.
+    pub base: PathBuf,
     client_ca: Option<Setting>,
     executable: Option<PathBuf>,
+}
+
+/// Where the kubelet's serving certificate comes from.
+#[derive(Clone, Copy)]
+pub enum Origin {
+    SelfSigned,
+    /// `serverTLSBootstrap`.
+    Requested,
+    /// `tlsCertFile`.
+    Named,
 }
 
 /// A setting that names a file.
@@ -113,18 +130,18 @@ impl Layers {
         let given = self
             .file("/tlsCertFile", "tls-cert-file")
             .zip(self.file("/tlsPrivateKeyFile", "tls-private-key-file"));
-        let serving = match given {
-            _ if rotates => {
-                (cert_dir.join(super::ROTATING_CERTIFICATE), cert_dir.join(super::ROTATING_CERTIFICATE))
-            }
-            Some((cert, key)) => (cert.path, key.path),
-            None => (cert_dir.join("kubelet.crt"), cert_dir.join("kubelet.key")),
+        let own = |cert, key| (cert_dir.join(cert), cert_dir.join(key));
+        let (origin, serving) = match given {
+            _ if rotates => (Origin::Requested, own(ROTATING_CERTIFICATE, ROTATING_CERTIFICATE)),
+            Some((cert, key)) => (Origin::Named, (cert.path, key.path)),
+            None => (Origin::SelfSigned, own("kubelet.crt", "kubelet.key")),
         };
         // On 0.0.0.0 and on :: alike, Go listens on both families.
         let address = self.parsed::<IpAddr>("address")?.filter(|address| !address.is_unspecified());
         let port = self.parsed("port")?.filter(|port| *port != 0);
         Ok(Kubelet {
             serving,
+            origin,
             upstream: SocketAddr::new(
                 address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
                 port.unwrap_or(DEFAULT_PORT),
@@ -132,13 +149,23 @@ impl Layers {
             static_pods: self.file("/staticPodPath", "pod-manifest-path").map(|setting| setting.path),
             client_ca: self.file(config::CLIENT_CA, "client-ca-file"),
             executable: self.process.executable,
+            files: self.files.into_iter().map(|(path, _)| path).collect(),
+            base: self.base,
         })
     }
 
     fn value(&self, pointer: &str, flag: &str, alone: Option<&str>) -> Option<(String, Source)> {
         let in_file = |(path, document): &(PathBuf, Value)| {
-            let value = document.pointer(pointer).filter(|value| !value.is_null())?;
-            Some((value.as_str().map_or_else(|| value.to_string(), Into::into), Source::File(path.clone())))
+            // A drop-in's null removes the setting, or the whole section.
+            let step = |value, key| if Value::is_null(value) { Some(value) } else { value.get(key) };
+            let text = match pointer.split('/').skip(1).try_fold(document, step)? {
+                Value::Null => String::new(),
+                Value::String(text) => text.clone(),
+                // YAML may spell a port 10250.0.
+                Value::Number(number) => number.as_f64()?.to_string(),
+                other => other.to_string(),
+            };
+            Some((text, Source::File(path.clone())))
         };
         let flag = self.process.flag(flag, alone).map(|value| (value.to_owned(), Source::Flag));
         flag.or_else(|| self.files.iter().rev().find_map(in_file)).filter(|(value, _)| !value.is_empty())
@@ -213,6 +240,14 @@ mod tests {
         assert!(matches!(&setting.source, Source::File(file) if file.ends_with("20.conf")));
         assert_eq!(kubelet.serving.0, Path::new("/pki/kubelet-server-current.pem"));
         assert_eq!(kubelet.upstream.port(), 1);
+    }
+
+    #[test]
+    fn a_null_in_a_drop_in_removes_a_setting_or_its_section() {
+        let main = "port: 1\nauthentication: {x509: {clientCAFile: /a}}";
+        let files = [("c.yaml", main), ("d/10.conf", "port: null\nauthentication: {x509: null}")];
+        let (kubelet, _) = kubelet("kubelet --config c.yaml --config-dir d", &files);
+        assert!(kubelet.upstream.port() == DEFAULT_PORT && kubelet.client_ca().is_err());
     }
 
     #[test]

@@ -6,29 +6,32 @@ pub mod files;
 pub mod firewall;
 pub mod kubelet;
 mod locate;
+pub mod managed;
 pub mod process;
 mod state;
 
-use std::path::Path;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 
 pub use authority::expiry;
+pub use kubelet::ROTATING_CERTIFICATE;
 pub use locate::{DEFAULT_UPSTREAM, Located, Sources};
 pub use state::{Folder, State};
 
 use config::Edit;
-use kubelet::{Kubelet, Source};
-
-/// The link that a kubelet with `serverTLSBootstrap` keeps pointing at its newest certificate and key.
-pub const ROTATING_CERTIFICATE: &str = "kubelet-server-current.pem";
+use kubelet::{Kubelet, Setting, Source};
 
 /// The command after which the kubelet uses a changed configuration.
 pub const RESTART: &str = "systemctl restart kubelet";
 
-/// What stands between the kubelet's configuration and a given client CA file.
+/// The kubelet is restarted only if it then finds its bundle.
+pub const APPLY_AND_RESTART: &str = "hangup setup --apply && systemctl restart kubelet";
+const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
+
+/// One change that points the kubelet at another client CA file.
 pub enum Change {
-    None,
     File(Edit),
     /// A flag overrides every file, and we do not edit units or scripts.
     Flag {
@@ -38,23 +41,41 @@ pub enum Change {
 }
 
 /// Makes or refreshes what is in `folder`, and touches nothing outside it.
-pub fn prepare(kubelet: &Kubelet, folder: &Folder, renew: bool) -> anyhow::Result<State> {
+///
+/// `cluster_ca` stands in for the record of the kubelet's earlier file.
+pub fn prepare(
+    kubelet: &Kubelet,
+    folder: &Folder,
+    cluster_ca: Option<&Path>,
+    renew: bool,
+) -> anyhow::Result<State> {
     let current = kubelet.client_ca()?;
     let earlier = folder.state()?;
-    let (client_ca, client_ca_as_written) = match &earlier {
-        _ if !folder.is_bundle(&current.path) => (current.path.clone(), current.as_written.clone()),
-        Some(state) => (state.client_ca.clone(), state.client_ca_as_written.clone()),
-        None => bail!(
-            "the kubelet reads {}, but {} is gone; point the kubelet at the cluster's CA again",
-            folder.bundle().display(),
-            folder.state_file().display()
+    let mut as_written_in = earlier.as_ref().map(|state| state.as_written_in.clone()).unwrap_or_default();
+    let (client_ca, as_written) = match (cluster_ca, &earlier) {
+        (Some(_), _) if !folder.is_bundle(&current.path) => bail!(
+            "--cluster-ca: the kubelet reads {}, so that is the cluster's CA; leave the flag out",
+            current.path.display()
         ),
+        (None, _) if !folder.is_bundle(&current.path) => {
+            if let Source::File(file) = &current.source {
+                as_written_in.insert(file.clone(), current.as_written.clone());
+            }
+            (current.path.clone(), current.as_written.clone())
+        }
+        (Some(path), _) => {
+            let path = std::path::absolute(path).context("--cluster-ca")?;
+            ensure!(!folder.is_bundle(&path), "--cluster-ca: that is the bundle itself");
+            as_written_in.clear();
+            (path.clone(), path.to_str().context("--cluster-ca: the path is not UTF-8")?.into())
+        }
+        (None, Some(state)) => (state.client_ca.clone(), state.client_ca_as_written.clone()),
+        (None, None) => return Err(record_is_gone(folder)),
     };
     authority::read_certificates(&client_ca)?;
-    let node_ca_name = earlier.map_or_else(authority::new_name, |state| Ok(state.node_ca_name))?;
-    let (tls_cert, tls_key) = kubelet.serving.clone();
+    let name = earlier.map_or_else(authority::new_name, |state| Ok(state.node_ca_name))?;
     let state =
-        State::new(client_ca, client_ca_as_written, (tls_cert, tls_key), kubelet.upstream, node_ca_name);
+        State::new(client_ca, as_written, kubelet.serving.clone(), kubelet.upstream, name, as_written_in);
     folder.create()?;
     authority::ensure(folder, &state.node_ca_name, renew)?;
     refresh_bundle(folder, &state)?;
@@ -62,31 +83,64 @@ pub fn prepare(kubelet: &Kubelet, folder: &Folder, renew: bool) -> anyhow::Resul
     Ok(state)
 }
 
-/// The change that makes the kubelet read the bundle.
-pub fn adoption(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Change> {
-    if folder.is_bundle(&kubelet.client_ca()?.path) {
-        return Ok(Change::None);
-    }
-    change(kubelet, folder.bundle().to_str().context("--state-dir: the path is not UTF-8")?)
+/// The change that makes the kubelet read the bundle, unless it does already.
+pub fn adoption(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Option<Change>> {
+    let (current, bundle) = (kubelet.client_ca()?, folder.bundle());
+    let to = bundle.to_str().context("--state-dir: the path is not UTF-8")?;
+    Ok(match &current.source {
+        _ if folder.is_bundle(&current.path) => None,
+        Source::File(file) => Some(Change::File(Edit::of_client_ca(file, to)?)),
+        Source::Flag => Some(Change::Flag { from: current.as_written.clone(), to: to.into() }),
+    })
 }
 
-/// The change back. Whatever else has been edited since stays as it is.
-pub fn reversal(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Change> {
-    if !folder.is_bundle(&kubelet.client_ca()?.path) {
-        return Ok(Change::None);
+/// The changes back, in every file that names the bundle. One that is overridden today may count tomorrow.
+pub fn reversal(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Vec<Change>> {
+    let state = folder.state()?;
+    let earlier = |file: Option<&PathBuf>| {
+        let state = state.as_ref().ok_or_else(|| record_is_gone(folder))?;
+        let as_written =
+            file.and_then(|file| state.as_written_in.get(file)).unwrap_or(&state.client_ca_as_written);
+        let path = if file.is_some() { kubelet.base.join(as_written) } else { state.client_ca.clone() };
+        ensure!(
+            path.exists(),
+            "the kubelet's earlier CA file, {}, is gone; run `hangup setup --cluster-ca FILE` with its new place",
+            path.display()
+        );
+        Ok(as_written.clone())
+    };
+    // The drop-ins of a kubelet that is not running are known only from our record.
+    let recorded = state.iter().flat_map(|state| state.as_written_in.keys()).filter(|file| file.exists());
+    let mut changes = Vec::new();
+    for file in BTreeSet::from_iter(kubelet.files.iter().chain(recorded)) {
+        let document = config::load(file)?;
+        let named = document.pointer(config::CLIENT_CA).and_then(|value| value.as_str());
+        if named.is_some_and(|named| folder.is_bundle(&kubelet.base.join(named))) {
+            changes.push(Change::File(Edit::of_client_ca(file, &earlier(Some(file))?)?));
+        }
     }
-    let state = folder.state()?.with_context(|| {
-        format!(
-            "{} is gone, and with it the name of the kubelet's earlier CA file",
-            folder.state_file().display()
-        )
-    })?;
-    ensure!(
-        state.client_ca.exists(),
-        "the kubelet's earlier CA file, {}, is gone",
-        state.client_ca.display()
-    );
-    change(kubelet, &state.client_ca_as_written)
+    if let Ok(Setting { source: Source::Flag, path, as_written }) = kubelet.client_ca()
+        && folder.is_bundle(path)
+    {
+        changes.push(Change::Flag { from: as_written.clone(), to: earlier(None)? });
+    }
+    Ok(changes)
+}
+
+/// The way back for a kubelet that names the bundle, once the state directory has been removed.
+pub fn recovery_advice() -> String {
+    let usual = if Path::new(KUBEADM_CA).exists() { KUBEADM_CA } else { "FILE" };
+    format!(
+        "on the node, run `hangup setup --cluster-ca {usual}`, naming the file that the kubelet read before"
+    )
+}
+
+fn record_is_gone(folder: &Folder) -> anyhow::Error {
+    anyhow!(
+        "the kubelet's configuration names the bundle, but {} is gone; do not restart the kubelet yet; {}",
+        folder.state_file().display(),
+        recovery_advice()
+    )
 }
 
 /// Whether the bundle holds the cluster's CA as it is now, and the node's.
@@ -117,12 +171,4 @@ fn bundle(folder: &Folder, state: &State) -> anyhow::Result<String> {
 
 fn holds(path: &Path, text: &str) -> bool {
     files::read(path).is_ok_and(|found| found == text)
-}
-
-fn change(kubelet: &Kubelet, to: &str) -> anyhow::Result<Change> {
-    let current = kubelet.client_ca()?;
-    Ok(match &current.source {
-        Source::File(file) => Change::File(Edit::of_client_ca(file, to)?),
-        Source::Flag => Change::Flag { from: current.as_written.clone(), to: to.into() },
-    })
 }

@@ -1,7 +1,13 @@
 //! The node's processes, from the parts of `/proc` that a pod with no capability can read.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
+
+/// How much is read of a file about any process, whose owner chooses what it holds,
+const SHORT: u64 = 4 << 10;
+/// and of the kubelet's command line.
+const LONG: u64 = 1 << 20;
 
 /// A process as `/proc` lists it. It may end at any moment.
 pub struct Listed {
@@ -27,30 +33,28 @@ pub fn all() -> Vec<Listed> {
 
 impl Listed {
     fn at(folder: PathBuf) -> Option<Self> {
-        Some(Self { name: text(&folder.join("comm"))?.trim_end().into(), folder })
+        Some(Self { name: text(&folder.join("comm"), SHORT)?.trim_end().into(), folder })
     }
 
-    pub fn arguments(&self) -> Vec<String> {
-        text(&self.folder.join("cmdline"))
-            .unwrap_or_default()
-            .split_terminator('\0')
-            .map(Into::into)
-            .collect()
+    /// How its command line begins, with spaces between the words.
+    pub fn command_line(&self) -> String {
+        text(&self.folder.join("cmdline"), SHORT).unwrap_or_default().replace('\0', " ")
     }
 
     /// Anyone can call a process `kubelet`, and we write to files that it names and run its program.
     /// So it must be root's, and outside any container.
     pub fn as_kubelet(&self) -> Option<Invocation> {
-        let status = (self.name == "kubelet").then(|| text(&self.folder.join("status")))??;
+        let status = (self.name == "kubelet").then(|| text(&self.folder.join("status"), SHORT))??;
         let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         let genuine = field("Uid:")?.split_whitespace().all(|uid| uid == "0")
             && root_mount(&self.folder)? == root_mount(Path::new("/proc/1"))?;
         // A child bears the kubelet's name until it has started its own program.
         let parent = Self::at(Path::new("/proc").join(field("PPid:")?));
         let forked = parent.is_some_and(|parent| parent.name == self.name);
-        let arguments = self.arguments();
+        let command_line = (genuine && !forked).then(|| text(&self.folder.join("cmdline"), LONG))??;
+        let arguments: Vec<String> = command_line.split_terminator('\0').map(Into::into).collect();
         let serves = !arguments.is_empty() && !arguments.iter().any(|argument| argument == "--version");
-        (genuine && !forked && serves).then(|| Invocation {
+        serves.then(|| Invocation {
             arguments,
             // A pod may not read this link. systemd starts a service in the root.
             directory: fs::read_link(self.folder.join("cwd")).unwrap_or("/".into()),
@@ -78,13 +82,17 @@ impl Invocation {
 
 /// The device that a process has at `/`, and the folder of that device.
 fn root_mount(process: &Path) -> Option<(String, String)> {
-    text(&process.join("mountinfo"))?.lines().rev().find_map(|line| {
+    let table = BufReader::new(File::open(process.join("mountinfo")).ok()?);
+    table.split(b'\n').map_while(Result::ok).find_map(|line| {
+        let line = String::from_utf8_lossy(&line);
         let mut fields = line.split(' ').skip(2);
         let (device, folder, point) = (fields.next()?, fields.next()?, fields.next()?);
         (point == "/").then(|| (device.into(), folder.into()))
     })
 }
 
-fn text(path: &Path) -> Option<String> {
-    fs::read(path).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+fn text(path: &Path, limit: u64) -> Option<String> {
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(limit).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
 }

@@ -1,5 +1,6 @@
 //! What `hangup setup` keeps on a node, and where.
 
+use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder};
 use std::net::SocketAddr;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
@@ -25,6 +26,9 @@ pub struct State {
     pub tls_key: PathBuf,
     pub upstream: SocketAddr,
     pub node_ca_name: String,
+    /// What each configuration file said before it named the bundle. A drop-in and the main file may differ.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub as_written_in: BTreeMap<PathBuf, String>,
 }
 
 impl State {
@@ -34,8 +38,18 @@ impl State {
         (tls_cert, tls_key): (PathBuf, PathBuf),
         upstream: SocketAddr,
         node_ca_name: String,
+        as_written_in: BTreeMap<PathBuf, String>,
     ) -> Self {
-        Self { version: VERSION, client_ca, client_ca_as_written, tls_cert, tls_key, upstream, node_ca_name }
+        Self {
+            version: VERSION,
+            client_ca,
+            client_ca_as_written,
+            tls_cert,
+            tls_key,
+            upstream,
+            node_ca_name,
+            as_written_in,
+        }
     }
 
     fn parse(text: &str) -> anyhow::Result<Self> {

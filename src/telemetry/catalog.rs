@@ -99,6 +99,8 @@ catalog! {
     DRAINING: 0 = new_gauge("hangup_draining", [], "1 once the process has been told to stop.");
     BUNDLE_STALE: 0 = new_gauge("hangup_client_ca_bundle_stale", [],
         "1 while the kubelet's client CA bundle cannot be brought in step with the cluster's CA.");
+    BUNDLE_UNWATCHED: 0 = new_gauge("hangup_client_ca_bundle_unwatched", [],
+        "1 while the cluster's CA file is out of view, so that a rotation needs `hangup setup` on the node.");
 
     BUILD_INFO: 1 = new_gauge("hangup_build_info", [("version", &[])], "Always 1.");
     TASKS: 0 = new_gauge("hangup_tasks", [], "Tasks alive on the threads that move bytes.");

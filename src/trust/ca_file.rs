@@ -35,6 +35,10 @@ pub fn update(path: &Path, ours: Option<&Block>) -> anyhow::Result<()> {
     attempts().with_context(|| format!("cannot update {}", path.display()))
 }
 
+pub fn has_dead_blocks(path: &Path) -> bool {
+    file::read(path).is_ok_and(|text| block::next_step(&text, None, is_alive).is_some())
+}
+
 /// Stops as soon as someone else has the file or has changed it.
 fn attempt(path: &Path, seen: &[u8], ours: Option<&Block>) -> anyhow::Result<()> {
     let mut file = File::options().read(true).write(true).open(path)?;

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use super::facts::{CaFile, Facts, Options, Program, SeenKubelet};
 use crate::identity::Files;
 use crate::model::{Obstacle, StockCause};
+use crate::setup::APPLY_AND_RESTART;
 use crate::setup::kubelet::Kubelet;
 
 /// The kubelet's `--config` and its client CA file, on workers where no other server takes that file for callers.
@@ -38,11 +39,17 @@ pub fn decide(facts: &Facts, options: &Options) -> Result<Plan, Obstacle> {
         return Ok(Plan::UseSetup(files.clone()));
     }
     if let Some(sign) = sign_of_control_plane(facts) {
-        let detail = format!(
-            "this looks like a control plane node, where --auto-trust writes nothing: {sign}; \
-             protect it with `hangup setup`"
-        );
-        return Err(Obstacle::Refusal(StockCause::ControlPlane, detail));
+        let fix = match facts.kubelets[..] {
+            [] => "leave it stock: `hangup setup` cannot reach this kind of kubelet either".into(),
+            _ => format!(
+                "leave it stock, or run `{APPLY_AND_RESTART}` on it; the chart then needs autoTrust.keepSetup"
+            ),
+        };
+        return Err(Obstacle::refusal(
+            StockCause::ControlPlane,
+            format!("it may be a control plane node: {sign}"),
+            fix,
+        ));
     }
     let settings = match (&facts.kubelets[..], &options.vouched) {
         ([], _) if !facts.programs.iter().any(holds_kubelet) => {
@@ -66,7 +73,11 @@ pub fn decide(facts: &Facts, options: &Options) -> Result<Plan, Obstacle> {
     if let Some(settings) = settings.filter(|_| !file.is_kubelets) {
         let its = settings.client_ca().map_or("none".into(), |setting| setting.path.display().to_string());
         let detail = format!("--auto-trust-file is {shown}, but the kubelet's client CA file is {its}");
-        return Err(Obstacle::Refusal(StockCause::WrongFile, detail));
+        return Err(Obstacle::refusal(
+            StockCause::WrongFile,
+            detail,
+            "name the kubelet's file, if no apiserver takes it as its client CA",
+        ));
     }
     let serving = options.serving.as_ref().or(settings.map(|settings| &settings.serving));
     let serving = serving
@@ -98,9 +109,7 @@ fn is_key(other: &Path, file: &CaFile) -> bool {
 }
 
 fn holds_apiserver(program: &Program) -> bool {
-    // k3s rewrites its command line as one string.
-    let says =
-        |wanted| program.arguments.iter().flat_map(|words| words.split(' ')).any(|word| word == wanted);
+    let says = |wanted| program.command_line.split(' ').any(|word| word == wanted);
     match &*program.name {
         "kubelet" => false,
         "kubelite" => !says("--start-control-plane=false"),
@@ -126,27 +135,30 @@ fn known_worker<'a>(kubelet: &'a SeenKubelet, options: &Options) -> Result<&'a K
     let settings = kubelet.settings.as_ref().map_err(out_of_view)?;
     match settings.client_ca().map(|setting| &setting.path) {
         Ok(path) if layouts().any(|(_, its)| path == Path::new(its)) => Ok(settings),
-        Ok(path) if *path == options.state_dir.bundle() => Err(Obstacle::Refusal(
+        Ok(path) if *path == options.state_dir.bundle() => Err(Obstacle::refusal(
             StockCause::AwaitingSetup,
             format!(
-                "the kubelet reads the bundle of `hangup setup`, but {} is out of view; set the chart's \
-                 autoTrust.keepSetup, or run `hangup setup --undo` on the node and restart the kubelet",
+                "the kubelet reads the bundle of `hangup setup`, but {} is not in view",
                 options.state_dir.state_file().display()
             ),
+            "set the chart's autoTrust.keepSetup, or run `hangup setup --undo` on the node and do as it says",
         )),
         Ok(path) => Err(unknown_layout(&format!("the kubelet's client CA file is {}", path.display()))),
-        Err(_) => {
-            Err(Obstacle::Refusal(StockCause::UnknownLayout, "the kubelet has no client CA file".into()))
-        }
+        Err(_) => Err(Obstacle::refusal(
+            StockCause::UnknownLayout,
+            "the kubelet has no client CA file",
+            "leave it stock, or give the kubelet an authentication.x509.clientCAFile",
+        )),
     }
 }
 
 fn unknown_layout(what: &str) -> Obstacle {
-    let detail = format!(
-        "this is not a worker layout that --auto-trust knows: {what}; if no apiserver takes the kubelet's \
-         client CA file as its own, name that file with --auto-trust-file, or else use `hangup setup`"
-    );
-    Obstacle::Refusal(StockCause::UnknownLayout, detail)
+    Obstacle::refusal(
+        StockCause::UnknownLayout,
+        format!("--auto-trust does not know this node's layout: {what}"),
+        "if no apiserver takes the kubelet's client CA file as its client CA, name that file with \
+         --auto-trust-file, which is the chart's autoTrust.file",
+    )
 }
 
 fn out_of_view(why: &String) -> Obstacle {

@@ -10,6 +10,7 @@ use anyhow::Context;
 
 use crate::file;
 use crate::identity::Files;
+use crate::model::text::printable;
 use crate::setup::kubelet::Kubelet;
 use crate::setup::process::{self, Invocation};
 use crate::setup::{Folder, Sources};
@@ -45,7 +46,7 @@ pub struct Facts {
 
 pub(super) struct Program {
     pub name: String,
-    pub arguments: Vec<String>,
+    pub command_line: String,
 }
 
 pub(super) struct SeenKubelet {
@@ -92,7 +93,7 @@ impl Facts {
         listed.retain(|process| PROGRAMS.iter().any(|start| process.name.starts_with(start)));
         let programs = listed
             .iter()
-            .map(|process| Program { name: process.name.clone(), arguments: process.arguments() });
+            .map(|process| Program { name: printable(&process.name), command_line: process.command_line() });
         let kubelets: Vec<_> =
             listed.iter().filter_map(|process| process.as_kubelet()).map(SeenKubelet::new).collect();
         let settings = kubelets.first().and_then(|kubelet| kubelet.settings.as_ref().ok());

@@ -44,7 +44,8 @@ pub struct Keeper {
     stopped: mpsc::Receiver<()>,
 }
 
-struct Rounds<F> {
+/// Dropping it withdraws the CA, so that not even a panic leaves that in a file which nobody watches.
+struct Rounds<F: Fn(&Standing)> {
     options: Options,
     standing: Standing,
     report: F,
@@ -66,11 +67,10 @@ impl Keeper {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .context("--auto-trust: cannot forbid core dumps")?;
         let ((stop, stopping), (done, stopped)) = (mpsc::channel(), mpsc::channel());
-        let mut rounds =
-            Rounds { options, standing: Standing::default(), report, grant: None, last_file: None };
+        let rounds = Rounds { options, standing: Standing::default(), report, grant: None, last_file: None };
         let job = move || {
+            let _done: mpsc::Sender<()> = done;
             rounds.run(&stopping);
-            let _ = done.send(());
         };
         std::thread::Builder::new()
             .name("trust".into())
@@ -89,7 +89,7 @@ impl Drop for Keeper {
 }
 
 impl<F: Fn(&Standing)> Rounds<F> {
-    fn run(&mut self, stopping: &mpsc::Receiver<()>) {
+    fn run(mut self, stopping: &mpsc::Receiver<()>) {
         let mut due = Instant::now();
         let mut wait = Duration::ZERO;
         while stopping.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
@@ -100,12 +100,11 @@ impl<F: Fn(&Standing)> Rounds<F> {
             }
             wait = if self.grant.is_some() { GLANCE } else { RETRY };
         }
-        self.withdraw();
     }
 
     fn block_has_gone(&self) -> bool {
         let grant = self.grant.as_ref().filter(|_| self.standing.obstacle.is_none());
-        grant.is_some_and(|grant| !file::read(&grant.ca_file).is_ok_and(|text| grant.ca.block.is_in(&text)))
+        grant.is_some_and(|grant| !grant.is_in_file())
     }
 
     fn round(&mut self) {
@@ -139,11 +138,12 @@ impl<F: Fn(&Standing)> Rounds<F> {
         let grant = self.grant.insert(Grant { ca, ca_file, serving });
         // Nothing is written before we are able to serve.
         self.standing.load(grant.sources())?;
-        let was_there = file::read(&grant.ca_file).is_ok_and(|text| grant.ca.block.is_in(&text));
+        let was_there = grant.is_in_file();
         ca_file::update(&grant.ca_file, Some(&grant.ca.block))?;
         if !was_there {
             tracing::info!(file = %grant.ca_file.display(), "added our CA to the kubelet's client CA file");
         }
+        // Loading the changed file makes the check of trust ask the kubelet at once.
         self.standing.load(grant.sources())
     }
 
@@ -172,6 +172,15 @@ impl<F: Fn(&Standing)> Rounds<F> {
     }
 }
 
+impl<F: Fn(&Standing)> Drop for Rounds<F> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.stand(Some(Obstacle::Fault("--auto-trust has failed; see the log".into())));
+        }
+        self.withdraw();
+    }
+}
+
 impl Standing {
     fn load(&mut self, sources: Inputs<Source>) -> anyhow::Result<()> {
         match &self.identity {
@@ -187,6 +196,10 @@ impl Standing {
 }
 
 impl Grant {
+    fn is_in_file(&self) -> bool {
+        file::read(&self.ca_file).is_ok_and(|text| self.ca.block.is_in(&text))
+    }
+
     /// Callers are checked against the very file that the kubelet reads.
     fn sources(&self) -> Inputs<Source> {
         Inputs {

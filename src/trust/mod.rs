@@ -13,5 +13,7 @@ mod decision;
 mod facts;
 mod keeper;
 
+pub use ca_file::has_dead_blocks;
+pub use decision::{Plan, decide};
 pub use facts::{Facts, Options};
 pub use keeper::{Keeper, Standing};

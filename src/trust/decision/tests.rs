@@ -61,7 +61,7 @@ impl Node {
         let arguments = words(&format!("kubelet --client-ca-file={}", self.ca_file));
         let settings = Kubelet::started_as(Invocation { arguments, ..Invocation::default() }).unwrap();
         let kubelet = SeenKubelet { config: self.config.map(Into::into), settings: Ok(settings) };
-        let program = |line: &&str| Program { name: words(line).remove(0), arguments: words(line) };
+        let program = |line: &&str| Program { name: words(line).remove(0), command_line: (*line).into() };
         let path = PathBuf::from(self.ca_file);
         let neighbours =
             self.beside.iter().map(|name| path.with_file_name(name)).chain([path.clone()]).collect();
@@ -196,7 +196,7 @@ fn a_node_that_has_been_set_up_uses_that_even_on_a_control_plane() {
     let mut facts = Node { ca_file: BUNDLE, ..KUBEADM }.facts();
     assert_eq!(outcomes(&facts)[0], "awaiting_setup");
     facts.setup = setup();
-    facts.programs.push(Program { name: "kube-apiserver".into(), arguments: Vec::new() });
+    facts.programs.push(Program { name: "kube-apiserver".into(), command_line: String::new() });
     assert_eq!(outcomes(&facts), ["uses setup"; 2]);
     // `kubeadm upgrade` points the kubelet at the cluster's file again.
     assert_eq!(changed(|facts| facts.setup = setup()), [WRITES; 2]);

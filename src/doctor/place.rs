@@ -1,0 +1,25 @@
+//! Where the doctor runs, which decides what it can see.
+
+use super::finding::{Check, Finding};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Place {
+    Node,
+    /// It has only the folders that the chart mounts, and no tools.
+    Pod,
+}
+
+impl Place {
+    pub fn here() -> Self {
+        // The kubelet gives every container this variable.
+        if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() { Self::Pod } else { Self::Node }
+    }
+
+    /// For a check that could not be made. On the node that is a fault, which `fix` mends.
+    pub fn unchecked(self, check: Check, why: &str, fix: &str) -> Finding {
+        match self {
+            Self::Node => check.warn(why, fix),
+            Self::Pod => check.skip("not visible from the pod", "run `hangup doctor` on the node itself"),
+        }
+    }
+}
