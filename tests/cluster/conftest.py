@@ -80,6 +80,13 @@ def shared_lab() -> Iterator[Lab]:
         yield lab
 
 
+@pytest.fixture(scope="session")
+def kubeadm_lab() -> Iterator[Lab]:
+    """A stock kubeadm worker, for the test_trust_ files. Each test leaves it stock."""
+    with Lab(LAB_KUBEADM="1") as lab:
+        yield lab
+
+
 @pytest.fixture(scope="module")
 def own_lab() -> Iterator[Lab]:
     """A cluster for one file. Return it from a `shared_lab` fixture there, and `lab` hands it out."""

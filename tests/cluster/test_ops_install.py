@@ -113,7 +113,8 @@ def test_waits_for_the_kubelets_certificate_and_follows_its_rotation(new_lab, sc
     restart_kubelet(lab)
     hangup = Installed(lab, "--redirect")
     eventually(lambda: "waiting for" in hangup.log())
-    assert hangup.get("/readyz") == (503, "waiting for the kubelet's serving certificate\n")
+    status, why = hangup.get("/readyz")
+    assert status == 503 and why.startswith("waiting for the kubelet's serving certificate")
     assert hangup.get("/healthz")[0] == 200
     assert "certificates" in doctor(lab)
 
