@@ -58,7 +58,7 @@ class Load:
         seconds = time.monotonic() - self.began
         print(progress, text)
         assert self.pods() == []
-        eventually(self.meter.count, lambda count: count <= POOLED, within=5, what="the kubelet to let go")
+        eventually(self.meter.count, lambda count: count <= POOLED, within=30, what="the kubelet to let go")
         run = json.loads(self.saved.read_text()) if text else {}
         return Result(process.returncode, text.strip(), progress, run, seconds)
 

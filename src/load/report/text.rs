@@ -11,6 +11,8 @@ use crate::model::text::escaped;
 /// The width of the column of names.
 const MARGIN: u16 = 18;
 const GAP: u16 = 2;
+/// A space at which no line is broken.
+const GLUE: &str = "\u{a0}";
 
 /// `columns` is the terminal's width.
 pub fn text(runs: &[Run], columns: u16) -> String {
@@ -58,9 +60,15 @@ fn result(outcome: Option<&Outcome>) -> Vec<String> {
 /// Sets texts side by side, each wrapped to its width.
 fn layout(cells: &[(String, u16)]) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).add_row(cells.iter().map(|(text, _)| text));
+    table.load_style(presets::NOTHING).add_row(cells.iter().map(|(text, _)| glue_code(text)));
     for (column, (_, width)) in table.column_iter_mut().zip(cells) {
         column.set_padding((0, GAP)).set_constraint(ColumnConstraint::Absolute(Width::Fixed(*width)));
     }
-    table.trim_fmt() + "\n"
+    table.trim_fmt().replace(GLUE, " ") + "\n"
+}
+
+/// Keeps what stands between backticks on one line, so that it can be copied.
+fn glue_code(text: &str) -> String {
+    let piece = |(index, piece): (usize, &str)| piece.replace(' ', if index % 2 == 1 { GLUE } else { " " });
+    Vec::from_iter(text.split('`').enumerate().map(piece)).join("`")
 }
