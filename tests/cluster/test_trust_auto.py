@@ -123,20 +123,20 @@ def test_a_stock_worker_is_protected_and_keeps_no_trace(lab, auto, stock, report
     assert exec_works(lab) and shell.answers()
 
 
-def test_the_identity_tests(lab, auto, tmp_path, scale, pytestconfig, report):
+@pytest.mark.full
+def test_the_identity_tests(lab, auto, tmp_path, scale, report):
     hangup, callers = auto(), identity.make_callers(lab, tmp_path, anonymous=401)
     hangup.wait_until_ready()
+
+    def serve(*_, **__):
+        return hangup
+
     identity.assert_same_answers(lab, hangup, callers)
+    identity.test_identities_do_not_mix_over_warm_pools(lab, serve, callers, scale)
+    identity.test_the_one_known_difference_is_that_weak_rsa_keys_are_refused(lab, serve, tmp_path)
+    identity.test_a_token_in_a_websocket_subprotocol(lab, serve, callers)
+    identity.test_a_certificate_that_expires_while_its_connection_is_warm(lab, serve, tmp_path)
     report(f"auto-trust: {len(callers)} callers on 4 transports get the kubelet's answer")
-    if pytestconfig.getoption("--full"):
-
-        def serve(*_, **__):
-            return hangup
-
-        identity.test_identities_do_not_mix_over_warm_pools(lab, serve, callers, scale)
-        identity.test_the_one_known_difference_is_that_weak_rsa_keys_are_refused(lab, serve, tmp_path)
-        identity.test_a_token_in_a_websocket_subprotocol(lab, serve, callers)
-        identity.test_a_certificate_that_expires_while_its_connection_is_warm(lab, serve, tmp_path)
 
 
 def test_protection_returns_when_the_file_is_replaced(lab, auto, stock, scale, tmp_path, report):
@@ -315,7 +315,7 @@ def apiservers_manifest(lab):
     "sign",
     [
         key_beside_the_file,
-        apiserver_that_names_it,
+        pytest.param(apiserver_that_names_it, marks=pytest.mark.full),
         pytest.param(apiservers_manifest, marks=pytest.mark.full),
     ],
 )
