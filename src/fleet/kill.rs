@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use super::cluster::Cluster;
 use super::nodes::Node;
 use super::remote::{Ran, Reply, Round, WRONG_USAGE};
-use crate::admin::kill::UNKNOWN_ID;
+use crate::admin::kill::{FATE_PREFIX, UNKNOWN_ID};
 use crate::admin::protocol::Session;
 use crate::model::text;
 use crate::usage::Usage;
@@ -69,15 +69,15 @@ fn read(ran: &Ran) -> Reply<Killed> {
     let ids = output.lines().filter_map(|line| line.strip_prefix("killed ")?.parse().ok());
     let mut killed: Killed = ids.map(|id| (id, None)).collect();
     let mut failure = None;
-    for line in ran.messages() {
+    for (line, message) in ran.errors.lines().zip(ran.messages()) {
         let about_a_session = || {
-            let (id, fate) = line.strip_prefix("session ")?.split_once(": ")?;
+            let (id, fate) = line.strip_prefix(FATE_PREFIX)?.split_once(": ")?;
             Some((id.parse().ok()?, fate))
         };
         match about_a_session() {
             Some((id, fate)) => _ = killed.entry(id).and_modify(|it| *it = Some(text::printable(fate))),
-            None if line.starts_with(UNKNOWN_ID) => {}
-            None => _ = failure.get_or_insert_with(|| anyhow!("{}", text::printable(line))),
+            None if message.starts_with(UNKNOWN_ID) => {}
+            None => _ = failure.get_or_insert_with(|| anyhow!("{}", text::printable(message))),
         }
     }
     let silent = ran.messages().next().is_none().then(|| ran.complaint());

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import LeakMeter, eventually
+from support import Lab, LeakMeter, eventually
 from support.chart import Operator
 from support.ops import (
     ExecLoop,
@@ -27,8 +27,14 @@ def abandon_a_blocked_exec(lab):
     return meter
 
 
-def test_the_chart_protects_a_node_and_upgrades_without_a_failed_exec(new_lab, static_binary, report):
-    lab = new_lab(LAB_KUBELET_SELF_SIGNED="1")
+@pytest.fixture(scope="module")
+def lab():
+    with Lab(LAB_KUBELET_SELF_SIGNED="1") as lab:
+        yield lab
+
+
+@pytest.fixture(scope="module")
+def operator(lab, static_binary):
     operator = Operator(lab, static_binary)
     flags = "extraArgs={--dead-peer-timeout=2s,--blind-stall-timeout=4s}"
     operator.install(f"hostPaths.state={state_dir(lab)}", flags)
@@ -38,15 +44,23 @@ def test_the_chart_protects_a_node_and_upgrades_without_a_failed_exec(new_lab, s
     command(lab, "setup", "--apply")
     restart_kubelet(lab)
     eventually(operator.protected)
+    return operator
+
+
+def test_the_pod_frees_a_stranded_socket_on_a_node_that_is_set_up(lab, operator):
     hangup = Installed(lab)
     assert doctor(lab) == {}
     eventually(lambda: exec_works(lab))
+    assert "With a failure: 0" in operator.kubectl("hangup", "doctor").stdout
 
     meter = abandon_a_blocked_exec(lab)
     assert sum(count for reason, count in hangup.close_reasons().items() if reason != "completed") == 1
     meter.wait_for(0)
 
-    shell = Shell(lab)
+
+@pytest.mark.full
+def test_an_upgrade_and_a_removal_fail_no_exec(lab, operator, report):
+    hangup, shell = Installed(lab), Shell(lab)
     with ExecLoop(lab) as loop:
         operator.install("extraArgs={--dead-peer-timeout=30s}", wait=False)
         eventually(lambda: [session for session in sessions(lab) if session["process_draining"]])

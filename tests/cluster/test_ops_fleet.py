@@ -84,6 +84,7 @@ def test_helm_install_alone_puts_an_exec_through_hangup(lab, stock, operator):
     assert [row[:6] for row in rows] == [
         [it, "yes", version, "socket", "enforce", "0"] for it in sorted(BOTH)
     ]
+    assert operator.kubectl("hangup", "doctor").stdout.endswith("Nodes examined: 2. With a failure: 0.\n")
 
 
 def test_the_image_holds_only_the_binary_and_every_file_has_a_checksum(operator):
@@ -143,6 +144,7 @@ def test_only_the_asking_exec_is_left_out_and_it_is_audited(lab, operator):
     operator.ask("kill", session["id"])
 
 
+@pytest.mark.full
 def test_the_plugin_has_kubectls_habits(lab, operator):
     assert operator.kubectl("__complete", "hangup", "status", "--node", "").stdout.split()[:2] == sorted(BOTH)
     denied = operator.kubectl("hangup", "status", "--as", "nobody", check=False)
