@@ -124,7 +124,7 @@ groups:
           description: >-
             {{ $labels.component }}{{ with $labels.node }} on {{ . }}{{ end }} gains {{ $value | humanize }}
             descriptors an hour that no live session explains.
-          runbook: docs/alerts.md#hangupleakgrowing
+          runbook_url: docs/alerts.md#hangupleakgrowing
       - alert: HangupDescriptorsRunningOut
         expr: 3600 * (hangup:fd_limit:max - hangup:open_fds:max) / hangup:leaked_fds:per_hour < 12 * 3600
         for: 15m
@@ -133,7 +133,7 @@ groups:
           summary: A leak will use up a process's file descriptors within 12 hours.
           description: >-
             {{ $labels.component }} on {{ $labels.node }} reaches its limit in {{ $value | humanizeDuration }}.
-          runbook: docs/alerts.md#hangupdescriptorsrunningout
+          runbook_url: docs/alerts.md#hangupdescriptorsrunningout
       - alert: HangupDescriptorsNearLimit
         expr: hangup:open_fds:max / hangup:fd_limit:max > 0.8
         for: 5m
@@ -142,7 +142,7 @@ groups:
           summary: A process is close to its limit on file descriptors.
           description: >-
             {{ $labels.component }} on {{ $labels.node }} uses {{ $value | humanizePercentage }} of its limit.
-          runbook: docs/alerts.md#hangupdescriptorsnearlimit
+          runbook_url: docs/alerts.md#hangupdescriptorsnearlimit
       - alert: HangupStreamsStranded
         expr: |
           quantile_over_time(0.2, hangup:unowned_streams:sum[10m]) >= 1
@@ -152,7 +152,7 @@ groups:
         annotations:
           summary: A kubelet holds streams for which hangup has no session.
           description: The kubelet on {{ $labels.node }} holds {{ $value | humanize }} such streams.
-          runbook: docs/alerts.md#hangupstreamsstranded
+          runbook_url: docs/alerts.md#hangupstreamsstranded
 
       # The kubelet's count includes requests from before hangup started, so wait out the range.
       - alert: HangupBypassed
@@ -173,7 +173,7 @@ groups:
           summary: Sessions reach a kubelet without passing through hangup.
           description: >-
             hangup on {{ $labels.node }} saw {{ $value | humanizePercentage }} of the sessions that the kubelet saw.
-          runbook: docs/alerts.md#hangupbypassed
+          runbook_url: docs/alerts.md#hangupbypassed
 
   - name: hangup-proxy
     rules:
@@ -189,15 +189,25 @@ groups:
         annotations:
           summary: hangup does not answer.
           description: hangup on {{ $labels.node }} cannot be scraped.
-          runbook: docs/alerts.md#hangupdown
+          runbook_url: docs/alerts.md#hangupdown
+      - alert: HangupNodeUnprotected
+        expr: max by (cluster, node, cause) (hangup_auto_trust_refused) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: hangup runs, but leaves its node stock on purpose.
+          description: "hangup does not protect {{ $labels.node }}: {{ $labels.cause }}."
+          runbook_url: docs/alerts.md#hangupnodeunprotected
       - alert: HangupRedirectMissing
-        expr: max by (cluster, node) (hangup_redirect_enabled - hangup_redirect_active - hangup_draining) == 1
+        expr: |
+          max by (cluster, node) (hangup_redirect_enabled - hangup_redirect_active - hangup_draining) == 1
+          unless on (cluster, node) hangup_auto_trust_refused == 1
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: hangup runs, but no rule steers the kubelet's traffic to it.
           description: hangup on {{ $labels.node }} has --redirect and no rule in place.
-          runbook: docs/alerts.md#hangupredirectmissing
+          runbook_url: docs/alerts.md#hangupredirectmissing
       - alert: HangupSessionsStuck
         expr: |
           sum by (cluster, node) (hangup_stalled_sessions) >= 5
@@ -207,7 +217,7 @@ groups:
         annotations:
           summary: Sessions stay stalled or half-closed.
           description: "{{ $value }} sessions on {{ $labels.node }} are stalled or half-closed."
-          runbook: docs/alerts.md#hangupsessionsstuck
+          runbook_url: docs/alerts.md#hangupsessionsstuck
       - alert: HangupSessionsNearLimit
         expr: max by (cluster, node) (hangup_active_sessions / hangup_max_sessions) > 0.8
         for: 10m
@@ -215,7 +225,7 @@ groups:
         annotations:
           summary: hangup is close to --max-sessions.
           description: hangup on {{ $labels.node }} uses {{ $value | humanizePercentage }} of its sessions.
-          runbook: docs/alerts.md#hangupsessionsnearlimit
+          runbook_url: docs/alerts.md#hangupsessionsnearlimit
       # Malformed requests are the caller's fault, and any port scanner sends them.
       - alert: HangupRefusingRequests
         expr: |
@@ -226,7 +236,7 @@ groups:
         annotations:
           summary: hangup keeps turning requests away.
           description: "hangup on {{ $labels.node }} refuses requests: {{ $labels.cause }}."
-          runbook: docs/alerts.md#hanguprefusingrequests
+          runbook_url: docs/alerts.md#hanguprefusingrequests
       - alert: HangupCertificateExpiring
         expr: min by (cluster, node, certificate) (hangup_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
         for: 15m
@@ -235,7 +245,7 @@ groups:
           summary: A certificate that hangup uses is about to expire.
           description: >-
             The {{ $labels.certificate }} certificate on {{ $labels.node }} has {{ $value | humanizeDuration }} left.
-          runbook: docs/alerts.md#hangupcertificateexpiring
+          runbook_url: docs/alerts.md#hangupcertificateexpiring
       - alert: HangupCertificateExpiring
         expr: min by (cluster, node, certificate) (hangup_certificate_expiry_timestamp_seconds) - time() < 86400
         for: 15m
@@ -248,7 +258,7 @@ groups:
         annotations:
           summary: hangup cannot use the certificate files on disk.
           description: hangup on {{ $labels.node }} still uses its last good {{ $labels.certificate }} certificate.
-          runbook: docs/alerts.md#hangupcertificatereloadfailing
+          runbook_url: docs/alerts.md#hangupcertificatereloadfailing
       - alert: HangupKubeletBundleStale
         expr: max by (cluster, node) (hangup_client_ca_bundle_stale) == 1
         for: 15m
@@ -256,14 +266,44 @@ groups:
         annotations:
           summary: A kubelet's bundle of client CAs no longer matches the cluster's CA.
           description: hangup cannot bring the bundle on {{ $labels.node }} up to date.
-          runbook: docs/alerts.md#hangupkubeletbundlestale
+          runbook_url: docs/alerts.md#hangupkubeletbundlestale
       - alert: HangupAuditLinesLost
         expr: sum by (cluster, node) (increase(hangup_log_lines_dropped_total{log="audit"}[30m])) > 0
         labels: {severity: warning}
         annotations:
           summary: Sessions are missing from the audit log.
           description: hangup on {{ $labels.node }} dropped about {{ $value | humanize }} audit lines in 30 minutes.
-          runbook: docs/alerts.md#hangupauditlineslost
+          runbook_url: docs/alerts.md#hangupauditlineslost
+
+  - name: hangup-policy
+    rules:
+      - alert: HangupPolicyReloadFailing
+        expr: max by (cluster, node) (hangup_policy_reload_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: hangup cannot use its policy file.
+          description: hangup on {{ $labels.node }} still follows its last good rules, and would not start again.
+          runbook_url: docs/alerts.md#hanguppolicyreloadfailing
+      # Cuts are what rules are for. Many at once suggest a rule that matches too much.
+      - alert: HangupPolicyCutsMany
+        expr: sum by (cluster, node) (increase(hangup_policy_cuts_total[30m])) > 20
+        labels: {severity: info}
+        annotations:
+          summary: Policy rules end many sessions.
+          description: Rules ended about {{ $value | humanize }} sessions on {{ $labels.node }} in 30 minutes.
+          runbook_url: docs/alerts.md#hanguppolicycutsmany
+      # Declining to signal a process that is in doubt is ordinary, now and then.
+      - alert: HangupCommandsNotStopped
+        expr: |
+          sum by (cluster, node, outcome) (increase(hangup_abandoned_commands_total{outcome=~"unable|survived"}[1h])) > 0
+          or sum by (cluster, node, outcome) (
+            increase(hangup_abandoned_commands_total{outcome=~"ambiguous|not_found"}[1h])) > 10
+        labels: {severity: warning}
+        annotations:
+          summary: Abandoned commands that should have been hung up may run on.
+          description: "About {{ $value | humanize }} commands on {{ $labels.node }} in the last hour: {{ $labels.outcome }}."
+          runbook_url: docs/alerts.md#hangupcommandsnotstopped
 
   # These have data only with --node-audit-interval.
   - name: hangup-node
@@ -278,7 +318,7 @@ groups:
         annotations:
           summary: A node that takes pods is running out of addresses for them.
           description: "{{ $labels.subnet }} on {{ $labels.node }} is {{ $value | humanizePercentage }} leased."
-          runbook: docs/alerts.md#hangupaddresspoolnearlyfull
+          runbook_url: docs/alerts.md#hangupaddresspoolnearlyfull
       # Stranded and stalled sockets have alerts of their own, and any killed client may orphan a process.
       - alert: HangupNodeLeftovers
         expr: |
@@ -289,7 +329,7 @@ groups:
         annotations:
           summary: Something on a node has outlived its pod.
           description: "The audit of {{ $labels.node }} has {{ $value }} findings of the kind {{ $labels.kind }}."
-          runbook: docs/alerts.md#hangupnodeleftovers
+          runbook_url: docs/alerts.md#hangupnodeleftovers
       - alert: HangupNodeAuditBlind
         expr: |
           max by (cluster, node, check) (hangup_node_check_up) == 0
@@ -299,4 +339,4 @@ groups:
         annotations:
           summary: A node's audit gives no answer, so its findings are out of date.
           description: The audit of {{ $labels.node }} has no recent result{{ with $labels.check }} for {{ . }}{{ end }}.
-          runbook: docs/alerts.md#hangupnodeauditblind
+          runbook_url: docs/alerts.md#hangupnodeauditblind

@@ -87,9 +87,10 @@ def verdict() -> list[Json]:
             empty="Needs hangup",
         ),
         stat(
-            "Nodes with hangup",
-            "The share of scraped kubelets whose hangup answers.",
-            f"avg({per_node(ours('active_sessions'), 'group')} and {q.KUBELETS} or 0*{q.KUBELETS})",
+            "Nodes protected",
+            "The share of scraped kubelets whose hangup answers and takes their traffic. Unprotected nodes, "
+            "under The proxy's health, names the others.",
+            f"1 - avg({q.UNPROTECTED})",
             unit="percentunit",
             colors=thresholds("orange", (1, "green")),
             empty="-",
@@ -186,7 +187,7 @@ def leaks() -> list[Json]:
         graph(
             "containerd descriptors",
             "Only where containerd is scraped. Unexplained is what pods, containers and streams leave over, "
-            "by estimate. A process that outlives its client keeps descriptors here, also with hangup.",
+            "by estimate. A process that outlives its client keeps descriptors here, unless it is hung up.",
             {
                 "open": f"sum({q.OPEN_FDS['containerd']})",
                 "unexplained": f"sum({q.UNEXPLAINED_FDS['containerd']})",
@@ -267,6 +268,36 @@ def sessions() -> list[Json]:
             {"{{reason}}": per_minute("observed_cuts_total", "reason")},
             unit="cpm",
             width=6,
+        ),
+    ]
+
+
+def policy() -> list[Json]:
+    return [
+        graph(
+            "Policy cuts",
+            "Sessions ended by a deadline that a policy rule set. The audit log names the rule.",
+            {"{{reason}}": per_minute("policy_cuts_total", "reason")},
+            unit="cpm",
+            stacked=True,
+        ),
+        graph(
+            "Abandoned commands",
+            "Execs whose session ended before their command. hung_up, killed and ended have stopped. kept "
+            "and observed were left alone on purpose. The rest should have stopped, and may run on.",
+            {"{{outcome}}": per_minute("abandoned_commands_total", "outcome")},
+            unit="cpm",
+            stacked=True,
+        ),
+        graph(
+            "Policy files",
+            "The fewest and the most rules on any node, which differ while a change spreads, and the nodes "
+            "whose file is unusable.",
+            {
+                "fewest rules": f"min({ours('policy_rules')})",
+                "most rules": f"max({ours('policy_rules')})",
+                "nodes with a bad file": f"sum({per_node(ours('policy_reload_failing'))})",
+            },
         ),
     ]
 
@@ -378,6 +409,17 @@ def proxy() -> list[Json]:
             empty="Needs hangup",
             descending=False,
         ),
+        table(
+            "Unprotected nodes",
+            "A 1 under Unprotected means that hangup is missing or does not redirect. Left stock means that "
+            "it declines on purpose; `kubectl hangup status` says why.",
+            {
+                "Unprotected": ("none", q.UNPROTECTED),
+                "Left stock": ("none", per_node(ours("auto_trust_refused"))),
+            },
+            width=12,
+            empty="No kubelet is scraped",
+        ),
         graph(
             "Rollout",
             "Nodes by version, and those where hangup is draining or has --redirect and no rule in place.",
@@ -386,14 +428,14 @@ def proxy() -> list[Json]:
                 "draining": f"sum({per_node(ours('draining'))})",
                 "not redirecting": f"sum({per_node(unredirected)})",
             },
-            width=6,
+            width=12,
         ),
         graph(
             "Log lines dropped",
             "Lines lost because their destination was blocked or failing.",
             {"{{log}}": per_minute("log_lines_dropped_total", "log")},
             unit="cpm",
-            width=6,
+            width=12,
         ),
     ]
 
@@ -479,6 +521,7 @@ def render() -> str:
         row("Leaks", leaks(), collapsed=False),
         # Grafana runs a collapsed row's queries only when it is opened, and these read the most series.
         row("Sessions", sessions(), collapsed=True),
+        row("Policy", policy(), collapsed=True),
         row("The proxy's health", proxy(), collapsed=True),
         row("Leases, sandboxes and pod directories", node(), collapsed=True),
     ]

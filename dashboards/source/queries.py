@@ -33,6 +33,12 @@ def per_kubelet(series: str, nodes: str = SELECTED) -> str:
 KUBELETS = per_node(f"kubelet_node_name{{{SELECTED}}}", "group")
 # Not a sum: during a rollout two targets have one address, and the same process answers for both.
 SESSIONS = per_node(ours("active_sessions"))
+# 1 or 0 for each kubelet. During a rollout, one process that takes the traffic is enough.
+_TAKES_TRAFFIC = (
+    f"{per_node(ours('redirect_enabled') + ' == ' + ours('redirect_active'), 'group')}"
+    f" unless {per_node(ours('auto_trust_refused') + ' == 1')}"
+)
+UNPROTECTED = f"(0*({_TAKES_TRAFFIC}) and {KUBELETS} or {KUBELETS})"
 
 
 def in_flight(paths: str, *, lasting: bool = False, nodes: str = SELECTED) -> str:

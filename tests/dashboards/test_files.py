@@ -115,4 +115,4 @@ def test_every_alert_has_its_runbook_entry():
     entries = re.findall(r"^### (Hangup\w+)$", (ROOT / "docs/alerts.md").read_text(), re.MULTILINE)
     assert set(entries) == {rule["alert"] for rule in alerts}
     for rule in alerts:
-        assert rule["annotations"]["runbook"] == f"docs/alerts.md#{rule['alert'].lower()}"
+        assert rule["annotations"]["runbook_url"] == f"docs/alerts.md#{rule['alert'].lower()}"

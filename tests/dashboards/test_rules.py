@@ -18,6 +18,9 @@ MINUTES = range(0, END + 1, INTERVAL)
 KUBELET_JOBS = "kubelet|kubernetes-nodes"
 POOL = 'hangup_node_pool_leases{network="pods",subnet="10.1.0.0/24"}'
 EXPIRY = 'hangup_certificate_expiry_timestamp_seconds{certificate="serving"}'
+REFUSED = 'hangup_auto_trust_refused{cause="control_plane"}'
+CUTS = 'hangup_policy_cuts_total{reason="idle_timeout"}'
+ABANDONED = 'hangup_abandoned_commands_total{outcome="%s"}'
 NOT_READY = 'kube_node_status_condition{condition="Ready",status="true"}'
 
 
@@ -51,6 +54,9 @@ HEALTHY = [
             ("hangup", "hangup_draining"): lambda _: 1,
         },
     ),
+    broken("tidy", CUTS, per_hour(20)),
+    broken("keeps-commands", ABANDONED % "kept", per_hour(100)),
+    broken("sometimes-in-doubt", ABANDONED % "ambiguous", per_hour(5)),
     Node("full-but-not-ready", faults={("hangup", POOL): lambda _: 253, ("hangup", NOT_READY): lambda _: 0}),
 ]
 STRANDING = Node("stranding", hangup=never, churn=0, stranded_streams=per_hour(12))
@@ -72,6 +78,18 @@ FAULTY = [
     (Node("stranded-once", churn=0, stranded_streams=step(2, at=30)), ["StreamsStranded"]),
     (Node("bypassed", faults={("hangup", "hangup_sessions_opened_total"): lambda _: 0}), ["Bypassed"]),
     (broken("no-rule", "hangup_redirect_active", lambda _: 0), ["RedirectMissing"]),
+    (
+        Node(
+            "stock",
+            churn=0,
+            faults={("hangup", REFUSED): lambda _: 1, ("hangup", "hangup_redirect_active"): lambda _: 0},
+        ),
+        ["NodeUnprotected"],
+    ),
+    (broken("bad-policy", "hangup_policy_reload_failing", step(1, at=50)), ["PolicyReloadFailing"]),
+    (broken("greedy-rule", CUTS, step(40, at=50)), ["PolicyCutsMany"]),
+    (broken("no-privilege", ABANDONED % "unable", step(1, at=50)), ["CommandsNotStopped"]),
+    (broken("often-in-doubt", ABANDONED % "ambiguous", per_hour(30)), ["CommandsNotStopped"]),
     (broken("old-bundle", "hangup_client_ca_bundle_stale", step(1, at=50)), ["KubeletBundleStale"]),
     (broken("down", "up", lambda minute: int(minute < 100)), ["Down"]),
     (Node("pod-deleted", churn=0, hangup=lambda minute: minute < 100), ["Down"]),
@@ -172,6 +190,10 @@ def test_each_alert_fires_on_its_fault_and_on_nothing_else(promtool_test):
             expect(critical, [({"node": "expiring-today"}, 1)]),
             expect(disagreement, []),
             expect(panel("Nodes leaking"), [({}, 6)]),
+            expect(
+                panel("Unprotected nodes", node="busy|stranding|no-rule|stock"),
+                [({"node": name}, int(name != "busy")) for name in ("busy", "stranding", "no-rule", "stock")],
+            ),
         ],
     )
 
@@ -187,7 +209,7 @@ def test_the_verdict_with_other_labels(promtool_test, layout):
         "exp_annotations": {
             "summary": "A leak will use up a process's file descriptors within 12 hours.",
             "description": "kubelet on running-out reaches its limit in 6h 0m 0s.",
-            "runbook": "docs/alerts.md#hangupdescriptorsrunningout",
+            "runbook_url": "docs/alerts.md#hangupdescriptorsrunningout",
         },
     }
     promtool_test(
@@ -206,7 +228,7 @@ def test_the_verdict_with_other_labels(promtool_test, layout):
             ),
             expect(panel("Runs out in"), [(running_out, 6 * 3600)]),
             expect(panel("Stranded streams"), [({}, 2)]),
-            expect(panel("Nodes with hangup", node="busy|stranding"), [({}, 0.5)]),
+            expect(panel("Nodes protected", node="busy|stranding"), [({}, 0.5)]),
         ],
         [{"alertname": "HangupDescriptorsRunningOut", "eval_time": f"{END}m", "exp_alerts": [alert]}],
     )
