@@ -145,6 +145,8 @@ pub struct Session {
     pub auth: String,
     pub peer: SocketAddr,
     pub via: String,
+    pub claimed_address: Option<String>,
+    pub claimed_user_agent: Option<String>,
     #[serde(default)]
     pub translated: bool,
     /// Empty from a release that does not tell.
@@ -191,6 +193,8 @@ impl Session {
             auth: about.caller.auth().into(),
             peer: about.peer,
             via: about.via.label().into(),
+            claimed_address: about.claims.address.clone(),
+            claimed_user_agent: about.claims.user_agent.clone(),
             translated: listing.translated,
             guard: listing.guard.label().into(),
             state: listing.state.label().into(),

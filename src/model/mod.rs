@@ -179,6 +179,15 @@ pub struct About {
     pub caller: Caller,
     pub peer: SocketAddr,
     pub via: Via,
+    pub claims: Claims,
+}
+
+/// What a request's headers say of its origin, made printable. Nobody has checked it.
+#[derive(Clone, Debug, Default)]
+pub struct Claims {
+    /// The last entry of `X-Forwarded-For`, which is the one that a relaying apiserver adds.
+    pub address: Option<String>,
+    pub user_agent: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

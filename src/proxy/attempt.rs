@@ -29,5 +29,11 @@ impl Drop for Attempt<'_> {
 
 pub fn about(target: Target, client: &Client, identity: &Identity, headers: &HeaderMap) -> Arc<About> {
     let caller = head::caller(&identity.caller, headers);
-    Arc::new(About { target, caller, peer: client.peer, via: head::via(headers) })
+    Arc::new(About {
+        target,
+        caller,
+        peer: client.peer,
+        via: head::via(headers),
+        claims: head::claims(headers),
+    })
 }

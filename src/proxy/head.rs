@@ -5,7 +5,7 @@ use http::uri::{Authority, PathAndQuery, Scheme};
 use http::{HeaderValue, Uri, Version, request};
 use percent_encoding::percent_decode_str;
 
-use crate::model::{Caller, Protocol, Via};
+use crate::model::{Caller, Claims, Protocol, Via, text};
 
 const BEARER_SUBPROTOCOL: &[u8] = b"base64url.bearer.authorization.k8s.io.";
 pub const STREAM_PROTOCOL: &str = "x-stream-protocol-version";
@@ -51,6 +51,15 @@ pub fn via(headers: &HeaderMap) -> Via {
         headers.get(header::USER_AGENT).map(HeaderValue::as_bytes),
         headers.contains_key("x-forwarded-for"),
     )
+}
+
+pub fn claims(headers: &HeaderMap) -> Claims {
+    let shown = |bytes: &[u8]| text::printable(&String::from_utf8_lossy(bytes.trim_ascii()));
+    let forwarded = headers.get_all("x-forwarded-for").iter().next_back();
+    Claims {
+        address: forwarded.and_then(|list| list.as_bytes().rsplit(|byte| *byte == b',').next()).map(shown),
+        user_agent: headers.get(header::USER_AGENT).map(|agent| shown(agent.as_bytes())),
+    }
 }
 
 /// For the record only: a caller with no certificate who brings a token is not anonymous.

@@ -181,7 +181,13 @@ mod tests {
         let (target, peer) = (Target::parse("/exec/ns/pod/main", "error=1"), ([127, 0, 0, 1], 1).into());
         let dialect = Dialect::negotiated(target.kind, true, "v4.channel.k8s.io");
         let admission = registry
-            .admit(Arc::new(About { target, caller: Caller::Token, peer, via: Via::Direct }))
+            .admit(Arc::new(About {
+                target,
+                caller: Caller::Token,
+                peer,
+                via: Via::Direct,
+                claims: Default::default(),
+            }))
             .unwrap();
         let handshake =
             Handshake { dialect, local: peer, kubelet: peer, requested_at: std::time::Instant::now() };

@@ -161,3 +161,17 @@ async fn an_audit_file_is_private_and_complete_at_the_exit() {
     );
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 }
+
+#[tokio::test]
+async fn the_line_has_the_address_that_the_last_hop_added_as_a_claim() {
+    let rig = Rig::start(&[]).await;
+    let headers = format!("X-Forwarded-For: {}, 192.0.2.7\r\n", "a".repeat(1000));
+    for (ask, address, agent) in [
+        (Ask { headers, ..Ask::exec(Wire::SPDY).via(Via::Relay) }, json!("192.0.2.7"), "kubectl/v1.34.3"),
+        (Ask::exec(Wire::SPDY), Value::Null, "test"),
+    ] {
+        let session = rig.open(ask).await;
+        let line = rig.hangup.audited("open", &session.pod).await;
+        assert_fields(&line, json!({"claimed_address": address, "claimed_user_agent": agent}));
+    }
+}
