@@ -9,6 +9,8 @@ use anyhow::{Context, anyhow, bail};
 
 use super::protocol::{self, Command, Ended, Process, Request, Response, Session};
 use super::socket;
+use crate::model::{Kind, State};
+use crate::node::OpenSession;
 
 /// Above the time that a process takes to find that the kubelet is silent.
 const PATIENCE: Duration = Duration::from_secs(8);
@@ -47,6 +49,21 @@ pub fn kill(path: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Answers<E
         Response::Killed(ids) => Some(ids.into_iter().map(unknown).collect()),
         _ => None,
     })
+}
+
+/// For the node audit, which judges less if a process does not answer.
+pub fn streams(path: Option<&Path>) -> Vec<OpenSession> {
+    let sessions =
+        socket::path(path).and_then(|path| sessions(&path)).map_or(Vec::new(), |answers| answers.found);
+    let has_stream =
+        |state: &str| [State::Opening, State::Open, State::ClientClosed].map(State::label).contains(&state);
+    let describe = |session: Session| OpenSession {
+        place: (session.kind == Kind::Exec.label())
+            .then(|| (format!("{}/{}", session.namespace, session.pod), session.container)),
+        command: session.command.iter().flat_map(|line| line.split(' ')).map(Into::into).collect(),
+        age: Duration::try_from_secs_f64(session.age_seconds).unwrap_or_default(),
+    };
+    sessions.into_iter().filter(|session| has_stream(&session.state)).map(describe).collect()
 }
 
 pub fn processes(path: &Path) -> anyhow::Result<Answers<Process>> {

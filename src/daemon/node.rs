@@ -8,6 +8,7 @@ use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 
 use super::config::{Config, NodeAudit};
+use crate::admin::client;
 use crate::admin::protocol::Guarding;
 use crate::model::lock;
 use crate::node::backstop::{self, Action, Backstop, Searched};
@@ -64,8 +65,11 @@ impl Jobs {
         })?;
         // Its metrics must be in the first scrape.
         let _ = registered.recv();
+        let socket = config.admin_socket.clone();
         if let Some(NodeAudit { interval, config }) = config.node_audit.clone() {
-            spawn("node-audit", move || periodic::run(&config, interval))?;
+            spawn("node-audit", move || {
+                periodic::run(&config, interval, &|| client::streams(socket.as_deref()))
+            })?;
         }
         Ok(jobs)
     }

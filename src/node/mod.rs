@@ -27,6 +27,7 @@ pub use finding::{Check, Finding, Kind, Outcome};
 pub use network::Pool;
 pub use remedy::Remedy;
 use runtime::Runtime;
+pub use sockets::OpenSession;
 
 /// A finding counts only if a second look shows it unchanged. The longer pause outlasts one round of
 /// the kubelet's own housekeeping.
@@ -57,7 +58,19 @@ pub struct Report {
     pub pools: Vec<Pool>,
     /// The checks that could not decide, and why.
     pub unknown: Vec<(Check, String)>,
+    /// What a check that did decide saw, and could neither clear nor call a leak.
+    pub unjudged: Vec<(Check, String)>,
 }
+
+impl Report {
+    /// Whether nothing would be left to doubt if the findings were gone.
+    pub fn is_complete(&self) -> bool {
+        self.unknown.is_empty() && self.unjudged.is_empty()
+    }
+}
+
+/// Lists the sessions of this node's `hangup serve`, or none if that cannot be asked.
+pub type Sessions<'a> = &'a dyn Fn() -> Vec<OpenSession>;
 
 /// Whether the apiserver may answer from its cache, which is cheap but may lag.
 #[derive(Clone, Copy, PartialEq)]
@@ -67,9 +80,9 @@ enum Freshness {
 }
 
 /// Reads the node and changes nothing.
-pub fn audit(config: &Config) -> Report {
+pub fn audit(config: &Config, sessions: Sessions<'_>) -> Report {
     let look = || {
-        let mut report = survey(config, &config.checks, Freshness::Cached);
+        let mut report = survey(config, &config.checks, Freshness::Cached, sessions);
         report.findings.retain(|finding| finding.age >= config.min_age);
         report
     };
@@ -109,7 +122,7 @@ impl<'a> Reclaimer<'a> {
         if let Remedy::Leave(why) = &finding.remedy {
             return Outcome::Left(why.clone());
         }
-        let fresh = survey(self.config, &[finding.kind.check()], Freshness::Latest);
+        let fresh = survey(self.config, &[finding.kind.check()], Freshness::Latest, &Vec::new);
         if let Some((_, why)) = fresh.unknown.first() {
             return Outcome::Left(format!("it could not be checked again: {why}"));
         }
@@ -135,13 +148,18 @@ impl<'a> Reclaimer<'a> {
     }
 }
 
-fn survey(config: &Config, checks: &[Check], freshness: Freshness) -> Report {
+fn survey(config: &Config, checks: &[Check], freshness: Freshness, sessions: Sessions<'_>) -> Report {
     let mut report = Report::default();
     let runtime = Runtime::connect(config);
     for &check in Check::ALL.iter().filter(|check| checks.contains(check)) {
         let findings = match (&runtime, check) {
             (Err(error), _) => Err(anyhow::anyhow!("{error:#}")),
-            (Ok(runtime), Check::Sockets) => sockets::survey(config, runtime),
+            (Ok(runtime), Check::Sockets) => {
+                sockets::survey(config, runtime, sessions).map(|(findings, unjudged)| {
+                    report.unjudged.extend(unjudged.into_iter().map(|what| (check, what)));
+                    findings
+                })
+            }
             (Ok(runtime), Check::Network) => network::survey(config, runtime).map(|(findings, pools)| {
                 report.pools = pools;
                 findings

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use metrics::{describe_gauge, gauge};
 
 use super::host::age;
-use super::{Check, Config, Kind, Report};
+use super::{Check, Config, Kind, Report, Sessions};
 use crate::model::text;
 use crate::telemetry::{Family, Metric};
 
@@ -17,6 +17,11 @@ static CHECK_UP: Metric<1> = Metric::new_gauge(
     [("check", &[])],
     "1 if the last audit could decide this check.",
 );
+static UNJUDGED: Metric<0> = Metric::new_gauge(
+    "hangup_node_unjudged",
+    [],
+    "Things that the last audit could neither clear nor call a leak.",
+);
 static LAST_AUDIT: Metric<0> =
     Metric::new_gauge("hangup_node_audit_timestamp_seconds", [], "When the last audit ended.");
 
@@ -25,11 +30,11 @@ const MAX_POOLS: usize = 32;
 const POOL_LEASES: &str = "hangup_node_pool_leases";
 const POOL_ADDRESSES: &str = "hangup_node_pool_addresses";
 
-pub fn run(config: &Config, interval: Duration) -> ! {
+pub fn run(config: &Config, interval: Duration, sessions: Sessions<'_>) -> ! {
     let mut metrics = AuditMetrics::new(&config.checks);
     let mut unknown_before = Vec::new();
     loop {
-        let report = super::audit(config);
+        let report = super::audit(config, sessions);
         metrics.record(&report);
         for (check, why) in report.unknown.iter().filter(|(check, _)| !unknown_before.contains(check)) {
             tracing::warn!(check = check.label(), why = text::escaped(why), "the node audit cannot decide");
@@ -49,6 +54,7 @@ impl AuditMetrics {
     fn new(checks: &[Check]) -> Self {
         FINDINGS.register();
         CHECK_UP.register();
+        UNJUDGED.register();
         LAST_AUDIT.register();
         describe_gauge!(POOL_LEASES, "Addresses leased from a host-local pool.");
         describe_gauge!(POOL_ADDRESSES, "The size of a host-local pool.");
@@ -71,6 +77,7 @@ impl AuditMetrics {
                 self.record_pools(report);
             }
         }
+        UNJUDGED.gauge([]).set(report.unjudged.len() as f64);
         LAST_AUDIT.gauge([]).set(age(SystemTime::now(), SystemTime::UNIX_EPOCH));
     }
 
@@ -118,7 +125,7 @@ mod tests {
             addresses: 5,
         };
         let findings = vec![Finding::unreadable("f".as_ref(), Duration::ZERO, "")];
-        Report { findings, pools: (0..pools).map(pool).collect(), unknown: Vec::new() }
+        Report { findings, pools: (0..pools).map(pool).collect(), ..Report::default() }
     }
 
     #[test]

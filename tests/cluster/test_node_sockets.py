@@ -2,13 +2,18 @@
 
 import hashlib
 import random
+import subprocess
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from support import LeakMeter, direct, eventually
-from support.node import outcomes, own_node, pod
+from support.clients import SPDY
+from support.forward import PortForward
+from support.node import of_kind, outcomes, own_node, pod
+from support.runs import Run, Terminal
 
 SOCKETS = "--checks=sockets"
 BACKSTOP = "hangup_node_backstop_total"
@@ -161,3 +166,59 @@ def test_a_frame_larger_than_the_pacers_window_does_not_block_the_kubelet(node, 
     session.stream.close()
     assert hangup.close_reasons() == {"blind_stall_timeout": 1}
     meter.wait_for(0)
+
+
+def test_audit_finds_a_stranded_socket_and_abandoned_commands_among_live_sessions(node, serve, scale):
+    lab, execs, forwards = node.lab, scale(4, 20), scale(2, 5)
+    kill(flood(node, 1, "sleep 2000; true"))
+    lab.drop_connections()
+    hangup = serve(lab)
+    command = ["exec", "-i", "deaf", "--", "sh", "-c", "echo up; cat; true"]
+    live = [Run(lab.start_kubectl(*command, stdin=subprocess.PIPE)) for _ in range(execs)]
+    live += [PortForward(lab, SPDY, "deaf", 80) for _ in range(forwards)]
+    shell = Terminal(
+        partial(lab.start_kubectl, "exec", "-it", "deaf", "--", "sh", "-c", "echo up; exec sleep 2001")
+    )
+    for one in [*live, shell]:
+        one.expect()
+    shell.expect(b"up").process.kill()
+
+    with_serve = (SOCKETS, f"--admin-socket={hangup.admin_socket}")
+    orphans = node.find("orphaned_exec", *with_serve, count=2)
+    assert {(one["pod"], one["count"], one["subject"].split()[-1]) for one in orphans} == {
+        ("default/deaf", 1, "(sh)"),
+        ("default/deaf", 1, "(sleep)"),
+    }
+    report = node.run("audit", *with_serve)
+    assert (len(of_kind(report, "stranded_socket")), len(report["findings"]), report["unjudged"]) == (
+        1,
+        3,
+        [],
+    )
+
+    # With no `serve` to ask, a port-forward's stream could be any command's.
+    assert outcomes(node.reclaim("stranded_socket", SOCKETS)) == ["reclaimed"]
+    alone = node.run("audit", SOCKETS)
+    assert [one["subject"].split()[-1] for one in alone["findings"]] == ["(sleep)"]
+    assert "in default/deaf for" in alone["unjudged"][0]["reason"]
+    assert all(one.alive for one in live)
+
+
+@pytest.mark.full
+def test_audit_asks_the_runtime_that_the_kubelet_uses(node):
+    """It is the second of the usual sockets, and nothing answers at the first."""
+    lab, usual, own = node.lab, "/run/containerd/containerd.sock", "/run/k3s/containerd/containerd.sock"
+    arguments = (lab.proc("kubelet") / "cmdline").read_text().replace(usual, own).split("\0")[:-1]
+    lab.kill("kubelet")
+    lab.node("sh", "-ec", f"mkdir -p {Path(own).parent}; mv {usual} {own}; touch {usual}")
+    try:
+        assert "both exist" in node.run("audit", "--checks=network")["unknown"][0]["reason"]
+        lab.spawn("node", "kubelet", *arguments)
+        eventually(lambda: node.run("audit", SOCKETS), lambda report: report["unknown"] == [])
+        # Its state is not beside this socket, so its exec processes cannot be listed.
+        report = node.run("audit", SOCKETS)
+        assert (report["findings"], len(report["unjudged"]), report["exit"]) == ([], 1, 1)
+        lab.kill("kubelet")
+    finally:
+        lab.node("mv", own, usual)
+    lab.start("kubelet")

@@ -8,9 +8,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use super::AdminSocket;
 use super::values::unless_zero;
+use crate::admin::client;
 use crate::model::duration;
-use crate::node::{self, Check, Config, Outcome, Reclaimer};
+use crate::node::{self, Check, Config, Outcome, Reclaimer, Report};
 pub use places::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
 
 #[derive(clap::Args)]
@@ -21,7 +23,7 @@ pub struct Args {
 
 #[derive(clap::Subcommand)]
 enum Command {
-    /// List leaks and their evidence, and change nothing. Exits 1 if there are any, or a check is unknown
+    /// List leaks and their evidence, and change nothing. Exits 1 if there are any, or something could not be judged
     Audit(Audit),
     /// Print what can safely be reclaimed, and do it with --apply. Exits 1 if anything remains
     Reclaim(Reclaim),
@@ -39,6 +41,8 @@ struct Audit {
     output: Output,
     #[command(flatten)]
     places: Places,
+    #[command(flatten)]
+    admin_socket: AdminSocket,
 }
 
 #[derive(clap::Args)]
@@ -65,7 +69,7 @@ enum Output {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let clean = match args.command {
-        Command::Audit(audit) => show(&audit.config(), audit.output, "")?,
+        Command::Audit(audit) => show(&audit, &audit.config(), "")?,
         Command::Reclaim(reclaim) => {
             let config = Config {
                 stall_timeout: unless_zero(reclaim.stall_timeout),
@@ -73,13 +77,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
                 ..reclaim.audit.config()
             };
             if reclaim.apply {
-                apply(&config, reclaim.audit.output)?
+                apply(&reclaim.audit, &config)?
             } else {
-                show(
-                    &config,
-                    reclaim.audit.output,
-                    "Nothing was changed. Add --apply to carry out the plan.\n",
-                )?
+                show(&reclaim.audit, &config, "Nothing was changed. Add --apply to carry out the plan.\n")?
             }
         }
     };
@@ -90,25 +90,29 @@ impl Audit {
     fn config(&self) -> Config {
         self.places.config(self.checks.clone(), self.min_age)
     }
+
+    fn run(&self, config: &Config) -> Report {
+        node::audit(config, &|| client::streams(self.admin_socket.admin_socket.as_deref()))
+    }
 }
 
 /// `hint` follows a table in which something can be reclaimed.
-fn show(config: &Config, output: Output, hint: &str) -> anyhow::Result<bool> {
-    let report = node::audit(config);
+fn show(audit: &Audit, config: &Config, hint: &str) -> anyhow::Result<bool> {
+    let report = audit.run(config);
     let has_plan = report.findings.iter().any(|finding| finding.remedy.plan().is_ok());
-    let text = match output {
+    let text = match audit.output {
         Output::Table => print::table(&report, config.min_age) + if has_plan { hint } else { "" },
         Output::Json => print::json(&report, &[]),
     };
     std::io::stdout().write_all(text.as_bytes())?;
-    Ok(report.findings.is_empty() && report.unknown.is_empty())
+    Ok(report.findings.is_empty() && report.is_complete())
 }
 
-fn apply(config: &Config, output: Output) -> anyhow::Result<bool> {
+fn apply(audit: &Audit, config: &Config) -> anyhow::Result<bool> {
     let reclaimer = Reclaimer::new(config)?;
-    let report = node::audit(config);
+    let report = audit.run(config);
     let say = |format, text: String| {
-        if format == output { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) }
+        if format == audit.output { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) }
     };
     say(Output::Table, print::table(&report, config.min_age))?;
     let mut outcomes: Vec<Outcome> = Vec::new();
@@ -118,5 +122,5 @@ fn apply(config: &Config, output: Output) -> anyhow::Result<bool> {
         outcomes.push(outcome);
     }
     say(Output::Json, print::json(&report, &outcomes))?;
-    Ok(report.unknown.is_empty() && outcomes.iter().all(|outcome| outcome.reason().is_none()))
+    Ok(report.is_complete() && outcomes.iter().all(|outcome| outcome.reason().is_none()))
 }

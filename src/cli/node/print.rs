@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::model::duration;
 use crate::model::text::escaped;
-use crate::node::{Finding, Outcome, Report};
+use crate::node::{Check, Finding, Outcome, Report};
 
 const JSON_VERSION: u32 = 1;
 
@@ -39,7 +39,10 @@ pub fn table(report: &Report, min_age: Duration) -> String {
     for (check, why) in &report.unknown {
         text += &format!("unknown: {}: {}\n", check.label(), escaped(why));
     }
-    if report.findings.is_empty() && report.unknown.is_empty() {
+    for (check, what) in &report.unjudged {
+        text += &format!("not judged: {}: {}\n", check.label(), escaped(what));
+    }
+    if report.findings.is_empty() && report.is_complete() {
         text += &format!("No leak is older than {}.\n", duration::format(min_age));
     }
     text
@@ -69,13 +72,13 @@ pub fn json(report: &Report, outcomes: &[Outcome]) -> String {
     let pools = report.pools.iter().map(|pool| {
         json!({"network": escaped(&pool.network), "subnet": pool.subnet, "leases": pool.leases, "addresses": pool.addresses})
     });
-    let unknown =
-        report.unknown.iter().map(|(check, why)| json!({"check": check.label(), "reason": escaped(why)}));
+    let doubt = |(check, why): &(Check, String)| json!({"check": check.label(), "reason": escaped(why)});
     let report = json!({
         "version": JSON_VERSION,
         "findings": findings.collect::<Vec<_>>(),
         "pools": pools.collect::<Vec<_>>(),
-        "unknown": unknown.collect::<Vec<_>>(),
+        "unknown": report.unknown.iter().map(doubt).collect::<Vec<_>>(),
+        "unjudged": report.unjudged.iter().map(doubt).collect::<Vec<_>>(),
     });
     format!("{report:#}\n")
 }

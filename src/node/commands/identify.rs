@@ -10,8 +10,8 @@
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use super::argv;
 use crate::model::{Fate, Tag, WindowSize};
+use crate::node::host::argv;
 use crate::node::host::process::Identity;
 
 /// How long after its request a command may start, and still be matched.

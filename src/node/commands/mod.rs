@@ -3,7 +3,6 @@
 //! Signalling the wrong process is far worse than missing one. [`container`] lists the processes that an
 //! exec can have started, [`identify`] picks one or declines to, and [`hang_up`] signals it.
 
-mod argv;
 mod container;
 mod hang_up;
 mod identify;

@@ -1,5 +1,6 @@
 //! What the checks share in reading the machine.
 
+pub mod argv;
 pub mod files;
 pub mod mounts;
 pub mod process;

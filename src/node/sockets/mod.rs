@@ -13,13 +13,19 @@ use super::diag;
 use super::host::process::Process;
 use super::host::some_of;
 use super::runtime::Runtime;
-use super::{Config, Finding, Kind, Outcome, Remedy};
+use super::{Config, Finding, Kind, Outcome, Remedy, Sessions};
 use crate::model::duration;
+pub use execs::OpenSession;
 use table::{Clients, Leg, Table};
 
 const NEEDS: &str = "this needs root in the node's network and PID namespaces";
 
-pub fn survey(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<Finding>> {
+/// Returns the findings, and what it could not judge.
+pub fn survey(
+    config: &Config,
+    runtime: &Runtime,
+    sessions: Sessions<'_>,
+) -> anyhow::Result<(Vec<Finding>, Vec<String>)> {
     let table = Table::new(diag::dump().context("cannot list sockets")?);
     let port = config.kubelet_port;
     let kubelet = kubelet(&table, port)
@@ -30,17 +36,31 @@ pub fn survey(config: &Config, runtime: &Runtime) -> anyhow::Result<Vec<Finding>
         |process: Process| process.sockets().with_context(|| format!("cannot read the sockets of {process}"));
     let (kubelet_holds, runtime_holds) = (held(kubelet)?, held(server)?);
 
-    let mut legs = table.legs();
-    legs.retain(|leg| runtime_holds.contains(&leg.listener.inode));
+    let now = Instant::now();
+    let (mut legs, others): (Vec<_>, _) =
+        table.legs().into_iter().partition(|leg| runtime_holds.contains(&leg.listener.inode));
+    // Such as conmon-rs, which serves streams itself.
+    let blocked_elsewhere = others.iter().filter(|leg| {
+        kubelet_holds.contains(&leg.near.inode)
+            && leg.is_stuck()
+            && now.saturating_duration_since(leg.last_moved()) >= config.min_age
+    });
+    let mut unjudged: Vec<_> = blocked_elsewhere
+        .map(|leg| {
+            format!("the kubelet is blocked writing to {}, where {server} does not listen", leg.near.remote)
+        })
+        .collect();
     let streams = legs.len();
     legs.retain(|leg| kubelet_holds.contains(&leg.near.inode));
     let clients = table.clients(port, &legs, |inode| kubelet_holds.contains(&inode));
-    let now = Instant::now();
     let stuck = legs.iter().filter(|leg| leg.is_stuck());
     let mut findings: Vec<_> = stuck.map(|leg| judge(leg, &clients, config.stall_timeout, now)).collect();
     findings.sort_by(|a, b| a.subject.cmp(&b.subject));
-    findings.extend(execs::survey(runtime, streams, config.min_age)?);
-    Ok(findings)
+    let stranded = findings.iter().filter(|finding| finding.kind == Kind::StrandedSocket).count();
+    let (orphans, doubt) = execs::survey(runtime, server, streams - stranded, &sessions(), config.min_age)?;
+    findings.extend(orphans);
+    unjudged.extend(doubt);
+    Ok((findings, unjudged))
 }
 
 pub fn reclaim(socket: &diag::Handle) -> anyhow::Result<Outcome> {
