@@ -24,7 +24,7 @@ impl Fate {
     pub fn why_it_may_run_on(self) -> Option<&'static str> {
         Some(match self {
             Self::Ended | Self::HungUp | Self::Killed => return None,
-            Self::Kept => "no `abandoned: hangUp` rule applies to it, and --hang-up was not given",
+            Self::Kept => "no `abandoned: hangUp` rule or --hang-up applied when its session ended",
             Self::Observed => "the proxy runs with --observe",
             Self::Survived => "it has not ended on SIGKILL",
             Self::Ambiguous => "its process cannot be told from another, so none was signalled",

@@ -15,6 +15,13 @@ const VERSION: u32 = 1;
 const MAX_RULES: usize = 1000;
 const MAX_NAME: usize = 63;
 
+/// The YAML library's words for common slips, and ours.
+const PLAIN_WORDS: [(&str, &str); 3] = [
+    ("sequence start", "a list, such as [a, b]"),
+    ("mapping start", "keys and values"),
+    ("reference to unknown value", "no such YAML anchor; put quotes around a pattern that begins with *"),
+];
+
 type Word = Spanned<String>;
 type List = Spanned<Vec<Word>>;
 
@@ -96,9 +103,7 @@ fn document(bytes: &[u8]) -> Result<File> {
 /// The library ends its message with the place, and ours begin with it.
 fn located(error: &serde_saphyr::Error) -> String {
     let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-    let message = message
-        .replace("sequence start", "a list, such as [a, b]")
-        .replace("mapping start", "keys and values");
+    let message = PLAIN_WORDS.iter().fold(message, |message, (theirs, ours)| message.replace(theirs, ours));
     match (error.location(), message.rsplit_once(" at line ")) {
         (Some(place), Some((cause, _))) => format!("line {}: {cause}", place.line()),
         (Some(place), None) => format!("line {}: {message}", place.line()),
@@ -203,6 +208,7 @@ mod tests {
             ("pods:", "a list"),
             ("pods: web", "a list"),
             ("pods: ['web-[0']", "brackets"),
+            ("pods: [*-web]", "quotes"),
             ("pods: [Web]", "'W'"),
             ("pods: ['a|b']", "'|'"),
             ("kinds: [logs]", "exec, attach or portforward"),

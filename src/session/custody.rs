@@ -4,7 +4,7 @@ use super::command::{Command, Order, Signaller};
 use super::engine::{Abandonment, Plan};
 use super::mailbox::Finding;
 use crate::model::Fate;
-use crate::policy::Abandoned;
+use crate::policy::{Abandoned, Rule};
 
 /// It lasts until the session leaves the kubelet.
 pub struct Custody {
@@ -28,8 +28,8 @@ impl Custody {
         Self { command, signaller, wish: Wish::Keep }
     }
 
-    pub fn follow_rule(&mut self, abandoned: Abandoned) {
-        self.set_wish(match abandoned {
+    pub fn follow_rule(&mut self, rule: Option<&Rule>) {
+        self.set_wish(match rule.map_or(Abandoned::Keep, |rule| rule.abandoned) {
             _ if self.wish == Wish::ByOperator => Wish::ByOperator,
             Abandoned::Keep => Wish::Keep,
             Abandoned::HangUp if self.signaller.observes => Wish::Observe,

@@ -82,6 +82,11 @@ impl Mailbox {
         }
     }
 
+    pub fn search_dropped(&self) {
+        lock(&self.0).finding = None;
+        self.tag(Tag::Remove);
+    }
+
     pub(super) fn finding(&self) -> Option<Finding> {
         lock(&self.0).finding
     }

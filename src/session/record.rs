@@ -16,7 +16,7 @@ use super::errand::{Errand, Left, Look};
 use super::mailbox::News;
 use super::registry::{Admission, Entry};
 use crate::model::{Kind, Reason, random};
-use crate::policy::{Abandoned, Rule};
+use crate::policy::Rule;
 use crate::telemetry::{audit, catalog};
 use crate::wire::dialect::Dialect;
 
@@ -63,7 +63,10 @@ impl Record {
                 protocol: protocol.label(),
                 audit: admission.registry.audit.clone(),
             };
-            Box::new(Custody::new(command, signaller.clone()))
+            let mut custody = Box::new(Custody::new(command, signaller.clone()));
+            // Its command may be running already, even if the client never takes our 101.
+            custody.follow_rule(admission.registry.rule_of(&entry.about.target).as_deref());
+            custody
         });
         Self {
             custody,
@@ -98,7 +101,7 @@ impl Record {
 
     pub(super) fn took_rule(&mut self, rule: Option<Arc<Rule>>) {
         if let Some(custody) = &mut self.custody {
-            custody.follow_rule(rule.as_ref().map_or(Abandoned::Keep, |rule| rule.abandoned));
+            custody.follow_rule(rule.as_deref());
         }
         self.entry.mailbox.took_rule(rule);
     }

@@ -1,4 +1,4 @@
-//! One JSON line when a session opens, closes or is refused, and for `/run`. `docs/audit.md` describes the format.
+//! One JSON line for each event of a session, and for `/run`. `docs/audit.md` describes the format.
 
 use std::net::SocketAddr;
 
@@ -111,5 +111,66 @@ impl Audit {
             bytes.push(b'\n');
             spool.push(&bytes);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use serde_json::{Map, Value};
+
+    use super::*;
+    use crate::model::{Caller, Target, Via};
+
+    #[test]
+    fn the_docs_list_each_field_once() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let spool = Spool::start("audit", file.reopen().unwrap()).unwrap();
+        let audit = Audit { spool: Some(spool.clone()), commands: true };
+        let (target, peer) = (Target::parse("", ""), ([127, 0, 0, 1], 1).into());
+        let about =
+            About { target, caller: Caller::Token, peer, via: Via::Direct, claims: Default::default() };
+        let rule = || Some(String::new());
+        let close = Event::Close {
+            id: 0,
+            rule: rule(),
+            reason: "",
+            exit_code: None,
+            failure_reported: false,
+            process_may_be_running: false,
+            goodbye_sent: false,
+            unclean: false,
+            translated: false,
+            guard: "",
+            resets_withheld: 0,
+            bytes_in: 0,
+            bytes_out: 0,
+            duration_seconds: 0.0,
+        };
+        for event in [
+            Event::Open { id: 0, rule: rule() },
+            close,
+            Event::Abandoned { id: 0, rule: rule(), outcome: "", pid: None, why: None },
+            Event::Refused { reason: "", status: None },
+            Event::Run { status: None },
+        ] {
+            audit.write(&about, "", event);
+        }
+        spool.flush(Duration::from_secs(60));
+        let lines = std::fs::read_to_string(file).unwrap();
+        let written: Map<_, _> = lines
+            .lines()
+            .flat_map(|line| serde_json::from_str::<Map<String, Value>>(line).unwrap())
+            .collect();
+        let mut written: Vec<_> = written.keys().collect();
+
+        let table =
+            include_str!("../../docs/audit.md").split("\n\n").find(|it| it.starts_with("| Event")).unwrap();
+        let cells = table.lines().filter_map(|row| row.split('|').nth(2));
+        let mut listed: Vec<_> = cells.flat_map(|cell| cell.split('`').skip(1).step_by(2)).collect();
+        written.sort();
+        listed.sort();
+        assert_eq!(written, listed);
     }
 }

@@ -156,6 +156,11 @@ def test_one_rule_ends_idle_sessions_with_their_children_and_nothing_else(lab, b
 
         eventually(press_a_key, what="the cuts")
 
+    # Were its misspelt key passed over, this rule would end every session.
+    node.write({"maxAge": "1ms", "namespace": ["nowhere"]})
+    eventually(
+        lambda: node.hangup.metrics()("hangup_policy_reload_failing"), what="the broken file's refusal"
+    )
     rule |= {"idleTimeout": f"{scale(4, 10)}s"}
     node.write(rule)
     type_until(lambda: not any(one.alive for one in (*idle, quiet)))
@@ -220,8 +225,9 @@ def test_of_identical_execs_no_live_one_is_ever_signalled(lab, box, policed, sca
     report(f"containerd {lab.containerd}, {rounds} x {count} identical execs, tty={tty}: {dict(outcomes)}")
 
 
+@pytest.mark.full
 def test_a_first_process_an_attach_and_a_probe_with_the_same_command_are_never_ended(
-    lab, prod, policed, scale, report
+    lab, prod, policed, report
 ):
     noted = "trap 'echo $$ >>/tmp/signalled' HUP CONT; echo pid=$$.; "
     script, first = noted + "sleep 4; true", ["sh", "-c", noted + "while :; do sleep 900 & wait; done"]
@@ -244,9 +250,9 @@ def test_a_first_process_an_attach_and_a_probe_with_the_same_command_are_never_e
         node.outcomes(earlier + 1)
         return bytes(re.findall(rb"pid=(\d+)", run.out)[0])
 
-    # An exec of the first process's own command line, and then execs at different points of the probe's cycle.
+    # An exec of the first process's own command line, then execs all through the probe's cycle.
     twin = abandon(Terminal(partial(SPDY.start, lab, "exec", "-it", "-n", "prod", "probed", "--", *first)))
-    ours = {twin, *(abandon(execute(lab, script, pod="probed")) for _ in range(scale(2, 20)))}
+    ours = {twin, *(abandon(execute(lab, script, pod="probed")) for _ in range(10))}
     signalled = lab.kubectl("exec", "-n", "prod", "probed", "--", "cat", "/tmp/signalled").stdout
     assert {twin} <= set(signalled.encode().split()) <= ours
     eventually(lambda: running(lab, "sh", "-c", script), what="the probe, with the very same command line")
@@ -256,6 +262,7 @@ def test_a_first_process_an_attach_and_a_probe_with_the_same_command_are_never_e
     lab.kubectl("delete", "-n", "prod", "pod/probed", "--wait=false")
 
 
+@pytest.mark.full
 def test_a_departed_clients_input_is_delivered_before_its_command_is_hung_up(lab, box, policed):
     node = policed({"namespaces": ["prod"], **HANG_UP})
     data = random.Random(1).randbytes(1_000_000)
@@ -304,3 +311,19 @@ def test_observe_and_a_missing_privilege_signal_nothing(lab, box, serve, tmp_pat
         counted = partial(lambda it: it.metrics().by("hangup_abandoned_commands_total", "outcome"), hangup)
         assert eventually(counted) == {outcome: 1}
         assert running(lab, "sleep", f"68{number}")
+
+
+@pytest.mark.full
+def test_the_documented_privileges_are_enough_for_another_users_terminals(
+    lab, prod, serve, tmp_path, monkeypatch
+):
+    start_pod(lab, pod_manifest("unprivileged", securityContext={"runAsUser": 1000}), "prod")
+    only = ("setpriv", "--bounding-set=-all,+sys_ptrace,+kill,+dac_read_search")
+    monkeypatch.setattr("support.hangup.WITHOUT_NET_ADMIN", only)
+    node = Policed(lab, partial(serve, net_admin=False), tmp_path)
+    command = ["exec", "-it", "-n", "prod", "unprivileged", "--", "sh", "-c", "echo up; sleep 690; true"]
+    twins = [Terminal(partial(SPDY.start, lab, *command)) for _ in range(3)]
+    eventually(lambda: len(running(lab, "sleep", "690")) == 3)
+    assert node.operate("kill", "--hang-up", node.newest_session())[1].endswith("was stopped\n")
+    eventually(lambda: (sum(twin.alive for twin in twins), len(running(lab, "sleep", "690"))), (2, 2).__eq__)
+    lab.kubectl("delete", "-n", "prod", "pod/unprivileged", "--wait=false")

@@ -38,7 +38,7 @@ def test_the_join_names_the_user_and_says_when_two_fit(audited, serve, tmp_path)
     proxy = direct.Caller(lab.pki / "proxy").connect(lab)
     direct.ChannelSession(proxy, direct.exec_path("box", "true")).read_to_end()
 
-    [command] = re.findall(r"^    (jq .*(?:\\\n.*)*)", (ROOT / "docs/audit.md").read_text(), re.MULTILINE)
+    [command] = re.findall(r"^    (jq (?:.*\\\n)*.*)", (ROOT / "docs/audit.md").read_text(), re.MULTILINE)
     (tmp_path / "docs").symlink_to(ROOT / "docs")
 
     def join():

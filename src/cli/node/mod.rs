@@ -37,6 +37,7 @@ struct Audit {
     /// The checks to run
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = ALL_CHECKS, value_parser = checks())]
     checks: Vec<Check>,
+    /// The form of the report
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
     #[command(flatten)]

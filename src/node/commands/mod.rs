@@ -18,7 +18,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::Config;
 use super::host::process::{Identity, Process, Stat, TICK, uptime};
 use super::runtime::{Runtime, Sandbox};
-use crate::model::{Fate, Tag, Verdict, random, text};
+use crate::model::{Fate, Verdict, random, text};
 use crate::session::{Abandonment, Command, Finding, Order};
 use container::Container;
 pub use hang_up::GRACE;
@@ -96,8 +96,7 @@ impl Commands {
             }
             Order::Forget(session) => {
                 if let Some(command) = self.forget(session) {
-                    command.mailbox.set_finding(Finding::Failed);
-                    command.mailbox.tag(Tag::Remove);
+                    command.mailbox.search_dropped();
                 }
                 return;
             }
