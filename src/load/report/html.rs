@@ -62,7 +62,7 @@ pub fn page(runs: &[Run]) -> String {
 {scenarios}
 {faults}
 <h2>Measurements</h2>
-<p>An open session takes two of the kubelet's file descriptors (fds). A line that stays up is a leak.</p>
+<p>An open session takes two of the kubelet's file descriptors (fds). Where a line stays up, they were not freed within the wait.</p>
 <div class="wide" tabindex="0">{fds}</div>
 <div class="plots">
 {latencies}</div>
