@@ -190,11 +190,8 @@ def test_audit_finds_a_stranded_socket_and_abandoned_commands_among_live_session
         ("default/deaf", 1, "(sleep)"),
     }
     report = node.run("audit", *with_serve)
-    assert (len(of_kind(report, "stranded_socket")), len(report["findings"]), report["unjudged"]) == (
-        1,
-        3,
-        [],
-    )
+    assert (len(of_kind(report, "stranded_socket")), len(report["findings"])) == (1, 3)
+    assert "unjudged" not in report
 
     # With no `serve` to ask, a port-forward's stream could be any command's.
     assert outcomes(node.reclaim("stranded_socket", SOCKETS)) == ["reclaimed"]

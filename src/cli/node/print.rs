@@ -73,14 +73,16 @@ pub fn json(report: &Report, outcomes: &[Outcome]) -> String {
         json!({"network": escaped(&pool.network), "subnet": pool.subnet, "leases": pool.leases, "addresses": pool.addresses})
     });
     let doubt = |(check, why): &(Check, String)| json!({"check": check.label(), "reason": escaped(why)});
-    let report = json!({
+    let mut json = json!({
         "version": JSON_VERSION,
         "findings": findings.collect::<Vec<_>>(),
         "pools": pools.collect::<Vec<_>>(),
         "unknown": report.unknown.iter().map(doubt).collect::<Vec<_>>(),
-        "unjudged": report.unjudged.iter().map(doubt).collect::<Vec<_>>(),
     });
-    format!("{report:#}\n")
+    if !report.unjudged.is_empty() {
+        json["unjudged"] = report.unjudged.iter().map(doubt).collect();
+    }
+    format!("{json:#}\n")
 }
 
 fn columns<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

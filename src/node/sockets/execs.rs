@@ -17,6 +17,9 @@ const TASKS: &str = "io.containerd.runtime.v2.task/k8s.io";
 /// How much older than its process a session can be, and how much younger it can seem.
 const START_DELAY: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(2));
 
+/// The runtime passes output on at once, so a stream that last carried anything this close to it is its own.
+const TOGETHER: Duration = Duration::from_millis(250);
+
 /// A session of `hangup serve` that has a stream to the runtime.
 pub struct OpenSession {
     /// `namespace/pod` and container. `None` unless it is an exec.
@@ -34,13 +37,16 @@ struct Exec {
     age: Duration,
     /// It still writes to a terminal that the runtime has stopped reading.
     unplugged: bool,
+    /// The time since it last wrote to stdout.
+    silence: Option<Duration>,
 }
 
-/// Returns the findings, and what it could not judge. `streams` are those that may have a client.
+/// Returns the findings, and what it could not judge. `streams` are those that may have a client, each with
+/// the time since the runtime last wrote to it.
 pub fn survey(
     runtime: &Runtime,
     server: Process,
-    streams: usize,
+    streams: &[Duration],
     sessions: &[OpenSession],
     min_age: Duration,
 ) -> anyhow::Result<(Vec<Finding>, Option<String>)> {
@@ -65,7 +71,13 @@ pub fn survey(
                 place: (pod.clone(), container.name.clone()),
                 argv: process.arguments().iter().flat_map(|word| word.split(' ')).map(Into::into).collect(),
                 age: uptime().saturating_sub(started),
-                unplugged: on_terminal && reads_output(&held, &container.id) && !reads_output(&held, id),
+                unplugged: on_terminal
+                    && output(&held, &container.id).is_some()
+                    && output(&held, id).is_none(),
+                silence: output(&held, id).and_then(|pipe| {
+                    let seen = server.path("root").join(pipe.strip_prefix("/").ok()?);
+                    files::modified(&seen).ok()?.elapsed().ok()
+                }),
             });
         }
     }
@@ -80,24 +92,30 @@ fn exec_process(file: &Path) -> Option<(Process, Duration)> {
     Process(stat.parent).name().starts_with("containerd-shim").then_some((process, stat.id.started))
 }
 
-/// containerd names the pipe after the container or the exec.
-fn reads_output(held: &[PathBuf], id: &str) -> bool {
-    held.iter().any(|path| path.ends_with(format!("{id}-stdout")))
+/// The pipe from which containerd reads a container's or an exec's output.
+fn output<'a>(held: &'a [PathBuf], id: &str) -> Option<&'a PathBuf> {
+    held.iter().find(|path| path.ends_with(format!("{id}-stdout")))
 }
 
 fn judge(
     execs: Vec<Exec>,
-    streams: usize,
+    streams: &[Duration],
     sessions: &[OpenSession],
     min_age: Duration,
 ) -> (Vec<Finding>, Option<String>) {
     let (unplugged, mut execs): (Vec<_>, Vec<_>) = execs.into_iter().partition(|exec| exec.unplugged);
     let mut findings: Vec<_> =
         unplugged.iter().map(|exec| orphan(exec, "the runtime no longer reads its terminal")).collect();
-    let strangers = streams.saturating_sub(sessions.len());
+    let strangers = streams.len().saturating_sub(sessions.len());
     if strangers > 0 {
-        execs.retain(|exec| exec.age >= min_age);
-        findings.extend(surplus(&Vec::from_iter(&execs), streams, "exec processes".into()));
+        let mut unpaired = streams.to_vec();
+        execs.retain(|exec| {
+            let in_step =
+                |stream: &Duration| exec.silence.is_some_and(|own| own.abs_diff(*stream) <= TOGETHER);
+            let paired = unpaired.iter().position(in_step).map(|index| unpaired.swap_remove(index));
+            paired.is_none() && exec.age >= min_age
+        });
+        findings.extend(surplus(&Vec::from_iter(&execs), unpaired.len(), "exec processes".into()));
         let doubt = format!(
             "{strangers} streams are no session of a `hangup serve`, so these may have none: {}",
             listed(&execs)
@@ -176,6 +194,7 @@ mod tests {
             argv,
             age: Duration::from_secs(age),
             unplugged: false,
+            silence: None,
         }
     }
 
@@ -185,7 +204,8 @@ mod tests {
     }
 
     fn verdict(execs: Vec<Exec>, streams: usize, sessions: &[OpenSession]) -> (Vec<(String, usize)>, bool) {
-        let (findings, doubt) = judge(execs, streams, sessions, Duration::from_secs(60));
+        let (findings, doubt) =
+            judge(execs, &vec![Duration::from_secs(3); streams], sessions, Duration::from_secs(60));
         (findings.into_iter().map(|finding| (finding.subject, finding.count)).collect(), doubt.is_some())
     }
 
@@ -196,6 +216,14 @@ mod tests {
         assert_eq!(verdict(three(), 1, &[]), (vec![("exec processes".into(), 2)], true));
         assert_eq!(verdict(three(), 9, &[]), (vec![], true));
         assert_eq!(verdict(vec![exec("a", "sh", 5)], 9, &[]), (vec![], false));
+    }
+
+    #[test]
+    fn a_stream_clears_one_process_whose_output_it_has_just_carried() {
+        let wrote = |ago| Exec { silence: Some(Duration::from_secs(ago)), ..exec("a", "sh", 100) };
+        assert_eq!(verdict(vec![wrote(3)], 1, &[]), (vec![], false));
+        assert_eq!(verdict(vec![wrote(4)], 1, &[]), (vec![], true));
+        assert!(verdict(vec![wrote(3), wrote(3)], 1, &[]).1);
     }
 
     #[test]

@@ -50,14 +50,20 @@ pub fn survey(
             format!("the kubelet is blocked writing to {}, where {server} does not listen", leg.near.remote)
         })
         .collect();
-    let streams = legs.len();
+    let streams = legs.clone();
     legs.retain(|leg| kubelet_holds.contains(&leg.near.inode));
     let clients = table.clients(port, &legs, |inode| kubelet_holds.contains(&inode));
     let stuck = legs.iter().filter(|leg| leg.is_stuck());
     let mut findings: Vec<_> = stuck.map(|leg| judge(leg, &clients, config.stall_timeout, now)).collect();
     findings.sort_by(|a, b| a.subject.cmp(&b.subject));
-    let stranded = findings.iter().filter(|finding| finding.kind == Kind::StrandedSocket).count();
-    let (orphans, doubt) = execs::survey(runtime, server, streams - stranded, &sessions(), config.min_age)?;
+    let stranded = |leg: &Leg<'_>| {
+        kubelet_holds.contains(&leg.near.inode)
+            && leg.is_stuck()
+            && clients.possible_owners(leg).next().is_none()
+    };
+    let silences: Vec<_> =
+        streams.iter().filter(|leg| !stranded(leg)).map(|leg| leg.near.last_received.elapsed()).collect();
+    let (orphans, doubt) = execs::survey(runtime, server, &silences, &sessions(), config.min_age)?;
     findings.extend(orphans);
     unjudged.extend(doubt);
     Ok((findings, unjudged))
