@@ -16,6 +16,8 @@ from support.ops import (
     state_dir,
 )
 
+pytestmark = pytest.mark.full
+
 
 def abandon_a_blocked_exec(lab):
     """Returns the meter once the client, whose stdin nobody reads, has been killed."""
@@ -58,7 +60,6 @@ def test_the_pod_frees_a_stranded_socket_on_a_node_that_is_set_up(lab, operator)
     meter.wait_for(0)
 
 
-@pytest.mark.full
 def test_an_upgrade_and_a_removal_fail_no_exec(lab, operator, report):
     hangup, shell = Installed(lab), Shell(lab)
     with ExecLoop(lab) as loop:
@@ -76,7 +77,6 @@ def test_an_upgrade_and_a_removal_fail_no_exec(lab, operator, report):
     report(f"helm upgrade and uninstall: 0 of {loop.passed} execs failed")
 
 
-@pytest.mark.full
 def test_a_taken_port_is_named_and_an_upgrade_to_other_ports_fails_no_exec(new_lab, static_binary, report):
     lab = new_lab(LAB_KUBEADM="1")
     operator = Operator(lab, static_binary)

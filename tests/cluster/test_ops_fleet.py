@@ -99,6 +99,7 @@ def test_the_image_holds_only_the_binary_and_every_file_has_a_checksum(operator)
     assert {"hangup-serve.1", "kubectl-hangup.1"} <= set(os.listdir(operator.home / ".local/share/man/man1"))
 
 
+@pytest.mark.full
 def test_every_caller_gets_the_answer_that_it_got_before(lab, stock, operator):
     assert not [case for case, (status, _) in stock.answers.items() if status != stock.callers[case[0]][0]]
     before = Installed(lab).metrics()("hangup_requests_total")
