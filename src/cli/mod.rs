@@ -10,6 +10,8 @@ mod load;
 mod man;
 mod node;
 mod policy;
+#[cfg(test)]
+mod reference;
 mod serve;
 mod sessions;
 mod setup;

@@ -18,7 +18,7 @@ pub fn status_class(status: u16) -> &'static str {
 macro_rules! catalog {
     ($($name:ident: $labels:literal = $constructor:ident $arguments:tt;)+) => {
         $(pub static $name: Metric<$labels> = Metric::$constructor $arguments;)+
-        pub(super) static ALL: &[&dyn Family] = &[$(&$name),+];
+        pub static ALL: &[&dyn Family] = &[$(&$name),+];
     };
 }
 
@@ -42,7 +42,7 @@ catalog! {
         "Times that overdue input could not be read on, and no probe reaches its client.");
     SESSIONS_OPENED: 2 = new_counter("hangup_sessions_opened_total", [KIND, PROTOCOL],
         "Upgrades that the kubelet accepted.");
-    SESSIONS_CLOSED: 2 = new_counter("hangup_sessions_closed_total", [KIND, REASON], "Sessions ended, by their one reason.");
+    SESSIONS_CLOSED: 2 = new_counter("hangup_sessions_closed_total", [KIND, REASON], "Sessions ended, by their one reason, as in the audit line.");
     SESSION_BYTES: 1 = new_counter("hangup_session_bytes_total", [("direction", &["in", "out"])],
         "Payload passed on: in goes to the pod, out to the client.");
     SESSION_DURATION: 1 = new_histogram("hangup_session_duration_seconds", [KIND],
@@ -75,11 +75,11 @@ catalog! {
         [("protocol", &["spdy", "websocket"]), ("code", STATUS_CLASSES)],
         "Upgrades that the kubelet answered with something other than 101.");
     REFUSALS: 1 = new_counter("hangup_refusals_total", [("cause", Refusal::LABELS)],
-        "Requests that hangup answered itself.");
+        "Requests that hangup answered itself. It never does so to deny access. The causes target_too_long, max_connections and max_buffered_bytes stay at 0.");
     CONNECTIONS: 0 = new_gauge("hangup_connections", [], "Client connections that are not sessions.");
     CONNECTION_ERRORS: 1 = new_counter("hangup_connection_errors_total",
         [("cause", &["accept", "overload", "direct", "tls", "http", "handshake_timeout", "dead_peer"])],
-        "Client connections that failed outside a session.");
+        "Client connections that failed outside a session. overload is one closed for --max-connections, and direct one that dialled --listen under --redirect.");
 
     CERTIFICATE_EXPIRY: 1 = new_gauge("hangup_certificate_expiry_timestamp_seconds", [("certificate", &[])],
         "When the certificate in use expires; for the client CA bundle, its last certificate to do so.");

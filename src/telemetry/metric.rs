@@ -65,6 +65,18 @@ pub trait Family: Sync {
     fn register(&self);
 
     fn buckets(&self) -> Option<(&'static str, &'static [f64])>;
+
+    #[cfg(test)]
+    fn description(&self) -> Description<'_>;
+}
+
+/// What the manual says of a metric.
+#[cfg(test)]
+pub struct Description<'a> {
+    pub name: &'a str,
+    pub kind: &'a str,
+    pub labels: &'a [(&'a str, &'a [&'a str])],
+    pub help: &'a str,
 }
 
 impl<const N: usize> Family for Metric<N> {
@@ -96,5 +108,15 @@ impl<const N: usize> Family for Metric<N> {
             Shape::Histogram(buckets) => Some((self.name, buckets)),
             Shape::Counter | Shape::Gauge => None,
         }
+    }
+
+    #[cfg(test)]
+    fn description(&self) -> Description<'_> {
+        let kind = match self.shape {
+            Shape::Counter => "counter",
+            Shape::Gauge => "gauge",
+            Shape::Histogram(_) => "histogram",
+        };
+        Description { name: self.name, kind, labels: &self.labels, help: self.help }
     }
 }

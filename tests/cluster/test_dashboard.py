@@ -260,5 +260,7 @@ def test_the_docs_list_every_metric_label_and_value(lab, serve, debian):
         for label, value in labels.items():
             if label != "le":
                 values = family.labels.setdefault(label, set())
-                values.update([] if label in ("version", "network", "subnet") else [value])
+                values.update(
+                    [] if label in ("version", "network", "subnet") or "expiry" in name else [value]
+                )
     assert exported == shipped.documented_metrics()

@@ -48,17 +48,16 @@ class Documented:
 
 
 def documented_metrics() -> dict[str, Documented]:
-    """From docs/metrics.md, where a label's values follow it in its row or stand in the table of labels."""
+    """From docs/metrics.md, where a label's values follow it in its row."""
     lines = (ROOT / "docs/metrics.md").read_text().splitlines()
     rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| `")]
 
     def words(text: str) -> list[str]:
         return re.findall(r"`([^`]+)`", text)
 
-    shared = {words(row[0])[0]: set(words(row[1])) for row in rows if len(row) == 2}
     metrics = {}
     for name, kind, labels, _ in (row for row in rows if row[0].startswith("`hangup_")):
         listed = [words(label) for label in labels.split(";") if label]
-        values = {label: set(own) or shared.get(label, set()) for label, *own in listed}
+        values = {label: set(own) for label, *own in listed}
         metrics[words(name)[0]] = Documented(kind, values)
     return metrics
