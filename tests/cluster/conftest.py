@@ -1,4 +1,4 @@
-"""Fixtures and options of the cluster tests. docs/testing.md lists them."""
+"""Fixtures and options of the cluster tests."""
 
 import itertools
 import os

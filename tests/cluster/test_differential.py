@@ -56,7 +56,7 @@ def is_refusal(answer):
 
 
 def is_spoilt_by_its_body(stock, ours):
-    """The runtime takes the body for a frame and ends the session, or refuses while the kubelet still sends it."""
+    """The runtime takes the body for a frame and ends the session, or refuses before it has come."""
     raced = any(each.body.startswith(b"error sending request") for each in (stock, ours))
     return raced or (stock.status == ours.status == 101 and not stock.body)
 

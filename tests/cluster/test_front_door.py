@@ -3,12 +3,14 @@
 import json
 import resource
 import socket
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, suppress
 
 import pytest
+from websocket import WebSocketTimeoutException
 
-from support import CONTROL_IP, NODE_IP, eventually
-from support.direct import Caller, Http1, Http2, apiserver, exec_path, spdy_upgrade
+from support import CONTROL_IP, NODE_IP, LeakMeter, eventually
+from support.direct import STDOUT, Caller, ChannelSession, Http1, Http2, apiserver, exec_path, spdy_upgrade
 from support.ops import exec_works
 
 CROWDS = {"192.0.2.1": 4100, "192.0.2.2": 600}
@@ -52,6 +54,47 @@ def test_an_upgrade_whose_body_never_comes_is_not_the_kubelets_fault(lab, serve)
     with Caller().connect(lab) as stream:
         assert 400 <= Http1(stream).request(exec_path("box", "true"), headers, "POST")[0] < 500
     assert not hangup.metrics()("hangup_refusals_total", cause="kubelet_silent")
+
+
+def through_a_hop(lab, path):
+    """A session through a tunnel that, like konnectivity, takes whatever is sent to a client that has gone."""
+
+    def copy(source, sink):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                with suppress(OSError):
+                    sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    def relay():
+        with listener, listener.accept()[0] as near, far:
+            threading.Thread(target=copy, args=(far, near), daemon=True).start()
+            copy(near, far)
+
+    with lab.inside("control"):
+        listener, far = socket.create_server(("127.0.0.1", 0)), socket.create_connection((NODE_IP, 10250))
+    port = listener.getsockname()[1]
+    threading.Thread(target=relay, daemon=True).start()
+    return ChannelSession(apiserver(lab).connect(lab, port, host="127.0.0.1"), path)
+
+
+def test_behind_a_hop_that_absorbs_probes_only_the_dead_client_is_cut(lab, pod, serve):
+    hangup, meter = serve(lab, "--blind-stall-timeout=3s", net_admin=True), LeakMeter(lab)
+    dead = through_a_hop(lab, exec_path(pod, "sleep 2000", stdin=True))
+    dead._socket.settimeout(1)
+    with suppress(WebSocketTimeoutException):
+        while True:
+            dead.send(bytes(1 << 15))
+    dead.stream.close()
+
+    size = 800 << 15
+    live = through_a_hop(lab, exec_path(pod, f"sleep 8; head -c {size} | wc -c", stdin=True))
+    for _ in range(800):
+        live.send(bytes(1 << 15))
+    assert live.read_to_end().channels[STDOUT] == b"%d\n" % size
+    assert sum(hangup.close_reasons().values()) == 2
+    meter.wait_for(0)
 
 
 @pytest.fixture
