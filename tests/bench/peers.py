@@ -56,7 +56,8 @@ class Peer:
 
     def command(self, site: Site) -> list[str]:
         if self.name == "haproxy":
-            return [self.binary, "-db", "-f", site.render("haproxy.cfg")]
+            groups = f"OPENSSL_CONF={site.render('openssl.cnf')}"
+            return ["env", groups, self.binary, "-db", "-f", site.render("haproxy.cfg")]
         if self.name == "nginx":
             # As root it looks up a default user and group, which may not exist.
             options = ["-e", "stderr", *(["-g", "user root root;"] if os.geteuid() == 0 else [])]

@@ -10,7 +10,7 @@ static_resources:
               require_client_certificate: true
               disable_stateless_session_resumption: true
               common_tls_context:
-                tls_params: {tls_minimum_protocol_version: TLSv1_3}
+                tls_params: {tls_minimum_protocol_version: TLSv1_3, ecdh_curves: [X25519]}
                 tls_certificates:
                   - certificate_chain: {filename: "@pki/kubelet.crt"}
                     private_key: {filename: "@pki/kubelet.key"}
@@ -49,7 +49,7 @@ static_resources:
           "@@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext
           max_session_keys: 16
           common_tls_context:
-            tls_params: {tls_minimum_protocol_version: TLSv1_3, tls_maximum_protocol_version: TLSv1_3}
+            tls_params: {tls_minimum_protocol_version: TLSv1_3, tls_maximum_protocol_version: TLSv1_3, ecdh_curves: [X25519]}
             tls_certificates:
               - certificate_chain: {filename: "@pki/client.crt"}
                 private_key: {filename: "@pki/client.key"}
