@@ -51,7 +51,9 @@ fn man_pages_cover_the_commands_and_the_plugin() {
     let folder = tempfile::tempdir().unwrap();
     let status = Command::new(env!("CARGO_BIN_EXE_hangup")).arg("man").arg(folder.path()).status().unwrap();
     assert!(status.success());
-    for (page, flag) in [("hangup-serve.1", r"\-\-idle\-timeout"), ("kubectl-hangup-sessions.1", r"\-\-watch")] {
+    for (page, flag) in
+        [("hangup-serve.1", r"\-\-idle\-timeout"), ("kubectl-hangup-sessions.1", r"\-\-watch")]
+    {
         assert!(fs::read_to_string(folder.path().join(page)).unwrap().contains(flag), "{page}");
     }
 }

@@ -18,6 +18,7 @@ pub struct Args {
     /// The kubelet [default: as its settings say, else 127.0.0.1:10250]
     #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
     upstream: Option<SocketAddr>,
+    /// How to print the result
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
     #[command(flatten)]

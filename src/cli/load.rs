@@ -49,6 +49,9 @@ pub struct Args {
     /// What the clients speak
     #[arg(long, value_enum, default_value = "spdy")]
     protocol: Protocol,
+    /// Offer WebSocket v5 to a kubelet too, so that hangup translates it
+    #[arg(long)]
+    always_v5: bool,
     /// Say what would be done, and stop
     #[arg(long)]
     dry_run: bool,
@@ -154,7 +157,7 @@ async fn run_scenarios(args: Args) -> Result<bool> {
     let request = &Request {
         scenarios,
         choices,
-        style: Style { protocol: args.protocol, ping_interval },
+        style: Style { protocol: args.protocol, ping_interval, always_v5: args.always_v5 },
         metrics: !args.no_metrics,
         own_pod: matches!(target, Target::OwnPod(_)),
         label: args.output.label.clone().or_else(|| args.target.label()),

@@ -14,6 +14,7 @@ pub const COLUMNS: [&str; 6] = ["PROTECTED", "VERSION", "GUARD", "MODE", "SESSIO
 #[derive(clap::Args)]
 #[group(id = "status")]
 pub struct Args {
+    /// How to print the result
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: Output,
     #[command(flatten)]

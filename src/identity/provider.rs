@@ -6,8 +6,11 @@ use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, ring}
 
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = aws_lc_rs::default_provider();
-    // Go's first choice as well. It is ring's, because aws-lc uses vector AES only where there is AVX-512.
-    let preferred = ring::cipher_suite::TLS13_AES_128_GCM_SHA256;
+    // Go's first choice as well. aws-lc's is the faster with AVX-512, but without that it uses no vector AES.
+    let preferred = match has_avx512() {
+        true => aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256,
+        false => ring::cipher_suite::TLS13_AES_128_GCM_SHA256,
+    };
     provider.cipher_suites.retain(|suite| suite.suite() != preferred.suite());
     provider.cipher_suites.insert(0, preferred);
     Arc::new(provider)
@@ -15,3 +18,10 @@ pub static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
 
 pub static ALGORITHMS: LazyLock<WebPkiSupportedAlgorithms> =
     LazyLock::new(|| PROVIDER.signature_verification_algorithms);
+
+fn has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512vl");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}

@@ -216,7 +216,11 @@ mod tests {
         Request {
             scenarios: Scenario::FAULTS.into(),
             choices: Choices { deaf_port: Some(9), ..Choices::default() },
-            style: Style { protocol: Protocol::Spdy, ping_interval: Duration::from_secs(5) },
+            style: Style {
+                protocol: Protocol::Spdy,
+                ping_interval: Duration::from_secs(5),
+                always_v5: false,
+            },
             metrics: true,
             own_pod,
             label: None,

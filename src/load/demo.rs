@@ -98,7 +98,7 @@ impl Act {
             ..Choices::default()
         };
         let plan = scenario.plan(self.protocol, choices).map_err(anyhow::Error::msg)?;
-        let trial = |pod| Trial::new(pod, plan, PING_INTERVAL, &Progress::SILENT);
+        let trial = |pod| Trial::new(pod, plan, self.style(), &Progress::SILENT);
         let trials = [trial(&pods[0])?, trial(&pods[1])?];
         tokio::join!(strike(&trials[0]), strike(&trials[1]));
         if let Some(error) = trials.iter().find_map(|trial| trial.first_error.take()) {
@@ -108,8 +108,7 @@ impl Act {
     }
 
     async fn crash(&self, node: &Node, pod: &Pod) -> Result<Reading> {
-        let mut session =
-            pod.exec(Style { protocol: self.protocol, ping_interval: PING_INTERVAL }, Program::Cat).await?;
+        let mut session = pod.exec(self.style(), Program::Cat).await?;
         session.echo(b"working").await?;
         node.crash_runtime();
         while session.read().await?.is_some() {}
@@ -121,5 +120,9 @@ impl Act {
         };
         let said = if session.stderr().is_empty() { "silently" } else { "and why" };
         Ok(Reading { text: format!("{shown}, {said}"), healthy: code.is_some_and(|code| code != 0) })
+    }
+
+    fn style(&self) -> Style {
+        Style { protocol: self.protocol, ping_interval: PING_INTERVAL, always_v5: false }
     }
 }

@@ -180,7 +180,7 @@ impl Runner<'_> {
         let shown = steps.iter().position(|step| step.plan.units().is_some()).unwrap_or(0);
         let trial = |(index, step): (usize, &Step)| {
             let progress = if index == shown { self.progress } else { &Progress::SILENT };
-            Trial::new(&self.pod, step.plan, self.request.style.ping_interval, progress)
+            Trial::new(&self.pod, step.plan, self.request.style, progress)
         };
         let trials = steps.iter().enumerate().map(trial).collect::<Result<Vec<_>>>()?;
         let plan = steps[shown].plan;

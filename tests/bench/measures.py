@@ -75,7 +75,7 @@ def translate(rig: Rig) -> Figures:
     figures = {}
     for direction in ("download", "upload"):
         translated, passed = (
-            seconds_per_gib(rig, direction, protocol=each) for each in ("websocket", "spdy")
+            seconds_per_gib(rig, direction, protocol=each, always_v5=True) for each in ("websocket", "spdy")
         )
         figures[f"translated {direction}, CPU ratio"] = translated / passed
     if not rig.metric('hangup_translations_total{outcome="translated"}'):

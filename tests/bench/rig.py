@@ -105,7 +105,7 @@ class Rig:
             "protocol": self.settings.protocol,
             "json": "-",
         } | flags
-        words = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
+        words = [f"--{flag.replace('_', '-')}={value}".removesuffix("=True") for flag, value in flags.items()]
         command = [self.settings.generator, "load", scenario, *words, *([] if leaks else ["--no-metrics"])]
         return self._start(command, OTHER_CORES, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 

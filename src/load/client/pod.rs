@@ -144,15 +144,15 @@ impl Pod {
     }
 
     pub async fn exec(&self, style: Style, program: Program) -> Result<Session> {
-        open(self.upgrade_exec(style.protocol, program).await?, style, program).await
+        open(self.upgrade_exec(style, program).await?, style, program).await
     }
 
     /// Goes as far as the 101 and opens no stream.
-    pub async fn upgrade_exec(&self, protocol: Protocol, program: Program) -> Result<Link> {
-        let uri = self.exec_uri(program);
+    pub async fn upgrade_exec(&self, style: Style, program: Program) -> Result<Link> {
+        let (protocol, uri) = (style.protocol, self.exec_uri(program));
         let upgrade = |version| self.upgrade(Request::builder().uri(&uri), protocol, version, Streams::EXEC);
         // Like kubectl, ask an apiserver for version 5, which it translates. No runtime speaks it.
-        let translated = protocol == Protocol::WebSocket && self.node.is_some();
+        let translated = protocol == Protocol::WebSocket && (self.node.is_some() || style.always_v5);
         if translated && let Ok((_, link)) = upgrade("v5.channel.k8s.io").await {
             return Ok(link);
         }

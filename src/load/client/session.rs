@@ -19,6 +19,8 @@ const MAX_KEPT: usize = 16 << 10;
 pub struct Style {
     pub protocol: Protocol,
     pub ping_interval: Duration,
+    /// Offer WebSocket v5 to a kubelet too, and not only to an apiserver.
+    pub always_v5: bool,
 }
 
 pub struct Session {

@@ -7,7 +7,7 @@ use aws_lc_rs::digest::{Context, Digest, SHA256};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{Trial, workloads};
-use crate::load::client::Session;
+use crate::load::client::{Session, Style};
 use crate::load::program::{Numbers, Program};
 use crate::load::stream::{CHUNK, Link, Protocol, Turn, ZEROS};
 use crate::model::duration;
@@ -53,7 +53,7 @@ pub async fn half_close(trial: &Trial<'_>) -> Result<()> {
 }
 
 pub async fn upgrade_silently(trial: &Trial<'_>) -> Result<()> {
-    let upgrade = trial.pod.upgrade_exec(Protocol::Spdy, Program::Greet);
+    let upgrade = trial.pod.upgrade_exec(Style { protocol: Protocol::Spdy, ..trial.style }, Program::Greet);
     trial.linger(await_close(trial.open(upgrade).await?));
     Ok(())
 }

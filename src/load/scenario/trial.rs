@@ -40,11 +40,11 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(pod: &'a Pod, plan: Plan, ping_interval: Duration, progress: &'a Progress) -> Result<Self> {
+    pub fn new(pod: &'a Pod, plan: Plan, style: Style, progress: &'a Progress) -> Result<Self> {
         Ok(Self {
             pod,
             plan,
-            style: Style { protocol: plan.protocol, ping_interval },
+            style: Style { protocol: plan.protocol, ..style },
             progress,
             counts: RefCell::default(),
             first_error: RefCell::default(),

@@ -30,7 +30,7 @@ impl Pki {
     pub fn generate() -> Result<Self> {
         let (ca, node_ca) = (authority("simulated-cluster-ca")?, authority("simulated-node-ca")?);
         let leaf = |name, hosts: &[&str], usage| -> Result<Pair> {
-            let (mut params, key) = (named(name, hosts)?, KeyPair::generate()?);
+            let (mut params, key) = (named(name, hosts)?, new_key()?);
             params.extended_key_usages = vec![usage];
             Ok(Pair { certificate: params.signed_by(&key, &ca)?.pem(), key: key.serialize_pem() })
         };
@@ -88,7 +88,7 @@ fn authority(name: &str) -> Result<CertifiedIssuer<'static, KeyPair>> {
     let mut params = named(name, &[])?;
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::DigitalSignature];
-    Ok(CertifiedIssuer::self_signed(params, KeyPair::generate()?)?)
+    Ok(CertifiedIssuer::self_signed(params, new_key()?)?)
 }
 
 fn named(name: &str, hosts: &[&str]) -> Result<CertificateParams> {
@@ -96,4 +96,9 @@ fn named(name: &str, hosts: &[&str]) -> Result<CertificateParams> {
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
     Ok(params)
+}
+
+/// P-256, as clusters use. The library's default is P-384, which other proxies' TLS is far slower at.
+fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)?)
 }
