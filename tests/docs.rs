@@ -46,6 +46,17 @@ fn the_readme_names_every_page() {
     }
 }
 
+/// `tests/install` runs the first command and `.ci/run` the second. The cluster tests run the install page's.
+#[test]
+fn the_readmes_commands_are_ones_that_tests_run() {
+    let commands = |page: &'static str| {
+        page.lines().filter_map(|line| Some(line.strip_prefix("    ")?.split("  #").next()?.trim()))
+    };
+    let install = include_str!("../docs/operations.md").split("\n## ").nth(1).unwrap();
+    let expected = ["cargo test"].into_iter().chain(commands(install)).chain(["hangup load faults"]);
+    assert_eq!(Vec::from_iter(commands(include_str!("../README.md")).skip(1)), Vec::from_iter(expected));
+}
+
 #[test]
 fn man_pages_cover_the_commands_and_the_plugin() {
     let folder = tempfile::tempdir().unwrap();

@@ -57,7 +57,7 @@ def test_an_upgrade_whose_body_never_comes_is_not_the_kubelets_fault(lab, serve)
 
 
 def through_a_hop(lab, path):
-    """A session through a tunnel that, like konnectivity, takes whatever is sent to a client that has gone."""
+    """A session through a tunnel that takes whatever is sent to a client that has gone."""
 
     def copy(source, sink):
         with suppress(OSError):
