@@ -110,9 +110,8 @@ def generate(seed: int, number: int) -> Request:
 
     request = Request("http/1.1", sometimes(6), *draw.choice(ROUTES))
     if sometimes(5):
-        request.form, name, fields = draw.choice(
-            [("websocket", b"websocket", WEBSOCKET), ("spdy", b"SPDY/3.1", SPDY)]
-        )
+        request.form = "websocket" if sometimes(2) else "spdy"
+        name, fields = (b"websocket", WEBSOCKET) if request.form == "websocket" else (b"SPDY/3.1", SPDY)
         request.method, request.target = b"GET" if fields is WEBSOCKET else b"POST", EXEC
         connection = draw.choice([b"Upgrade", b"Upgrade", b"keep-alive, upgrade"])
         request.fields = [
