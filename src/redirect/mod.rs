@@ -62,6 +62,8 @@ impl Redirect {
         let mut redirect = Self { netfilter: Netfilter::open()?, table, heartbeat, upstream, written: None };
         // The widest rules, so that a kernel that lacks something says so now.
         redirect.write(Served::All(None))?;
+        // A lease that is still running would steer to our socket before we are ready.
+        redirect.remove_dead_tables()?;
         // This one option covers both families.
         socket.set_ip_transparent_v4(true)?;
         Ok(redirect)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support import CONTROL_IP, NODE_IP, Lab, eventually
+from support import CONTROL_IP, NODE_IP, Hangup, Lab, eventually
 from support.clients import KUBECTLS
 from support.direct import Http1, Http2, apiserver
 from support.ops import ExecLoop, Shell, command, doctor, exec_works, sessions
@@ -171,6 +171,21 @@ def test_a_ruleset_saved_under_another_hangup_steers_nothing_astray(lab, redirec
     lab.node("nft", "-f", "-", input=saved)
     assert firewall() and exec_works(lab)
     eventually(lambda: tables(lab) == own and goes_through(hangup, "control", f"{NODE_IP}:10250"))
+
+
+def test_a_dead_hangups_lease_steers_nothing_to_a_successor_that_is_not_ready(lab, redirecting):
+    dead = redirecting(lab)
+    dead.kill()
+    # Draws out the second in which this can happen.
+    lease = f"inet {tables(lab)[0]} lease"
+    lab.node("nft", f"flush set {lease}; add element {lease} {{ 10250 timeout 1m }}")
+    wrong = [f"--tls-cert={lab.pki}/admin.crt", f"--tls-key={lab.pki}/admin.key"]
+    successor = Hangup(lab, "--redirect", *wrong, port=dead.port)
+    try:
+        eventually(lambda: "the redirect is off" in successor.log())
+        assert exec_works(lab)
+    finally:
+        successor.kill()
 
 
 @pytest.mark.parametrize("setting", ["net.ipv4.tcp_syncookies=2", "net.ipv4.conf.all.src_valid_mark=1"])
