@@ -31,6 +31,7 @@ REFUSED = {
     "CONNECT": lambda request: request.method == b"CONNECT",
     "over 256 headers": lambda request: request.form != "h2" and len(request.fields) > 256,
     "invalid HTTP/2": breaks_http2,
+    "an upgrade in HTTP/1.0": lambda request: request.version == b"HTTP/1.0" and request.values(b"upgrade"),
     "chunks in HTTP/1.0": lambda request: (
         request.version == b"HTTP/1.0" and request.values(b"transfer-encoding")
     ),
