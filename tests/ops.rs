@@ -74,6 +74,8 @@ impl Node {
             .env_clear()
             .env("PATH", self.path("bin"));
         command.env("HANGUP_KUBELET_CONFIG", "config.yaml").env("HANGUP_STATE_DIR", "state");
+        // As root, the takeover would add a table to this machine's firewall.
+        command.env("HANGUP_TAKEOVER", "off");
         command.env("HANGUP_ADMIN_SOCKET", "admin.sock").env("HANGUP_METRICS_LISTEN", "127.0.0.1:0");
         command
     }

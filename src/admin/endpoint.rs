@@ -17,9 +17,11 @@ use tokio::sync::{Mutex, Semaphore, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::protocol::{Guarding, Refused};
-use crate::model::{Obstacle, StockCause};
+use super::protocol::Refused;
+use crate::model::{GuardLabel, Obstacle, StockCause};
 use crate::proxy::Proxy;
+use crate::session::Policy;
+use crate::takeover::Guards;
 use crate::telemetry::{Exporter, catalog};
 
 const MAX_CONNECTIONS: usize = 64;
@@ -37,8 +39,8 @@ pub struct Status {
     data_plane: Handle,
     /// Set once the certificates are there.
     pub proxy: OnceLock<Arc<Proxy>>,
-    /// Tells how sessions are guarded. Set once the backstop runs.
-    pub guarding: OnceLock<Box<dyn Fn() -> Guarding + Send + Sync>>,
+    pub(super) guards: Arc<Guards>,
+    pub(super) translating: bool,
     pub(super) observing: bool,
     trust: watch::Sender<Trust>,
     pub draining: CancellationToken,
@@ -66,15 +68,16 @@ impl Drop for Yielding<'_> {
 }
 
 impl Status {
-    pub fn new(exporter: Exporter, data_plane: Handle, observing: bool) -> Arc<Self> {
-        catalog::OBSERVING.gauge([]).set(u8::from(observing));
-        let (proxy, guarding, trust, draining, redirect, successors, last_check) = Default::default();
+    pub fn new(exporter: Exporter, data_plane: Handle, policy: &Policy, guards: Arc<Guards>) -> Arc<Self> {
+        catalog::OBSERVING.gauge([]).set(u8::from(policy.observe));
+        let (proxy, trust, draining, redirect, successors, last_check) = Default::default();
         Arc::new(Self {
             exporter,
             data_plane,
             proxy,
-            guarding,
-            observing,
+            guards,
+            translating: policy.translate,
+            observing: policy.observe,
             trust,
             draining,
             redirect,
@@ -170,6 +173,10 @@ impl Status {
     fn metrics(&self) -> String {
         if let Some(proxy) = self.proxy.get() {
             proxy.publish();
+        }
+        let guard = self.guards.of_node().label;
+        for label in GuardLabel::ALL {
+            catalog::GUARD.gauge([label.label()]).set(u8::from(*label == guard));
         }
         catalog::REDIRECT_ENABLED.gauge([]).set(u8::from(self.redirect_active().is_some()));
         catalog::REDIRECT_ACTIVE.gauge([]).set(u8::from(self.redirect_active() == Some(true)));

@@ -78,8 +78,8 @@ pub struct Process {
     pub not_ready: Option<String>,
     /// Absent without `--redirect`.
     pub redirect_active: Option<bool>,
-    /// Absent from a release that paces every session and translates none.
-    pub guarding: Option<Guarding>,
+    /// Absent from an earlier release, which may answer during an upgrade.
+    pub handling: Option<Handling>,
     /// hangup's version. This and the fields after it are absent from the first release.
     pub release: Option<String>,
     /// `--observe`.
@@ -119,16 +119,14 @@ impl Process {
     }
 }
 
-/// How a process keeps its sessions from leaving the kubelet blocked.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Guarding {
-    /// `--pacing on`.
-    pub paces_all: bool,
-    /// `--pacing off`.
-    pub paces_none: bool,
+/// How a process treats a new session.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Handling {
+    /// As in `hangup_guard`.
+    pub guard: String,
+    /// Why sessions are not taken over.
+    pub guard_obstacle: Option<String>,
     pub translates: bool,
-    /// Why it cannot free a session's own socket.
-    pub obstacle: Option<String>,
 }
 
 /// Also the JSON of `hangup sessions`, which `docs/audit.md` describes.

@@ -14,10 +14,11 @@ use tokio::time::timeout;
 use super::endpoint::Status;
 use super::handover::Offer;
 use super::killing;
-use super::protocol::{self, Process, Request, Response, Session};
+use super::protocol::{self, Handling, Process, Request, Response, Session};
 use super::socket::Slot;
 use crate::model::Reason;
 use crate::session::Registry;
+use crate::takeover::NodeGuard;
 
 const MAX_CONNECTIONS: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -72,7 +73,7 @@ impl Server {
                 draining,
                 not_ready: self.status.ready().await.err(),
                 redirect_active: self.status.redirect_active(),
-                guarding: self.status.guarding.get().map(|guarding| guarding()),
+                handling: Some(self.handling()),
                 release: Some(env!("CARGO_PKG_VERSION").into()),
                 observing: Some(self.status.observing),
                 trust: self.status.way_of_trust().map(Into::into),
@@ -82,6 +83,15 @@ impl Server {
             Err(why) => Response::Error(why),
         };
         timeout(PATIENCE, stream.write_all(&protocol::encode(response)?)).await?
+    }
+
+    fn handling(&self) -> Handling {
+        let NodeGuard { label, obstacle } = self.status.guards.of_node();
+        Handling {
+            guard: label.label().into(),
+            guard_obstacle: obstacle,
+            translates: self.status.translating,
+        }
     }
 
     async fn kill(&self, ids: HashSet<u64>, hang_up: Option<bool>, uid: u32) -> Response {

@@ -2,11 +2,13 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::identity::Offer;
 use crate::session::{self, Policy};
 use crate::setup::Sources;
+use crate::takeover::{Guards, Pacing};
 use crate::telemetry::log;
 use crate::{node, proxy, redirect};
 
@@ -28,6 +30,8 @@ pub struct Config {
     pub tls: Offer,
     pub handshake_timeout: Option<Duration>,
     pub policy: Policy,
+    pub takeover: bool,
+    pub pacing: Pacing,
     pub policy_file: Option<PathBuf>,
     pub proxy_limits: proxy::Limits,
     pub session_limits: session::Limits,
@@ -70,13 +74,14 @@ pub struct NodeAudit {
 }
 
 impl Config {
-    pub(super) fn proxy(&self, upstream: SocketAddr) -> proxy::Config {
+    pub(super) fn proxy(&self, upstream: SocketAddr, guards: Arc<Guards>) -> proxy::Config {
         proxy::Config {
             upstream,
             upstream_mark: self.redirect.then_some(redirect::MARK),
             handshake_timeout: self.handshake_timeout,
             policy: self.policy,
             limits: self.proxy_limits,
+            guards,
         }
     }
 }

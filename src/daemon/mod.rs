@@ -15,6 +15,7 @@ mod trust;
 mod upkeep;
 
 use std::net::TcpListener;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -31,6 +32,7 @@ use crate::admin::endpoint::Status;
 use crate::proxy::Proxy;
 use crate::redirect::Redirect;
 use crate::session::Registry;
+use crate::takeover::{Guards, NodeGuard};
 use crate::telemetry::{Audit, Exporter, log};
 
 /// Closing the listener at once would reset the connections that were steered to it a moment ago.
@@ -71,7 +73,8 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let (upstream, folder) = (start.upstream, start.folder.clone());
     let sockets = Sockets::open(config, upstream).await?;
     let (socket, asked) = (sockets.proxy.try_clone()?, sockets.addresses.listen);
-    let status = Status::new(exporter.clone(), data_plane.clone(), config.policy.observe);
+    let guards = Arc::new(Guards::start(config.takeover, config.pacing));
+    let status = Status::new(exporter.clone(), data_plane.clone(), &config.policy, guards.clone());
     let redirect =
         config.redirect.then(|| Redirect::install(&socket, upstream)).transpose().context("--redirect")?;
     if redirect.is_some() {
@@ -80,14 +83,10 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     if start.is_loaded() {
         listen::listen(&socket, asked)?;
     }
-    let jobs = node::Jobs::start(config)?;
-    status.guarding.get_or_init(|| {
-        let jobs = jobs.clone();
-        Box::new(move || jobs.guarding())
-    });
+    node::start(config)?;
 
     // Start-up has succeeded, so the log may begin.
-    let registry = Registry::new(config.session_limits, audit, Some(jobs.backstop.clone()));
+    let registry = Registry::new(config.session_limits, audit);
     let commands = commands::Job::start(config, &registry)?;
     policy_file.follow(registry.clone())?;
     let mut trusting = start.begin(&status)?;
@@ -95,13 +94,16 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     if config.policy.observe {
         tracing::warn!("--observe is on: deadlines are logged and counted, but end no session");
     }
+    if let NodeGuard { label, obstacle: Some(why) } = guards.of_node() {
+        tracing::warn!(why, guard = label.label(), "sessions go through the kubelet");
+    }
     let prepare = async {
         let identity = trusting.identity().await?;
         identity.restrict(config.tls.clone())?;
         listen::listen(&socket, asked)?;
         let proxy = status
             .proxy
-            .get_or_init(|| Proxy::new(config.proxy(upstream), identity.clone(), registry.clone()));
+            .get_or_init(|| Proxy::new(config.proxy(upstream, guards), identity.clone(), registry.clone()));
         tokio::spawn(upkeep::keep_house(identity, exporter, folder));
         tokio::spawn(upkeep::follow_kubelet(status.clone()));
         // The first caller must not be offered TLS that the kubelet refuses.
@@ -144,7 +146,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     // A second signal cuts the drain short.
     let deadline = async { drop(tokio::time::timeout(timeout, stop_signal()).await) }.shared();
     proxy.drain(deadline.clone()).await;
-    tokio::join!(jobs.finish(deadline.clone()), commands.finish(deadline));
+    commands.finish(deadline).await;
     Ok(())
 }
 

@@ -141,7 +141,7 @@ fn bundle(folder: &Folder, state: &State, place: Place) -> Finding {
 /// The same request by which `serve` decides that it is ready.
 fn trust(store: Store, upstream: SocketAddr, located: &Located) -> anyhow::Result<Finding> {
     let upstream_mark = redirect::can_mark().then_some(redirect::MARK);
-    let registry = Registry::new(Limits::default(), telemetry::Audit::default(), None);
+    let registry = Registry::new(Limits::default(), telemetry::Audit::default());
     let proxy = Proxy::new(
         proxy::Config { upstream_mark, ..proxy::Config::new(upstream) },
         Arc::new(store),

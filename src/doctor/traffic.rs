@@ -3,7 +3,8 @@
 use super::finding::{Check, Finding};
 use super::place::Place;
 use crate::admin::client::Answers;
-use crate::admin::protocol::{Guarding, Process, Protection};
+use crate::admin::protocol::{Handling, Process, Protection};
+use crate::model::GuardLabel;
 use crate::setup::firewall::{self, Rule};
 
 const PROXY: Check = Check("proxy");
@@ -38,10 +39,10 @@ pub fn check(answers: &anyhow::Result<Answers<Process>>, node: &Node) -> Vec<Fin
                 findings.push(PROXY.fail("every process that answers is draining", start));
             }
             for process in serving {
-                let earlier_release = Guarding { paces_all: true, ..Guarding::default() };
-                let guarding = process.guarding.as_ref().unwrap_or(&earlier_release);
-                findings.extend([readiness(process, node), placement(process), guard(guarding)]);
-                findings.push(translation(guarding.translates, node.minor));
+                findings.extend([readiness(process, node), placement(process)]);
+                if let Some(handling) = &process.handling {
+                    findings.extend([guard(handling), translation(handling.translates, node.minor)]);
+                }
             }
         }
     }
@@ -60,19 +61,19 @@ pub fn check(answers: &anyhow::Result<Answers<Process>>, node: &Node) -> Vec<Fin
 }
 
 /// Which guard keeps a session from leaving the kubelet blocked.
-fn guard(guarding: &Guarding) -> Finding {
-    let harm = "pacing can stall a port-forward and time out a WebSocket upload";
-    let remove = "the backstop needs NET_ADMIN and --backstop on, and on cgroup v1 the chart's hostPID";
-    match &guarding.obstacle {
-        _ if guarding.paces_all => {
-            PACING.warn(format!("every session is paced; {harm}"), "use --pacing auto")
-        }
-        None => PACING.ok("not needed: the backstop frees each session's own socket"),
-        Some(why) if guarding.paces_none => PACING.warn(
-            format!("off, and the backstop cannot free sockets, so the kubelet can leak: {why}"),
-            format!("use --pacing auto; {remove}"),
+fn guard(handling: &Handling) -> Finding {
+    let guard_is = |label: GuardLabel| handling.guard == label.label();
+    let fix = "the takeover needs --takeover on, NET_ADMIN, the host's network, and no TLS to the runtime";
+    match &handling.guard_obstacle {
+        None if guard_is(GuardLabel::Takeover) => PACING.ok("not needed: sessions are taken over"),
+        None => PACING.ok("not in use; the takeover is unproven until the first session has been taken over"),
+        Some(why) if guard_is(GuardLabel::Pacer) => PACING.warn(
+            format!(
+                "sessions are paced, which can stall a port-forward and time out a WebSocket upload: {why}"
+            ),
+            fix,
         ),
-        Some(why) => PACING.warn(format!("sessions are paced, since {why}; {harm}"), remove),
+        Some(why) => PACING.warn(format!("sessions have no guard, so the kubelet can leak: {why}"), fix),
     }
 }
 
@@ -171,8 +172,19 @@ mod tests {
 
     #[test]
     fn warns_of_pacing_and_names_its_cause() {
-        assert_eq!(guard(&Guarding::default()).verdict, Verdict::Ok);
-        let finding = guard(&Guarding { obstacle: Some("it needs NET_ADMIN".into()), ..Guarding::default() });
-        assert!(finding.verdict == Verdict::Warn && finding.detail.contains("NET_ADMIN"));
+        let check = |name: &str, obstacle: Option<&str>| {
+            guard(&Handling {
+                guard: name.into(),
+                guard_obstacle: obstacle.map(Into::into),
+                translates: true,
+            })
+        };
+        assert_eq!(check("takeover", None).verdict, Verdict::Ok);
+        assert!(check("unproven", None).detail.contains("unproven"));
+        for (name, says) in [("pacer", "are paced"), ("none", "no guard")] {
+            let finding = check(name, Some("it needs NET_ADMIN"));
+            assert!(finding.verdict == Verdict::Warn && finding.detail.contains("NET_ADMIN"));
+            assert!(finding.detail.contains(says));
+        }
     }
 }

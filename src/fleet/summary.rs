@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::admin::protocol::{Guarding, Process, Protection};
+use crate::admin::protocol::{Process, Protection};
 
 #[derive(Serialize, Deserialize)]
 pub struct Summary {
@@ -10,9 +10,9 @@ pub struct Summary {
     pub protected: bool,
     pub why_not: Option<String>,
     pub release: Option<String>,
-    /// `socket`, `pacer` or `none`, as in the list of sessions.
+    /// `takeover`, `unproven`, `pacer` or `none`. Empty for a process of an earlier release.
     pub guard: String,
-    /// Why it is not `socket`.
+    /// Why sessions are not taken over.
     pub guard_obstacle: Option<String>,
     pub observes: Option<bool>,
     /// How the kubelet comes to trust hangup: `auto`, `setup` or `flags`.
@@ -29,13 +29,13 @@ impl Summary {
     pub fn new(processes: &[Process], sessions: usize) -> Option<Self> {
         let process =
             processes.iter().min_by_key(|process| (why_not(process).is_some(), process.draining))?;
-        let (why_not, guarding) = (why_not(process), process.guarding.as_ref());
+        let (why_not, handling) = (why_not(process), process.handling.as_ref());
         Some(Self {
             protected: why_not.is_none(),
             why_not,
             release: process.release.clone(),
-            guard: guard(guarding).into(),
-            guard_obstacle: guarding.and_then(|guarding| guarding.obstacle.clone()),
+            guard: handling.map(|handling| handling.guard.clone()).unwrap_or_default(),
+            guard_obstacle: handling.and_then(|handling| handling.guard_obstacle.clone()),
             observes: process.observing,
             trust: process.trust.clone(),
             refused: process.refused.as_ref().map(|refused| refused.cause.clone()),
@@ -56,15 +56,6 @@ fn why_not(process: &Process) -> Option<String> {
         (Protection::Protected, None) => {
             Some(format!("hangup does not steer port {kubelets} to its port {own}"))
         }
-    }
-}
-
-fn guard(guarding: Option<&Guarding>) -> &'static str {
-    match guarding {
-        None | Some(Guarding { paces_all: true, .. }) => "pacer",
-        Some(Guarding { obstacle: None, .. }) => "socket",
-        Some(Guarding { paces_none: true, .. }) => "none",
-        Some(_) => "pacer",
     }
 }
 

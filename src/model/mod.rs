@@ -84,22 +84,38 @@ labels! {
 
 labels! {
     /// What keeps a session from leaving the kubelet blocked on the runtime.
-    Guarded {
-        /// It has sent too little input to need a guard, or the search for its socket is under way.
-        Pending = "pending",
-        /// Its own socket is known, and the backstop will free it.
-        Socket = "socket",
+    Guard {
+        /// We talk to the runtime ourselves, so the kubelet holds nothing.
+        Takeover = "takeover",
+        /// The session goes through the kubelet, with never enough unread input to block it.
         Pacer = "pacer",
-        Not = "none",
+        None = "none",
     }
 }
 
-/// What the backstop has made of a session's writes so far.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Sighting {
-    NotYet,
-    Found,
-    Never,
+labels! {
+    /// The [`Guard`] that a node gives new sessions.
+    GuardLabel {
+        /// The takeover has passed its start-up proof, and has yet to meet a real session.
+        Unproven = "unproven",
+        Takeover = "takeover",
+        Pacer = "pacer",
+        None = "none",
+    }
+}
+
+labels! {
+    /// What became of the attempt to take a session over.
+    TakeoverOutcome {
+        TakenOver = "taken_over",
+        /// The request was marked, yet the kubelet answered 101.
+        Missed = "missed",
+        /// The runtime refused the spoiled request, and no copy of that request came.
+        CopyLost = "copy_lost",
+        /// The runtime could not be dialled, or did not know its token.
+        RuntimeFailed = "runtime_failed",
+        Unmarked = "unmarked",
+    }
 }
 
 labels! {

@@ -1,14 +1,40 @@
 //! One request to the kernel's sock_diag, and its answers.
 
 use std::io;
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use netlink_packet_core::{
-    NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    NLM_F_ACK, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
 };
-use netlink_packet_sock_diag::SockDiagMessage;
-use netlink_packet_sock_diag::inet::InetResponse;
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
+use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 use netlink_sys::protocols::NETLINK_SOCK_DIAG;
+
+/// Asks for whichever socket has the given ends.
+pub const NO_COOKIE: [u8; 8] = [0xff; 8];
+
+/// The length of the receive queue of the one TCP socket with these ends.
+pub fn unread(local: SocketAddr, remote: SocketAddr) -> io::Result<u64> {
+    let socket_id = SocketId {
+        source_address: local.ip(),
+        source_port: local.port(),
+        destination_address: remote.ip(),
+        destination_port: remote.port(),
+        interface_id: 0,
+        cookie: NO_COOKIE,
+    };
+    let family = if local.is_ipv4() { AF_INET } else { AF_INET6 };
+    let (protocol, extensions, states) = (IPPROTO_TCP, ExtensionFlags::empty(), StateFlags::all());
+    let request =
+        SockDiagMessage::InetRequest(InetRequest { family, protocol, extensions, states, socket_id });
+    let mut unread = 0;
+    exchange(request, NLM_F_ACK, |socket, _| {
+        unread = socket.header.recv_queue.into();
+        Ok(())
+    })?;
+    Ok(unread)
+}
 
 /// Gives `each` every socket in the answer, and the time at which it was read.
 pub fn exchange(

@@ -103,6 +103,11 @@ impl Socket {
         options::health(&self.raw())
     }
 
+    /// Bytes that have reached a peer on this host, and that its process has not read.
+    pub fn unread_by_peer(&self) -> io::Result<u64> {
+        diag::unread(self.0.stream.peer_addr()?, self.0.stream.local_addr()?)
+    }
+
     pub fn lock_receive_buffer(&self, locked: bool) -> io::Result<()> {
         options::lock_receive_buffer(&self.raw(), locked)
     }

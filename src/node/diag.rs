@@ -11,10 +11,9 @@ use netlink_packet_sock_diag::{
     AF_INET, AF_INET6, IPPROTO_TCP, SockDiagDestroy, SockDiagMessage, TCP_ESTABLISHED, TCP_LISTEN,
 };
 
-use crate::net::diag::exchange;
+use crate::net::diag::{NO_COOKIE, exchange};
 
 const INET_DIAG_CGROUP_ID: u16 = 21;
-const NO_COOKIE: [u8; 8] = [0xff; 8];
 
 /// Offsets in `struct tcp_info`, which only ever grows at its end.
 const LAST_DATA_SENT: usize = 44;

@@ -12,7 +12,7 @@ use super::capacity::Slot;
 use crate::identity::Presented;
 use crate::model::lock;
 use crate::net::Socket;
-use crate::session::{Record, TlsLeg};
+use crate::session::{Record, SocketLeg};
 
 /// The kubelet's own limit on a connection with no request.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
@@ -41,7 +41,7 @@ pub struct Greeting {
 /// A session whose kubelet has switched, waiting for our 101 to reach the client.
 pub struct Accepted {
     pub client: OnUpgrade,
-    pub upstream: TlsLeg,
+    pub upstream: SocketLeg,
     pub record: Record,
 }
 

@@ -24,7 +24,7 @@ use crate::identity::Presented;
 use crate::model::Refusal;
 use crate::net::Socket;
 use crate::redirect;
-use crate::session::{self, TlsLeg};
+use crate::session::{self, SocketLeg};
 use crate::telemetry::catalog;
 
 /// How long a client that is still sending gets to read our last answer before a close resets it.
@@ -167,7 +167,7 @@ async fn start_session(proxy: &Proxy, accepted: Accepted) {
     let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
     let (socket, tls) = stream.into_inner();
     // A task of its own, so that an idle session does not keep this one's HTTP state.
-    tokio::spawn(session::run((TlsLeg::new(socket, tls, early), upstream), proxy.policy.clone(), record));
+    tokio::spawn(session::run((SocketLeg::tls(socket, tls, early), upstream), proxy.policy.clone(), record));
 }
 
 async fn linger(mut socket: Socket) {

@@ -72,6 +72,27 @@ pub fn has_token_in_subprotocol(headers: &HeaderMap) -> bool {
     headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).iter().any(|value| contains(value, BEARER_SUBPROTOCOL))
 }
 
+/// Whether Go's server would accept the request's `Host`.
+pub fn has_one_valid_host(headers: &HeaderMap) -> bool {
+    let allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"!$%&'()*+,-.:;=[]_~".contains(byte);
+    let mut hosts = headers.get_all(header::HOST).iter();
+    hosts.next().is_some_and(|host| host.as_bytes().iter().all(allowed)) && hosts.next().is_none()
+}
+
+/// Drops every token. One in a subprotocol leaves its prefix, since offering nothing would ask for version 1.
+pub fn strip_credentials(headers: &mut HeaderMap) {
+    headers.remove(header::AUTHORIZATION);
+    if let header::Entry::Occupied(mut lines) = headers.entry(header::SEC_WEBSOCKET_PROTOCOL) {
+        for line in lines.iter_mut().filter(|line| contains(&**line, BEARER_SUBPROTOCOL)) {
+            let offers = line.as_bytes().split(|byte| *byte == b',');
+            let offers =
+                offers.map(|it| if contains(it, BEARER_SUBPROTOCOL) { BEARER_SUBPROTOCOL } else { it });
+            *line = HeaderValue::try_from(Vec::from_iter(offers).join(&b','))
+                .unwrap_or(HeaderValue::from_static(""));
+        }
+    }
+}
+
 pub fn may_be_slow(path: &str) -> bool {
     percent_decode_str(path)
         .decode_utf8_lossy()
@@ -117,13 +138,31 @@ pub fn address(head: &mut request::Parts, version: Version) {
     head.version = version;
 }
 
-fn contains(value: &HeaderValue, word: &[u8]) -> bool {
-    value.as_bytes().windows(word.len()).any(|window| window.eq_ignore_ascii_case(word))
+fn contains(value: impl AsRef<[u8]>, word: &[u8]) -> bool {
+    value.as_ref().windows(word.len()).any(|window| window.eq_ignore_ascii_case(word))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn no_token_is_left_for_the_runtime() {
+        let request = http::Request::get("/")
+            .header("authorization", "Bearer c2VjcmV0")
+            .header(
+                "sec-websocket-protocol",
+                "base64url.bearer.authorization.k8s.io.c2VjcmV0, v4.channel.k8s.io",
+            )
+            .header(
+                "sec-websocket-protocol",
+                "channel.k8s.io, base64url.bearer.authorization.k8s.io.c2VjcmV0",
+            );
+        let mut headers = request.headers_ref().unwrap().clone();
+        strip_credentials(&mut headers);
+        let left = format!("{headers:?}");
+        assert!(!left.contains("c2VjcmV0") && left.matches("channel.k8s.io").count() == 2, "{left}");
+    }
 
     #[test]
     fn a_target_with_no_path_is_written_as_the_root() {

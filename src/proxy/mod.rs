@@ -6,10 +6,12 @@ mod capacity;
 mod client;
 mod connection;
 mod forward;
+mod handshake;
 pub(crate) mod head;
 mod plain;
 mod pool;
 pub(crate) mod splice;
+mod takeover;
 mod translation;
 mod upgrade;
 mod upstream;
@@ -28,6 +30,7 @@ use crate::identity::Store;
 use crate::model::Reason;
 use crate::net::{Listener, Socket};
 use crate::session::{Policy, Registry};
+use crate::takeover::{Guards, Pacing};
 use crate::telemetry::catalog;
 use capacity::Capacity;
 use pool::Pool;
@@ -45,7 +48,6 @@ const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// How long clients get to collect their reason once the drain is over.
 const FAREWELL_TIME: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Debug)]
 pub struct Config {
     pub upstream: SocketAddr,
     /// The firewall mark on connections to the kubelet, by which a redirect knows them for ours.
@@ -53,6 +55,7 @@ pub struct Config {
     pub handshake_timeout: Option<Duration>,
     pub policy: Policy,
     pub limits: Limits,
+    pub guards: Arc<Guards>,
 }
 
 impl Config {
@@ -63,6 +66,7 @@ impl Config {
             handshake_timeout: Some(HANDSHAKE_TIMEOUT),
             policy: Policy::default(),
             limits: Limits::default(),
+            guards: Arc::new(Guards::start(false, Pacing::AsFallback)),
         }
     }
 }
@@ -97,6 +101,7 @@ pub struct Proxy {
     limits: Limits,
     identity: Arc<Store>,
     registry: Arc<Registry>,
+    guards: Arc<Guards>,
     upstream: Upstream,
     pool: Pool,
     connections: Arc<Capacity>,
@@ -122,6 +127,7 @@ impl Proxy {
             limits: config.limits,
             identity,
             registry,
+            guards: config.guards,
             connections: Capacity::new(config.limits.connections),
             requests: Arc::new(Semaphore::new(config.limits.requests)),
             unproven_requests: Capacity::new(config.limits.requests),

@@ -10,7 +10,7 @@ use super::body::{Body, Refused};
 use super::client::Client;
 use super::pool::Lease;
 use super::splice::target;
-use super::{Proxy, head, upgrade, within};
+use super::{Proxy, handshake, head, within};
 use crate::identity::Identity;
 use crate::model::Refusal;
 
@@ -41,7 +41,7 @@ pub async fn forward(
         }
     };
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        return Err(upgrade::unasked());
+        return Err(handshake::unasked());
     }
     head::strip_hop_by_hop(response.headers_mut());
     *response.version_mut() = Version::default();

@@ -1,9 +1,9 @@
-//! Asks the kubelet for an upgrade, on a connection of its own. Only its 101 makes a tunnel.
+//! Asks the kubelet for an upgrade, on a connection of its own. Only a 101 makes a tunnel.
 //!
 //! An upgrade takes three steps: [`admit`] finds room for the session, [`ask`] connects to the kubelet,
-//! and [`answer`] passes the kubelet's reply on to the client.
+//! and [`answer`] passes the reply on to the client. Where the kubelet lets the caller in, the 101 normally comes
+//! from the runtime, which [`super::takeover`] has dialled.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,31 +11,23 @@ use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, Version, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
-use hyper::client::conn::http1;
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
-use tokio_rustls::client::TlsStream;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::attempt::{self, Attempt};
 use super::body::{Body, Refused};
 use super::capacity::Proof;
 use super::client::{Accepted, Client};
-use super::splice::{Restoring, target};
-use super::upstream::HTTP1;
-use super::{Proxy, head, translation, within};
+use super::handshake::{Reply, Upgrade, unasked};
+use super::splice::target;
+use super::{Proxy, head, takeover, translation, within};
 use crate::identity::Identity;
 use crate::model::{About, Kind, Protocol, Refusal, Target, Translation, deadlines};
-use crate::net::Socket;
-use crate::session::{Admission, Full, Handshake, Record, TlsLeg};
+use crate::session::{Admission, Full, Handshake, Record};
 use crate::telemetry::audit::Event;
 use crate::telemetry::catalog;
-use crate::wire::dialect::Dialect;
 
 /// No client sends a body with an upgrade, and the kubelet ignores one.
 const MAX_BODY: usize = 16 << 10;
-
-type Transport = TokioIo<Restoring<TlsStream<Socket>>>;
 
 /// An upgrade that has room, and that the kubelet has yet to answer.
 struct Admitted {
@@ -47,12 +39,6 @@ struct Admitted {
     on_upgrade: OnUpgrade,
     body: Bytes,
     at: Instant,
-}
-
-/// The kubelet's reply to one request. Dropping it closes that request's connection.
-enum Reply {
-    Switched { response: Response<()>, dialect: Dialect, upstream: Box<TlsLeg>, local: SocketAddr },
-    Declined(Response<Body>),
 }
 
 /// Takes one upgrade through its steps, and writes the audit line if it opens no session.
@@ -89,7 +75,7 @@ pub async fn forward(
         {
             response.headers_mut().insert(deadlines::HEADER, value);
         }
-        Ok(answer(proxy, client, admitted, reply))
+        Ok(answer(client, admitted, reply))
     };
     let result: Result<_, Refused> = steps.await;
     attempt.event = match &result {
@@ -98,10 +84,6 @@ pub async fn forward(
         Err(ours) => refused(ours.cause.label(), Some(ours.cause.status())),
     };
     result
-}
-
-pub fn unasked() -> Refused {
-    Refused::new(Refusal::BadUpgrade, "the kubelet switched to a protocol that was not asked for")
 }
 
 /// Checks the request against our limits. It comes first because a command may run from the kubelet's 101 on.
@@ -146,10 +128,10 @@ async fn ask(
     {
         Some(Ok(plan)) => {
             match connect(proxy, identity, admitted, Protocol::Spdy, plan.request(&head)).await? {
-                Reply::Switched { response, upstream, local, .. } => {
+                Reply::Switched { response, upstream, guard, .. } => {
                     let (response, dialect) = plan.response(response.headers()).ok_or_else(unasked)?;
                     count(Translation::Translated);
-                    return Ok(Reply::Switched { response, dialect, upstream, local });
+                    return Ok(Reply::Switched { response, dialect, upstream, guard });
                 }
                 Reply::Declined(response) if translation::may_refuse_spdy(&response) => {
                     count(Translation::SpdyRefused)
@@ -175,48 +157,16 @@ async fn connect(
 ) -> Result<Reply, Refused> {
     head::strip_framing(&mut head.headers);
     head::address(&mut head, Version::HTTP_11);
-
-    let stream = proxy.upstream.connect(&identity.tls, &[HTTP1]).await?;
-    let local = stream.get_ref().0.local_address();
-    let stream = Restoring::new(stream, &head);
-    let failed = |error: hyper::Error| Refused::unreachable(&error);
-    let mut builder = http1::Builder::new();
-    let (mut sender, connection) = builder
-        .title_case_headers(true)
-        .handshake::<Transport, Body>(TokioIo::new(stream))
-        .await
-        .map_err(failed)?;
-    let connection = AbortOnDropHandle::new(tokio::spawn(connection.with_upgrades()));
-    let mut response = sender
-        .send_request(Request::from_parts(head, Body::from(admitted.body.clone())))
-        .await
-        .map_err(failed)?;
-
-    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-        return Ok(Reply::Declined(response.map(|body| Body::relaying(body).holding(connection))));
-    }
-    if head::upgrade_protocol(response.headers()) != Some(protocol) {
-        return Err(unasked());
-    }
-    let upgraded = hyper::upgrade::on(&mut response).await.map_err(failed)?;
-    let parts = upgraded
-        .downcast::<Transport>()
-        .map_err(|_| Refused::new(Refusal::Internal, "lost the kubelet's connection"))?;
-    let (socket, tls) = parts.io.into_inner().inner.into_inner();
-    let dialect = match head::subprotocol(protocol, response.headers()) {
-        Some(name) => Dialect::negotiated(admitted.kind, protocol == Protocol::WebSocket, name),
-        None => Dialect::unknown(protocol),
-    };
-    Ok(Reply::Switched {
-        response: response.map(drop),
-        dialect,
-        upstream: Box::new(TlsLeg::new(socket, tls, parts.read_buf.to_vec())),
-        local: local.unwrap_or(proxy.upstream.address),
-    })
+    takeover::ask(
+        proxy,
+        identity,
+        Upgrade { kind: admitted.kind, protocol, head, body: admitted.body.clone() },
+    )
+    .await
 }
 
 /// Makes the client's response. A 101 also opens the session, which starts once that has been written.
-fn answer(proxy: &Proxy, client: &Client, admitted: Admitted, reply: Reply) -> Response<Body> {
+fn answer(client: &Client, admitted: Admitted, reply: Reply) -> Response<Body> {
     let Admitted { admission, protocol, on_upgrade, at, .. } = admitted;
     match reply {
         Reply::Declined(mut response) => {
@@ -226,9 +176,9 @@ fn answer(proxy: &Proxy, client: &Client, admitted: Admitted, reply: Reply) -> R
                 .increment(1);
             response
         }
-        Reply::Switched { response, dialect, upstream, local } => {
+        Reply::Switched { response, dialect, upstream, guard } => {
             client.slot.prove(Proof::Granted);
-            let handshake = Handshake { dialect, local, kubelet: proxy.upstream.address, requested_at: at };
+            let handshake = Handshake { dialect, guard, requested_at: at };
             let record = Record::open(admission, handshake);
             client.accept(Accepted { client: on_upgrade, upstream: *upstream, record });
             response.map(|()| Body::default())

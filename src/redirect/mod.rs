@@ -7,9 +7,7 @@
 //! - A table that outlives its process does nothing: `tproxy` passes a packet on when no transparent
 //!   socket listens, and steering needs a lease, which only a [`Heartbeat`] renews.
 
-mod expression;
 mod heartbeat;
-mod netlink;
 mod served;
 mod table;
 
@@ -20,15 +18,15 @@ use std::sync::Arc;
 use socket2::{SockRef, Socket};
 
 pub use heartbeat::Heartbeat;
-use netlink::{Attributes, Listing, Netfilter};
 use served::Served;
 use table::Table;
+
+use crate::nftables::{Attributes, Netfilter, TableName};
 
 /// On our own connections to the kubelet, which must not come back to us.
 pub const MARK: u32 = 0x48;
 /// On callers' HTTP/2 connections, which the kernel resets if we hang.
 pub const RESET_IF_HUNG: u32 = 0x49;
-pub const TABLE_PREFIX: &str = "hangup_";
 
 /// Dropping it removes the table.
 pub struct Redirect {
@@ -112,14 +110,14 @@ impl Redirect {
     }
 
     fn rules(&self) -> io::Result<Vec<Attributes>> {
-        self.netfilter.list(Listing::Rules, &self.table.named())
+        self.table.name().rules(&self.netfilter)
     }
 
     /// A crash leaves a table behind, and restoring a saved ruleset brings old ones back.
     fn remove_dead_tables(&self) -> io::Result<()> {
-        for listed in self.netfilter.list(Listing::Tables, &Attributes::default())? {
-            if let Some(port) = table::heartbeat_port(&listed).filter(|port| Heartbeat::has_ended(*port)) {
-                self.netfilter.commit(&table::remove(port))?;
+        for table in TableName::existing(&self.netfilter, table::JOB)? {
+            if Heartbeat::has_ended(table.number) {
+                self.netfilter.commit(&table.remove())?;
             }
         }
         Ok(())
@@ -129,7 +127,7 @@ impl Redirect {
 impl Drop for Redirect {
     fn drop(&mut self) {
         // If this fails, the next hangup removes it.
-        let _ = self.netfilter.commit(&table::remove(self.table.heartbeat_port));
+        let _ = self.netfilter.commit(&self.table.name().remove());
     }
 }
 

@@ -8,8 +8,8 @@ use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
 use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
 
-use super::expression::Family;
 use crate::net::diag;
+use crate::nftables::Family;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Served {

@@ -21,10 +21,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::expression::{Family, Rule};
-use super::netlink::{Attributes, Command, Message};
 use super::served::Served;
-use super::{MARK, RESET_IF_HUNG, TABLE_PREFIX, heartbeat};
+use super::{MARK, RESET_IF_HUNG, heartbeat};
+use crate::nftables::{Family, Key, Message, Rule, TableName};
 
 /// A set that holds the kubelet's port for this long after a heartbeat.
 type Timer = (&'static str, Duration);
@@ -40,11 +39,10 @@ const STEER: &str = "steer";
 /// Network plugins add bits of their own above these.
 const MARK_MASK: u32 = 0x7f;
 
-const TIMEOUT_AND_DYNAMIC: u32 = 0x10 | 0x20;
-/// What `nft` calls `inet_service`.
-const PORT_TYPE: u32 = 13;
-/// Expired elements count until the kernel collects them.
 const SET_SIZE: u32 = 64;
+
+/// The redirect's tables have no word for their job, only the heartbeat's port.
+pub const JOB: &str = "";
 
 pub struct Table {
     /// Where the heartbeat comes from. No two processes have the same, so it also names the table.
@@ -58,19 +56,21 @@ impl Table {
     pub fn replace(&self, served: Served) -> Vec<Message> {
         let anyones = Rule::udp().destination_port(self.kubelet_port).marked(MARK, MARK_MASK);
         let own = Rule::udp().source_port(self.heartbeat_port).marked(MARK, MARK_MASK);
-        let mut messages = remove(self.heartbeat_port);
-        messages.push((Command::NewTable, self.named()));
-        messages.extend((1..).zip([LEASE, ALIVE, RECENT]).map(|(id, timer)| self.set(id, timer)));
+        let set = |(id, (name, time))| self.name().timed_set(id, name, Key::Port, time, SET_SIZE);
+        let mut messages = self.name().renew();
+        messages.extend((1..).zip([LEASE, ALIVE, RECENT]).map(set));
         messages.extend([
             // Ahead of every firewall and of connection tracking, so that neither sees a heartbeat.
-            self.chain("renew", libc::NF_INET_LOCAL_OUT, -451),
-            self.rule("renew", anyones.keep_destination_port_in(ALIVE.0).keep_destination_port_in(RECENT.0)),
-            self.rule("renew", own.clone().carrying(heartbeat::STEER).keep_destination_port_in(LEASE.0)),
-            self.chain("swallow", libc::NF_INET_LOCAL_OUT, -450),
-            self.rule("swallow", own.discard()),
+            self.name().hooked_chain("renew", libc::NF_INET_LOCAL_OUT, -451),
+            self.name()
+                .rule("renew", anyones.keep_destination_port_in(ALIVE.0).keep_destination_port_in(RECENT.0)),
+            self.name()
+                .rule("renew", own.clone().carrying(heartbeat::STEER).keep_destination_port_in(LEASE.0)),
+            self.name().hooked_chain("swallow", libc::NF_INET_LOCAL_OUT, -450),
+            self.name().rule("swallow", own.discard()),
             // After destination NAT, so that a host port or a service on 10250 keeps its traffic.
             // The node's own connections come this way too, in from the loopback interface.
-            self.chain(STEER, libc::NF_INET_PRE_ROUTING, 0),
+            self.name().hooked_chain(STEER, libc::NF_INET_PRE_ROUTING, 0),
         ]);
         messages.extend(self.steer(served));
         messages
@@ -82,9 +82,9 @@ impl Table {
         let direct = self.own_address().into_iter().fold(direct, Rule::destination);
         let hung = Rule::tcp().destination_port_in(RECENT.0).destination_port_not_in(ALIVE.0);
         vec![
-            self.chain("resets", libc::NF_INET_LOCAL_IN, 0),
-            self.rule("resets", direct.for_transparent_socket().reset()),
-            self.rule("resets", hung.for_socket_marked(RESET_IF_HUNG).reset()),
+            self.name().hooked_chain("resets", libc::NF_INET_LOCAL_IN, 0),
+            self.name().rule("resets", direct.for_transparent_socket().reset()),
+            self.name().rule("resets", hung.for_socket_marked(RESET_IF_HUNG).reset()),
         ]
     }
 
@@ -92,7 +92,7 @@ impl Table {
     /// packet. `tproxy` leaves alone a packet of a connection that the kubelet already has.
     fn steer(&self, served: Served) -> Vec<Message> {
         let ours = Rule::tcp().destination_port(self.kubelet_port).on_loopback().marked(MARK, MARK_MASK);
-        let mut messages = vec![self.rule(STEER, ours.accept())];
+        let mut messages = vec![self.name().rule(STEER, ours.accept())];
         for family in [Family::V4, Family::V6].into_iter().filter(|family| self.listens_on(*family)) {
             let leased = Rule::tcp().destination_port_in(LEASE.0);
             let chosen = match served {
@@ -102,8 +102,9 @@ impl Table {
                 }
                 Served::One(_) | Served::All(_) => continue,
             };
-            messages
-                .push(self.rule(STEER, chosen.deliver_to(family, self.own_address(), self.listen.port())));
+            messages.push(
+                self.name().rule(STEER, chosen.deliver_to(family, self.own_address(), self.listen.port())),
+            );
         }
         messages
     }
@@ -117,7 +118,7 @@ impl Table {
     }
 
     pub fn end_lease(&self) -> Vec<Message> {
-        vec![(Command::DeleteElements, self.named().text(2, LEASE.0))]
+        vec![self.name().empty_set(LEASE.0)]
     }
 
     fn listens_on(&self, family: Family) -> bool {
@@ -128,39 +129,7 @@ impl Table {
         Some(self.listen.ip()).filter(|address| !address.is_unspecified())
     }
 
-    fn set(&self, id: u32, (name, time): Timer) -> Message {
-        let set = self.named().text(2, name).number(3, TIMEOUT_AND_DYNAMIC).number(4, PORT_TYPE).number(5, 2);
-        let set = set.nested(9, &Attributes::default().number(1, SET_SIZE)).number(10, id);
-        (Command::NewSet, set.bytes(11, &(time.as_millis() as u64).to_be_bytes()))
+    pub fn name(&self) -> TableName {
+        TableName { job: JOB, number: self.heartbeat_port }
     }
-
-    fn chain(&self, name: &str, hook: i32, priority: i32) -> Message {
-        let hook = Attributes::default().number(1, hook as u32).number(2, priority as u32);
-        (Command::NewChain, self.named().text(3, name).nested(4, &hook).text(7, "filter"))
-    }
-
-    fn rule(&self, chain: &str, rule: Rule) -> Message {
-        (Command::NewRule, self.named().text(2, chain).nested(4, &rule.0))
-    }
-
-    pub fn named(&self) -> Attributes {
-        named(self.heartbeat_port)
-    }
-}
-
-/// Removes a table. Making it first lets that succeed whether or not it is there.
-pub fn remove(heartbeat_port: u16) -> Vec<Message> {
-    vec![(Command::NewTable, named(heartbeat_port)), (Command::DeleteTable, named(heartbeat_port))]
-}
-
-/// `None` for a table that is no hangup's.
-pub fn heartbeat_port(table: &Attributes) -> Option<u16> {
-    let name = table.first_text()?;
-    let port = name.strip_prefix(TABLE_PREFIX)?.parse().ok()?;
-    (named(port).first_text() == Some(name) && port != 0).then_some(port)
-}
-
-/// Every kind of message names its table first.
-fn named(heartbeat_port: u16) -> Attributes {
-    Attributes::default().text(1, &format!("{TABLE_PREFIX}{heartbeat_port}"))
 }

@@ -5,7 +5,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use super::engine::Progress;
-use crate::model::{Reason, Sighting, Tag, Verdict, lock};
+use crate::model::{Reason, Tag, Verdict, lock};
 use crate::policy::Rule;
 
 pub struct Mailbox(Mutex<Contents>);
@@ -39,8 +39,6 @@ pub(super) struct News {
     /// An operator wants its command hung up.
     pub hang_up: bool,
     pub tag: Option<Tag>,
-    pub sighting: Option<Sighting>,
-    pub runtime_read: Option<Instant>,
     pub shutdown_in: Option<Duration>,
 }
 
@@ -56,17 +54,6 @@ impl Mailbox {
             news,
             waker: Waker::noop().clone(),
         }))
-    }
-
-    pub fn sighted(&self, sighting: Sighting) {
-        let mut contents = lock(&self.0);
-        contents.news.sighting = Some(sighting);
-        contents.waker.wake_by_ref();
-    }
-
-    /// This only puts deadlines off, so it can wait for the session's next turn.
-    pub fn runtime_read(&self, at: Instant) {
-        lock(&self.0).news.runtime_read = Some(at);
     }
 
     pub fn tag(&self, tag: Tag) {

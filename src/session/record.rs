@@ -1,6 +1,5 @@
 //! A session's metrics, log lines and audit lines. Dropping it records the close, exactly once.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Instant;
@@ -9,23 +8,19 @@ use metrics::Counter;
 
 use super::command::Command;
 use super::custody::Custody;
-use super::engine::{
-    Abandonment, Departure, LeftBehind, Notice, Outcome, Plan, Policy, Progress, Reach, Start, Suspension,
-};
-use super::errand::{Errand, Left, Look};
+use super::engine::{Abandonment, Departure, Notice, Outcome, Plan, Policy, Progress, Start, Suspension};
 use super::mailbox::News;
 use super::registry::{Admission, Entry};
-use crate::model::{Kind, Reason, random};
+use crate::model::{Guard, Kind, Reason};
 use crate::policy::Rule;
 use crate::telemetry::{audit, catalog};
 use crate::wire::dialect::Dialect;
 
-/// How the upgrade with the kubelet went.
+/// How the upgrade went.
 #[derive(Clone, Copy, Debug)]
 pub struct Handshake {
     pub dialect: Dialect,
-    pub local: SocketAddr,
-    pub kubelet: SocketAddr,
+    pub guard: Guard,
     pub requested_at: Instant,
 }
 
@@ -35,8 +30,6 @@ pub struct Record {
     bytes_in: Counter,
     bytes_out: Counter,
     resets_withheld: u64,
-    /// The backstop knows of this session, and has yet to hear that it left the kubelet.
-    watched: bool,
     /// Only an exec has one.
     custody: Option<Box<Custody>>,
     outcome: Option<Outcome>,
@@ -46,7 +39,7 @@ pub struct Record {
 impl Record {
     pub fn open(admission: Admission, handshake: Handshake) -> Self {
         let protocol = handshake.dialect.protocol;
-        let entry = admission.registry.insert(admission.about.clone(), handshake.dialect);
+        let entry = admission.registry.insert(admission.about.clone(), handshake.dialect, handshake.guard);
         catalog::SESSIONS_OPENED.counter([entry.about.target.kind.label(), protocol.label()]).increment(1);
         catalog::UPGRADE_DURATION.histogram([]).record(entry.opened - handshake.requested_at);
         let event = audit::Event::Open { id: entry.id, rule: entry.mailbox.rule_name() };
@@ -68,17 +61,7 @@ impl Record {
             custody.follow_rule(admission.registry.rule_of(&entry.about.target).as_deref());
             custody
         });
-        Self {
-            custody,
-            entry,
-            handshake,
-            bytes_in,
-            bytes_out,
-            resets_withheld: 0,
-            watched: false,
-            outcome: None,
-            admission,
-        }
+        Self { custody, entry, handshake, bytes_in, bytes_out, resets_withheld: 0, outcome: None, admission }
     }
 
     pub(super) fn start(&self, policy: Arc<Policy>) -> Start<'_> {
@@ -88,9 +71,8 @@ impl Record {
             target: &about.target,
             dialect: self.handshake.dialect,
             via: about.via,
-            reach: registry.backstop.as_ref().map_or(Reach::None, |backstop| backstop.reach),
+            guard: self.handshake.guard,
             account: registry.budget.account(),
-            random,
         }
     }
 
@@ -160,40 +142,18 @@ impl Record {
                     "input is overdue, and there is no room to learn whether its client is alive"
                 );
             }
-            Notice::Look { sent, bits } => {
-                let Handshake { local, kubelet, .. } = self.handshake;
-                let mailbox = self.entry.mailbox.clone();
-                self.watched = true;
-                self.send(Errand::Look(Look { session, mailbox, local, kubelet, sent, bits }));
-            }
-            Notice::LeftUpstream(Departure { sent, left_behind, unguarded, abandonment }) => {
+            Notice::LeftUpstream(Departure { unguarded, abandonment }) => {
                 if unguarded {
                     catalog::UNGUARDED_CLOSES.counter([]).increment(1);
                 }
-                self.left_upstream(Some(sent), left_behind, unguarded, abandonment);
+                self.left_upstream(abandonment);
             }
         }
     }
 
-    fn left_upstream(
-        &mut self,
-        sent: Option<u64>,
-        left_behind: LeftBehind,
-        unguarded: bool,
-        abandonment: Option<Abandonment>,
-    ) {
+    fn left_upstream(&mut self, abandonment: Option<Abandonment>) {
         if let Some(custody) = self.custody.take() {
             custody.end(abandonment);
-        }
-        if std::mem::take(&mut self.watched) {
-            self.send(Errand::Left(Left { session: self.entry.id, sent, left_behind, unguarded }));
-        }
-    }
-
-    fn send(&self, errand: Errand) {
-        if let Some(backstop) = &self.admission.registry.backstop {
-            // With the backstop gone, a search times out and the pacer takes over.
-            let _ = backstop.errands.send(errand);
         }
     }
 
@@ -204,8 +164,8 @@ impl Record {
 
 impl Drop for Record {
     fn drop(&mut self) {
-        self.left_upstream(None, LeftBehind::PartOfInput, false, Some(Abandonment::AtOnce));
-        let Entry { id, about, dialect, opened, mailbox } = &*self.entry;
+        self.left_upstream(Some(Abandonment::AtOnce));
+        let Entry { id, about, dialect, guard, opened, mailbox } = &*self.entry;
         let (progress, order) = (mailbox.progress(), mailbox.collect(Waker::noop()).order);
         // With no outcome, the task panicked, the process is exiting, or the client left before our 101 reached it.
         let abrupt =
@@ -232,7 +192,7 @@ impl Drop for Record {
             goodbye_sent: outcome.goodbye_sent,
             unclean: outcome.unclean,
             translated: dialect.translated,
-            guard: progress.guard.label(),
+            guard: guard.label(),
             resets_withheld: self.resets_withheld,
             bytes_in: progress.bytes_in,
             bytes_out: progress.bytes_out,

@@ -8,9 +8,8 @@ use tokio::sync::Notify;
 
 use super::command::Signaller;
 use super::engine::Budget;
-use super::errand::Backstop;
 use super::mailbox::Mailbox;
-use crate::model::{About, Guarded, Kind, Protocol, Reason, State, Target, Waiting, lock};
+use crate::model::{About, Guard, Kind, Protocol, Reason, State, Target, Waiting, lock};
 use crate::policy::{Rule, Rules};
 use crate::telemetry::{Audit, catalog};
 use crate::wire::dialect::Dialect;
@@ -50,7 +49,7 @@ pub struct Listing {
     pub translated: bool,
     pub state: State,
     pub waiting: Waiting,
-    pub guard: Guarded,
+    pub guard: Guard,
     pub age: Duration,
     /// Since payload last moved.
     pub idle: Duration,
@@ -65,7 +64,6 @@ pub struct Registry {
     pub(super) budget: Arc<Budget>,
     emptied: Notify,
     pub audit: Audit,
-    pub(super) backstop: Option<Backstop>,
     pub(super) signaller: OnceLock<Signaller>,
 }
 
@@ -83,6 +81,7 @@ pub(super) struct Entry {
     pub id: u64,
     pub about: Arc<About>,
     pub dialect: Dialect,
+    pub guard: Guard,
     pub opened: Instant,
     pub mailbox: Arc<Mailbox>,
 }
@@ -94,7 +93,7 @@ pub struct Admission {
 }
 
 impl Registry {
-    pub fn new(limits: Limits, audit: Audit, backstop: Option<Backstop>) -> Arc<Self> {
+    pub fn new(limits: Limits, audit: Audit) -> Arc<Self> {
         // Counting on from the clock keeps ids apart across restarts, in audit logs and during an upgrade.
         let last_id = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
         let table = Mutex::new(Table { last_id, ..Table::default() });
@@ -104,7 +103,6 @@ impl Registry {
             budget: Budget::new(limits.buffered_bytes),
             emptied: Notify::new(),
             audit,
-            backstop,
             signaller: OnceLock::new(),
         })
     }
@@ -140,7 +138,7 @@ impl Registry {
                 rule: entry.mailbox.rule_name(),
                 protocol: entry.dialect.protocol,
                 translated: entry.dialect.translated,
-                guard: progress.guard,
+                guard: entry.guard,
                 buffered: progress.buffered,
                 state: progress.state,
                 waiting: progress.waiting,
@@ -215,7 +213,7 @@ impl Registry {
                 sessions.iter().filter(|session| session.waiting == waiting && session.idle >= STALLED_AFTER);
             catalog::STALLED_SESSIONS.gauge([waiting.label()]).set(stalled.count() as f64);
         }
-        for guard in Guarded::ALL {
+        for guard in Guard::ALL {
             let count = sessions.iter().filter(|session| session.guard == *guard).count();
             catalog::SESSION_GUARDS.gauge([guard.label()]).set(count as f64);
         }
@@ -228,12 +226,12 @@ impl Registry {
         catalog::MEMORY_TIGHT.gauge([]).set(u8::from(self.budget.is_tight()));
     }
 
-    pub(super) fn insert(&self, about: Arc<About>, dialect: Dialect) -> Arc<Entry> {
+    pub(super) fn insert(&self, about: Arc<About>, dialect: Dialect, guard: Guard) -> Arc<Entry> {
         let opened = Instant::now();
         let mut table = lock(&self.table);
         let mailbox = Arc::new(Mailbox::new(opened, table.rules.of(&about.target)));
         table.last_id += 1;
-        let entry = Arc::new(Entry { id: table.last_id, about, dialect, opened, mailbox });
+        let entry = Arc::new(Entry { id: table.last_id, about, dialect, guard, opened, mailbox });
         table.open.insert(entry.id, entry.clone());
         entry
     }

@@ -54,12 +54,6 @@ impl<L: Leg> Driver<L> {
         if let Some(reason) = news.order {
             self.engine.end(reason, now);
         }
-        if let Some(sighting) = news.sighting {
-            self.engine.sighted(sighting);
-        }
-        if let Some(at) = news.runtime_read {
-            self.engine.runtime_read(at);
-        }
         if let Some(left) = news.shutdown_in {
             self.engine.warn_of_shutdown(left);
         }
@@ -111,9 +105,9 @@ mod tests {
 
     use super::super::engine::sim::Link;
     use super::super::engine::{End, Unsent};
-    use super::super::{Handshake, Limits, Registry, TlsLeg};
+    use super::super::{Handshake, Limits, Registry, SocketLeg};
     use super::*;
-    use crate::model::{About, Caller, Target, TcpHealth, Via};
+    use crate::model::{About, Caller, Guard, Target, TcpHealth, Via};
     use crate::telemetry::{Audit, Spool};
     use crate::wire::dialect::Dialect;
 
@@ -177,7 +171,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let spool = Spool::start("audit", file.reopen().unwrap()).unwrap();
         let registry =
-            Registry::new(Limits::default(), Audit { spool: Some(spool.clone()), commands: false }, None);
+            Registry::new(Limits::default(), Audit { spool: Some(spool.clone()), commands: false });
         let (target, peer) = (Target::parse("/exec/ns/pod/main", "error=1"), ([127, 0, 0, 1], 1).into());
         let dialect = Dialect::negotiated(target.kind, true, "v4.channel.k8s.io");
         let admission = registry
@@ -189,8 +183,7 @@ mod tests {
                 claims: Default::default(),
             }))
             .unwrap();
-        let handshake =
-            Handshake { dialect, local: peer, kubelet: peer, requested_at: std::time::Instant::now() };
+        let handshake = Handshake { dialect, guard: Guard::None, requested_at: std::time::Instant::now() };
         let (client, panics) = (Link::default(), Rc::new(Cell::new(count)));
         let legs = (Faulty(client.clone(), panics.clone()), Faulty(Link::default(), panics));
         run(legs, Arc::default(), Record::open(admission, handshake)).await;
@@ -218,6 +211,6 @@ mod tests {
 
     #[test]
     fn an_idle_session_stays_small() {
-        assert!(size_of::<Driver<TlsLeg>>() < 4096, "{}", size_of::<Driver<TlsLeg>>());
+        assert!(size_of::<Driver<SocketLeg>>() < 4096, "{}", size_of::<Driver<SocketLeg>>());
     }
 }

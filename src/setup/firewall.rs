@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::redirect::TABLE_PREFIX;
+use crate::nftables::TABLE_PREFIX;
 
 /// `nft` does not show the legacy tables, and older ones cannot spell out what iptables wrote.
 const LISTINGS: [&[&str]; 5] = [

@@ -1,7 +1,9 @@
 //! The proxy's metrics. Their names and labels are a promise to users.
 
 use super::{Family, Metric};
-use crate::model::{Fate, Guarded, Kind, Protocol, Reason, Refusal, State, StockCause, Translation};
+use crate::model::{
+    Fate, Guard, GuardLabel, Kind, Protocol, Reason, Refusal, State, StockCause, TakeoverOutcome, Translation,
+};
 
 type Label = (&'static str, &'static [&'static str]);
 
@@ -32,8 +34,11 @@ catalog! {
     OLDEST_SESSION: 0 = new_gauge("hangup_oldest_session_age_seconds", [], "Age of the oldest session.");
     BUFFERED_BYTES: 0 = new_gauge("hangup_buffered_bytes", [], "Memory for sessions' undelivered bytes, large kernel buffers included.");
     MEMORY_TIGHT: 0 = new_gauge("hangup_memory_tight", [], "1 while --max-buffered-bytes gives new sessions small buffers.");
-    SESSION_GUARDS: 1 = new_gauge("hangup_session_guards", [("guard", Guarded::LABELS)],
+    SESSION_GUARDS: 1 = new_gauge("hangup_session_guards", [("guard", Guard::LABELS)],
         "Sessions now, by what keeps them from leaving the kubelet blocked.");
+    GUARD: 1 = new_gauge("hangup_guard", [("guard", GuardLabel::LABELS)], "1 for the guard that a new session would get.");
+    TAKEOVERS: 1 = new_counter("hangup_takeovers_total", [("outcome", TakeoverOutcome::LABELS)],
+        "Attempts to take a session over. With any outcome but taken_over, the session goes through the kubelet.");
     TRANSLATIONS: 1 = new_counter("hangup_translations_total", [("outcome", Translation::LABELS)],
         "Upgrades to WebSocket v5 or the tunnel: translated to SPDY, or why they were relayed.");
     RESETS_WITHHELD: 0 = new_counter("hangup_forward_resets_withheld_total", [],
@@ -66,7 +71,7 @@ catalog! {
     PACING_SUSPENSIONS: 1 = new_counter("hangup_pacing_suspensions_total", [("cause", &["output_blocked", "no_echo"])],
         "Times that input was let through unpaced.");
     UNGUARDED_CLOSES: 0 = new_counter("hangup_unguarded_closes_total", [],
-        "Sessions ended with so much input unconfirmed that the kubelet may be blocked, and no socket to free.");
+        "Sessions ended with so much input unconfirmed that the kubelet may be blocked.");
     UNPARSED_STREAMS: 0 = new_counter("hangup_unparsed_streams_total", [],
         "Streams relayed unread, with socket-level deadlines only.");
 

@@ -76,6 +76,11 @@ impl Dialect {
         self.version >= Some(4)
     }
 
+    /// From Kubernetes 1.36 the kubelet itself answers these, and speaks SPDY to the runtime.
+    pub fn kubelet_may_end_websocket(&self) -> bool {
+        self.kubelet_may_translate() || (self.protocol == Protocol::Tunnel && !self.translated)
+    }
+
     /// From Kubernetes 1.36 the kubelet ends this WebSocket itself. Its echoes then say nothing of the
     /// runtime, and a Close frame does not make it let go.
     pub fn kubelet_may_translate(&self) -> bool {

@@ -41,7 +41,7 @@ class Chain:
         ]
         with open(folder / "log", "a") as log:
             self.start(
-                hangup_bin, "serve", "--backstop=off", *addresses, *files, *flags, stdout=log, stderr=log
+                hangup_bin, "serve", "--backstop=off", "--takeover=off", *addresses, *files, *flags, stdout=log, stderr=log
             )
         self.apiserver = Apiserver(self.line(message="listening")["address"])
         stack.callback(self.apiserver.stop)

@@ -16,7 +16,8 @@ use crate::daemon::{self, AuditLog, Trust};
 use crate::identity::Offer;
 use crate::model::duration;
 use crate::proxy;
-use crate::session::{self, Idle, Pacing, Policy};
+use crate::session::{self, Idle, Policy};
+use crate::takeover::Pacing;
 use crate::telemetry::log;
 
 #[derive(clap::Args)]
@@ -42,10 +43,14 @@ pub struct Args {
     /// After SIGTERM, how long sessions may go on before they are failed with a reason (0: no limit)
     #[arg(long, env = "HANGUP_DRAIN_TIMEOUT", value_name = "D", default_value = "5m", value_parser = duration::parse)]
     drain_timeout: Duration,
-    /// Hold input back so that the kubelet never blocks on it; auto: only where its socket cannot be freed afterwards
+    /// Once the kubelet has let a session in, carry it straight to the runtime (needs CAP_NET_ADMIN)
+    #[arg(long, env = "HANGUP_TAKEOVER", default_value = "on")]
+    takeover: Switch,
+    /// In sessions that are not taken over, hold input back so that the kubelet never blocks on it; auto: only on a
+    /// node where the takeover cannot work, and not under --observe
     #[arg(long, env = "HANGUP_PACING", default_value = "auto")]
     pacing: PacingFlag,
-    /// End WebSocket v5 and the port-forward tunnel here, and speak SPDY to the kubelet
+    /// End WebSocket v5 and the port-forward tunnel here, and speak SPDY onwards
     #[arg(long, env = "HANGUP_TRANSLATE", default_value = "on")]
     translate: Switch,
     /// A runtime's report that the pod reset one connection, on which kubectl ends the whole port-forward
@@ -215,6 +220,12 @@ impl Args {
                 .fold(Offer::default(), |offer, limit| offer.within(limit)),
             handshake_timeout: self.deadlines.handshake_timeout.0,
             policy: self.policy(),
+            takeover: self.takeover == Switch::On,
+            pacing: match self.pacing {
+                PacingFlag::Auto if !self.observe => Pacing::AsFallback,
+                PacingFlag::On => Pacing::Always,
+                PacingFlag::Auto | PacingFlag::Off => Pacing::Never,
+            },
             policy_file: self.policy.clone(),
             proxy_limits: self.limits.of_proxy(),
             session_limits: self.limits.of_sessions(),
@@ -245,11 +256,6 @@ impl Args {
             },
             keepalive: deadlines.keepalive_interval.or(usual_keepalive).and_then(unless_zero),
             observe: self.observe,
-            pacing: match self.pacing {
-                PacingFlag::Auto => Pacing::AsFallback,
-                PacingFlag::On => Pacing::Always,
-                PacingFlag::Off => Pacing::Never,
-            },
             translate: self.translate == Switch::On,
             withhold_resets: self.forward_resets == Resets::Withhold,
             require_status: self.require_status == Switch::On,

@@ -32,7 +32,7 @@ pub fn start(kubelet: SocketAddr, pki: &Pki, tasks: &Tasks) -> Result<SocketAddr
         node_ca_cert: pki.node_ca.certificate.clone().into(),
         node_ca_key: pki.node_ca.key.clone().into(),
     })?;
-    let registry = Registry::new(Limits::default(), Audit::default(), None);
+    let registry = Registry::new(Limits::default(), Audit::default());
     let proxy = Proxy::new(Config { policy, ..Config::new(kubelet) }, Arc::new(identity), registry);
     let listener = bind(ANY_PORT)?.into_std()?;
     let address = listener.local_addr()?;

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use super::ending::Finale;
 use super::endpoint::{Endpoint, Framing};
-use super::guard::{pacer, search};
 use super::half::Holding;
 use super::leg::Leg;
+use super::pacer;
 use super::report::Notice;
 use super::{Engine, Input, Told};
 use crate::model::Reason;
@@ -66,12 +66,6 @@ impl<L: Leg> Run<'_, L> {
         self.send();
         self.to.send(frame);
     }
-
-    /// Whether the search for the session's socket has bytes to work with already.
-    fn feeds_the_search(&self) -> bool {
-        let beyond = self.len > 0 && self.to.outlet.sent() + self.len as u64 > search::START;
-        beyond || !self.to.outlet.withheld().is_empty()
-    }
 }
 
 /// What one pass over an inbox did.
@@ -94,10 +88,9 @@ impl Moved {
 impl<L: Leg> Engine<L> {
     pub(super) fn forward_input(&mut self, now: Instant) {
         let awaits_tag = self.awaits_tag();
-        let Self { client, upstream, codec, guard, hold, .. } = self;
+        let Self { client, upstream, codec, pacer, hold, .. } = self;
         // With the kubelet gone, input is still read for its pings and echoes, and dropped.
         let delivering = upstream.outlet.is_open();
-        let (undecided, pacer) = (guard.is_undecided(), &mut guard.pacer);
         let mut run = Run { from: client, to: upstream, len: 0 };
         let mut moved = Moved::default();
         let mut held = false;
@@ -134,7 +127,7 @@ impl<L: Leg> Engine<L> {
                 if let Some(token) = pacer.marker_before(unit.len) {
                     run.insert(&codec.ping(Side::Upstream, token));
                 }
-                if !pacer.admits(unit.len) || (undecided && run.feeds_the_search()) {
+                if !pacer.admits(unit.len) {
                     break held = true;
                 }
             }
@@ -162,7 +155,7 @@ impl<L: Leg> Engine<L> {
             }
         }
         run.send();
-        if let Some(token) = held.then(|| pacer.waiting(now)).flatten() {
+        if let Some(token) = (held && !pacer.settled()).then(|| pacer.waiting(now)).flatten() {
             run.insert(&codec.ping(Side::Upstream, token));
         }
         self.input = if held { Input::Held } else { Input::Passing };
@@ -178,7 +171,7 @@ impl<L: Leg> Engine<L> {
 
     pub(super) fn forward_output(&mut self, now: Instant) {
         let patience = self.hold_patience();
-        let Self { client, upstream, codec, guard, hold, ending, .. } = self;
+        let Self { client, upstream, codec, pacer, hold, ending, .. } = self;
         let delivering = client.outlet.is_open();
         let mut run = Run { from: upstream, to: client, len: 0 };
         let mut moved = Moved::default();
@@ -193,7 +186,7 @@ impl<L: Leg> Engine<L> {
             match unit.meaning {
                 Meaning::Echo(token) => {
                     self.keepalive_unanswered &= token != pacer::NO_MARK;
-                    input_moved |= guard.pacer.echoed(token);
+                    input_moved |= pacer.echoed(token);
                     run.swallow(unit);
                     continue;
                 }
@@ -259,7 +252,7 @@ impl<L: Leg> Engine<L> {
             // The peer may know better, but what we cannot read we cannot translate.
             Error::Malformed(_) if !self.dialect.translates_channels() => {
                 self.endpoint(side).framing = Framing::Opaque;
-                self.guard.pacer.stop();
+                self.pacer.stop();
                 self.hold.release();
                 self.notices.push(Notice::Unparsed(error));
             }

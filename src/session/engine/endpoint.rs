@@ -129,7 +129,7 @@ impl<L: Leg> Endpoint<L> {
     /// The memory that holds bytes from this peer and for it, the kernel's included.
     pub fn memory(&self) -> usize {
         let from = self.inbox.capacity() + self.ahead_size + self.room.charge();
-        from + self.backlog() + self.outlet.withheld().capacity()
+        from + self.backlog()
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
@@ -272,12 +272,6 @@ impl<L: Leg> Endpoint<L> {
         }
     }
 
-    pub fn set_gate(&mut self, offset: u64) {
-        if let Some(leg) = &mut self.leg {
-            self.outlet.set_gate(leg, offset);
-        }
-    }
-
     pub fn finish(&mut self, clean: bool) {
         if let Some(leg) = &mut self.leg {
             self.outlet.finish(leg, clean);
@@ -330,7 +324,6 @@ impl<L: Leg> Endpoint<L> {
 
     /// Gives up the connection with everything queued on it, for someone else to close.
     pub fn detach(&mut self) -> Option<L> {
-        self.set_gate(u64::MAX);
         self.give_up_writing();
         self.room = Room::NEW;
         self.leg.take()
@@ -338,7 +331,6 @@ impl<L: Leg> Endpoint<L> {
 
     /// Sends what it can at once, then closes.
     pub fn close(&mut self, cx: &mut Context<'_>) {
-        self.set_gate(u64::MAX);
         let (stuck, flow) = (self.is_stuck(), self.outlet.flow());
         // A peer that has hung up sends nothing that could reset the socket, so the kernel may finish the job.
         let kernel_may_finish = flow == Flow::InKernel && self.source.is_exhausted();

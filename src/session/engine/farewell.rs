@@ -5,13 +5,13 @@ use std::time::Instant;
 
 use super::ending::{Finale, Stage, Step};
 use super::endpoint::Framing;
-use super::guard::pacer;
 use super::half::Source;
 use super::leg::{End, Leg};
+use super::pacer;
 use super::parting::Parting;
-use super::report::{Departure, LeftBehind, Notice, Outcome};
+use super::report::{Departure, Notice, Outcome};
 use super::{Engine, Purpose, Told};
-use crate::model::{Guarded, Reason, State};
+use crate::model::{Guard, Reason, State};
 use crate::wire::codec::Side;
 use crate::wire::envelope::Envelope;
 use crate::wire::status;
@@ -62,7 +62,7 @@ impl<L: Leg> Engine<L> {
             self.parting = self.upstream.detach().map(|leg| Box::new(Parting::new(leg, now)));
         }
         self.upstream.close(cx);
-        self.guard.pacer.stop();
+        self.pacer.stop();
         if self.upstream.at_boundary() {
             // Our own failure must outlast a slow reader just as the kubelet's status would.
             for token in 0..self.hold.begin(self.hold_patience(), self.counts.bytes_in, now) {
@@ -72,17 +72,11 @@ impl<L: Leg> Engine<L> {
     }
 
     fn departure(&self) -> Departure {
-        let sent = self.upstream.outlet.sent() + self.upstream.outlet.withheld().bytes().len() as u64;
-        let left_behind = match self.ending.finale() {
-            Finale::Answer | Finale::Over => LeftBehind::Nothing,
-            Finale::Awaited if self.input_is_written() && !self.upstream.is_stuck() => LeftBehind::WholeInput,
-            Finale::Awaited => LeftBehind::PartOfInput,
-        };
+        let sent = self.upstream.outlet.sent();
         let unconfirmed =
-            self.guard.pacer.overrun() || (self.dialect.kubelet_may_translate() && sent > pacer::WINDOW);
-        let unguarded =
-            unconfirmed && left_behind != LeftBehind::Nothing && self.guard.in_use() != Guarded::Socket;
-        Departure { sent, left_behind, unguarded, abandonment: self.abandonment() }
+            self.pacer.overrun() || (self.dialect.kubelet_may_translate() && sent > pacer::WINDOW);
+        let unguarded = unconfirmed && self.ending.awaits_finale() && self.guard != Guard::Takeover;
+        Departure { unguarded, abandonment: self.abandonment() }
     }
 
     fn say_farewell(&mut self, reason: Reason, now: Instant) {

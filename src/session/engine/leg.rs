@@ -6,9 +6,9 @@ use crate::model::TcpHealth;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
-    /// TLS close_notify.
+    /// TLS close_notify, or on plain TCP a FIN.
     Closed,
-    /// A FIN and nothing else.
+    /// A FIN with no close_notify ahead of it.
     Unclean,
     /// A reset, or a TLS error.
     Broken,

@@ -15,13 +15,13 @@ mod deadlines;
 mod ending;
 mod endpoint;
 mod farewell;
-mod guard;
 mod half;
 mod hold;
 mod inbox;
 mod leg;
 mod lookahead;
 mod outlet;
+mod pacer;
 mod parting;
 mod policy;
 mod report;
@@ -41,14 +41,13 @@ use std::time::{Duration, Instant};
 
 pub use budget::{Account, Budget};
 pub use command::Plan;
-pub use guard::Reach;
-pub use guard::pacer::Suspension;
 pub use leg::{End, Leg, Unsent};
-pub use policy::{Idle, Pacing, Policy};
-pub use report::{Abandonment, Departure, LeftBehind, Notice, Outcome, Progress, Turn};
+pub use pacer::Suspension;
+pub use policy::{Idle, Policy};
+pub use report::{Abandonment, Departure, Notice, Outcome, Progress, Turn};
 pub use room::READ_SIZE;
 
-use crate::model::{Protocol, Reason, Sighting, State, Target, Via, Waiting};
+use crate::model::{Guard, Protocol, Reason, State, Target, Via, Waiting};
 use crate::policy::Rule;
 use crate::wire::Error;
 use crate::wire::codec::{Codec, Side};
@@ -58,10 +57,10 @@ use command::Tagging;
 use deadlines::Deadlines;
 use ending::{Ending, Stage};
 use endpoint::{Endpoint, Framing};
-use guard::{Guard, search};
 use half::{Flow, Half, Holding, Situation, Streams};
 use hold::Hold;
 use lookahead::Lookahead;
+use pacer::Pacer;
 use parting::Parting;
 
 /// What a session starts from, apart from its connections.
@@ -70,9 +69,8 @@ pub struct Start<'a> {
     pub target: &'a Target,
     pub dialect: Dialect,
     pub via: Via,
-    pub reach: Reach,
+    pub guard: Guard,
     pub account: Account,
-    pub random: fn() -> u32,
 }
 
 pub struct Engine<L> {
@@ -80,7 +78,7 @@ pub struct Engine<L> {
     dialect: Dialect,
     via: Via,
     purpose: Purpose,
-    random: fn() -> u32,
+    guard: Guard,
 
     client: Endpoint<L>,
     upstream: Endpoint<L>,
@@ -95,7 +93,7 @@ pub struct Engine<L> {
 
     ending: Ending,
     deadlines: Deadlines,
-    guard: Guard,
+    pacer: Pacer,
     lookahead: Lookahead,
     hold: Hold,
     account: Account,
@@ -150,7 +148,7 @@ struct Counts {
 impl<L: Leg> Engine<L> {
     /// `legs` are the client's connection and the kubelet's.
     pub fn new(legs: (L, L), start: Start<'_>, now: Instant) -> Self {
-        let Start { policy, target, dialect, via, reach, account, random } = start;
+        let Start { policy, target, dialect, via, guard, account } = start;
         let framing = if dialect.version.is_some() { Framing::Boundary } else { Framing::Opaque };
         let endpoint = |side, leg| Endpoint::new(leg, Envelope::of(side, dialect, target), framing, now);
         let purpose = match target.kind.runs_command() {
@@ -167,7 +165,7 @@ impl<L: Leg> Engine<L> {
             dialect,
             via,
             purpose,
-            random,
+            guard,
             client: endpoint(Side::Client, legs.0),
             upstream: endpoint(Side::Upstream, legs.1),
             parting: None,
@@ -180,7 +178,7 @@ impl<L: Leg> Engine<L> {
             tagging: Tagging::Untagged,
             ending: Ending::new(),
             deadlines: Deadlines::new(policy.clone(), target, now),
-            guard: Guard::new(policy.pacing, reach),
+            pacer: Pacer::new(guard == Guard::Pacer),
             lookahead: Lookahead::Off { due: None },
             hold: Hold::new(via),
             account,
@@ -190,11 +188,8 @@ impl<L: Leg> Engine<L> {
             notices: Vec::new(),
             policy,
         };
-        if engine.guard.is_searching() {
-            engine.upstream.set_gate(search::START);
-        }
         if framing == Framing::Opaque {
-            engine.guard.pacer.stop();
+            engine.pacer.stop();
             engine.hold.release();
             engine
                 .notices
@@ -236,18 +231,6 @@ impl<L: Leg> Engine<L> {
         open
     }
 
-    /// The backstop's answer to [`Notice::Look`].
-    pub fn sighted(&mut self, sighting: Sighting) {
-        self.guard.hear(sighting);
-    }
-
-    /// The backstop has seen the runtime read from the session's socket, which TCP shows us only in large steps.
-    pub fn runtime_read(&mut self, at: Instant) {
-        if self.deadlines.input_waiting_since().is_some_and(|since| since < at) {
-            self.input_moved(at);
-        }
-    }
-
     pub fn take_notices(&mut self) -> Vec<Notice> {
         std::mem::take(&mut self.notices)
     }
@@ -270,7 +253,6 @@ impl<L: Leg> Engine<L> {
         Progress {
             state,
             waiting,
-            guard: self.guard.in_use(),
             last_payload: self.deadlines.last_payload(),
             bytes_in: self.counts.bytes_in,
             bytes_out: self.counts.bytes_out,
@@ -304,15 +286,7 @@ impl<L: Leg> Engine<L> {
     fn fingerprint(&self) -> impl PartialEq + use<L> {
         let endpoints = (self.client.fingerprint(), self.upstream.fingerprint());
         let parting = self.parting.as_ref().map(|parting| parting.dropped);
-        (
-            endpoints,
-            parting,
-            self.situation(),
-            self.input,
-            self.ending,
-            self.guard.fingerprint(),
-            self.lookahead,
-        )
+        (endpoints, parting, self.situation(), self.input, self.ending, self.pacer.guarding(), self.lookahead)
     }
 
     fn memory(&self) -> usize {

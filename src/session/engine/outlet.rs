@@ -3,7 +3,6 @@
 use std::task::{Context, Poll};
 
 use super::half::Flow;
-use super::inbox::Inbox;
 use super::leg::{End, Leg};
 use crate::model::TcpHealth;
 
@@ -12,9 +11,6 @@ pub struct Outlet {
     kernel: Kernel,
     /// Stream bytes given to the leg, our own frames included.
     sent: u64,
-    /// Bytes past this offset wait in `withheld`.
-    gate: u64,
-    withheld: Inbox,
     acknowledged: u64,
     /// Some of what waits for the peer may be payload, and not just pings of ours.
     owes_payload: bool,
@@ -57,8 +53,6 @@ impl Outlet {
             state: State::Open(Queue::Unflushed),
             kernel: Kernel::Empty,
             sent: 0,
-            gate: u64::MAX,
-            withheld: Inbox::default(),
             acknowledged: 0,
             owes_payload: false,
         }
@@ -79,7 +73,6 @@ impl Outlet {
     /// Whether more would only pile up with us.
     pub fn is_full(&self) -> bool {
         matches!(self.state, State::Open(Queue::Refused) | State::Finished(Queue::Refused))
-            || !self.withheld.is_empty()
     }
 
     pub fn needs_sample(&self) -> bool {
@@ -89,7 +82,6 @@ impl Outlet {
     pub fn flow(&self) -> Flow {
         let (State::Open(queue) | State::Finished(queue)) = self.state else { return Flow::Gone };
         match (queue, self.kernel) {
-            _ if !self.withheld.is_empty() => Flow::Blocked,
             (Queue::Refused, _) | (Queue::Unflushed, Kernel::WindowFull) => Flow::Blocked,
             (Queue::Unflushed, Kernel::Empty | Kernel::InFlight) => Flow::Queued,
             (Queue::Empty, Kernel::WindowFull) => Flow::InKernel,
@@ -99,30 +91,13 @@ impl Outlet {
 
     pub fn queue(&mut self, leg: &mut impl Leg, bytes: &[u8]) {
         let State::Open(queue) = &mut self.state else { return };
-        let room = usize::try_from(self.gate.saturating_sub(self.sent)).unwrap_or(usize::MAX);
-        let (passing, waiting) = bytes.split_at(bytes.len().min(room));
-        if !passing.is_empty() {
-            leg.queue(passing);
-            self.sent += passing.len() as u64;
+        if !bytes.is_empty() {
+            leg.queue(bytes);
+            self.sent += bytes.len() as u64;
             if *queue == Queue::Empty {
                 *queue = Queue::Unflushed;
             }
         }
-        if !waiting.is_empty() {
-            self.withheld.tail().extend_from_slice(waiting);
-        }
-    }
-
-    pub fn withheld(&self) -> &Inbox {
-        &self.withheld
-    }
-
-    /// Lets bytes through up to this offset in the stream, and withholds the rest.
-    pub fn set_gate(&mut self, leg: &mut impl Leg, offset: u64) {
-        self.gate = offset;
-        let mut withheld = std::mem::take(&mut self.withheld);
-        self.queue(leg, withheld.bytes());
-        withheld.clear();
     }
 
     pub fn payload_queued(&mut self) {
@@ -130,7 +105,6 @@ impl Outlet {
     }
 
     pub fn finish(&mut self, leg: &mut impl Leg, clean: bool) {
-        self.set_gate(leg, u64::MAX);
         if let State::Open(queue) = self.state {
             leg.finish(clean);
             self.state = State::Finished(if queue == Queue::Empty { Queue::Unflushed } else { queue });
@@ -171,6 +145,5 @@ impl Outlet {
 
     pub fn give_up(&mut self) {
         (self.state, self.kernel) = (State::Gone, Kernel::Empty);
-        self.withheld.clear();
     }
 }

@@ -16,22 +16,12 @@ pub struct Policy {
     pub keepalive: Option<Duration>,
     /// Report idle and stall deadlines instead of acting on them.
     pub observe: bool,
-    pub pacing: Pacing,
     /// Begin the status early, so that a client fails if the rest never comes.
     pub require_status: bool,
     /// End WebSocket v5 and the port-forward tunnel here, and speak SPDY to the kubelet.
     pub translate: bool,
     /// Keep a runtime's report of one reset connection from ending a whole port-forward.
     pub withhold_resets: bool,
-}
-
-/// Which sessions have their input paced.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pacing {
-    Always,
-    /// Those whose own socket to the runtime cannot be found.
-    AsFallback,
-    Never,
 }
 
 /// A kind of session with no timeout of its own has the general one. Zero turns its timeout off.
@@ -56,7 +46,6 @@ impl Default for Policy {
             idle: Idle::all(seconds(4 * 3600)),
             keepalive: seconds(15),
             observe: false,
-            pacing: Pacing::AsFallback,
             require_status: true,
             translate: true,
             withhold_resets: true,

@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::guard::pacer::Suspension;
-use crate::model::{Guarded, Reason, State, Waiting};
+use super::pacer::Suspension;
+use crate::model::{Reason, State, Waiting};
 use crate::wire::Error;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +15,7 @@ pub enum Turn {
     Closed(Outcome),
 }
 
-/// Something to log, to count, or to pass on to the backstop.
+/// Something to log or to count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Notice {
     Observed(Reason),
@@ -25,21 +25,12 @@ pub enum Notice {
     ResetWithheld,
     /// Blocked input is overdue, no probe reaches the client, and there is no room to read on.
     Undecided,
-    /// The kubelet has had `sent` bytes, a number with `bits` of fresh chance in it. Input waits for a
-    /// [`crate::model::Sighting`].
-    Look {
-        sent: u64,
-        bits: u32,
-    },
     LeftUpstream(Departure),
 }
 
 /// How we left the kubelet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Departure {
-    /// Stream bytes, without TLS, that followed the 101.
-    pub sent: u64,
-    pub left_behind: LeftBehind,
     /// The kubelet may be blocked, and nothing will free it.
     pub unguarded: bool,
     /// `None` unless the command may still be running.
@@ -52,17 +43,6 @@ pub enum Abandonment {
     AtOnce,
     /// Its client has left input behind, which may still be on its way.
     AfterInput,
-}
-
-/// The input that may still be on its way to the runtime.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum LeftBehind {
-    /// The runtime has ended the session.
-    Nothing,
-    /// It is all that the client sent, and the command may yet want it.
-    WholeInput,
-    /// The rest of it is lost already.
-    PartOfInput,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +81,6 @@ impl Outcome {
 pub struct Progress {
     pub state: State,
     pub waiting: Waiting,
-    pub guard: Guarded,
     pub last_payload: Instant,
     pub bytes_in: u64,
     pub bytes_out: u64,
@@ -113,7 +92,6 @@ impl Progress {
         Self {
             state: State::Opening,
             waiting: Waiting::Streams,
-            guard: Guarded::Pending,
             last_payload: now,
             bytes_in: 0,
             bytes_out: 0,

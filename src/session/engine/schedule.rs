@@ -6,10 +6,10 @@ use std::time::{Duration, Instant};
 use super::budget::Claim;
 use super::ending::Stage;
 use super::endpoint::Framing;
-use super::guard::{pacer, search};
 use super::half::{Situation, Source};
 use super::leg::Leg;
 use super::lookahead::Need;
+use super::pacer;
 use super::report::Notice;
 use super::timers::{Timer, Timers};
 use super::{Engine, Input};
@@ -65,7 +65,7 @@ impl<L: Leg> Engine<L> {
         timers.set(Timer::Probe, self.probe_due().map(|due| due.max(self.next_probe)));
         timers.set(Timer::Sample, self.sampling.next);
         timers.set(Timer::Lookahead, self.lookahead.deadline());
-        timers.set(Timer::Guard, self.guard.deadline(self.input == Input::Held, now));
+        timers.set(Timer::Guard, self.pacer.deadline(self.input == Input::Held, now));
         timers.set(Timer::Hold, self.hold.deadline());
         timers
     }
@@ -169,7 +169,7 @@ impl<L: Leg> Engine<L> {
         let parsed = self.client.at_boundary() && self.upstream.framing != Framing::Opaque;
         // Behind unread input, the echo of a WebSocket ping could meet a kubelet that has closed, and reset
         // the rest of that input. It would not restart the runtime's idle timer either.
-        let harmless = self.dialect.carries_spdy() || self.counts.bytes_in <= search::START;
+        let harmless = self.dialect.carries_spdy() || self.counts.bytes_in <= pacer::FIRST_MARK;
         let open = self.ending.awaits_finale() && !self.client.said_goodbye;
         // One at a time, as client-go does: more would fill the queue of a stream that nobody reads.
         if parsed && harmless && open && !std::mem::replace(&mut self.keepalive_unanswered, true) {

@@ -4,7 +4,6 @@ use std::task::Context;
 use std::time::Instant;
 
 use super::endpoint::Want;
-use super::guard::search::Write;
 use super::half::{Flow, Holding, Source};
 use super::leg::Leg;
 use super::report::Notice;
@@ -36,7 +35,6 @@ impl<L: Leg> Engine<L> {
         self.read(Side::Client, self.wanted_input(), cx, now);
         self.forward_input(now);
         self.send_tag();
-        self.release_for_search(now);
         self.upstream.flush(cx, now);
         self.client.flush(cx, now);
         self.update_pacer_and_hold(now);
@@ -55,7 +53,7 @@ impl<L: Leg> Engine<L> {
     }
 
     fn wanted_output(&self, tight: bool, now: Instant) -> Want {
-        let wedged = || self.upstream.outlet.flow().waits() && self.guard.pacer.may_have_wedged(now);
+        let wedged = || self.upstream.outlet.flow().waits() && self.pacer.may_have_wedged(now);
         let has_room = match self.hold.holding() {
             Holding::StatusAndFin => self.upstream.inbox.bytes().len() < MAX_OUTPUT_AHEAD,
             _ if self.counts.discarded > MAX_DISCARDED => self.upstream.source() != Source::Open,
@@ -73,23 +71,10 @@ impl<L: Leg> Engine<L> {
         }
     }
 
-    fn release_for_search(&mut self, now: Instant) {
-        let (sent, withheld) = (self.upstream.outlet.sent(), self.upstream.outlet.withheld().bytes().len());
-        match self.guard.next_write(withheld, self.random, now) {
-            Some(Write::Random { len, bits }) => {
-                self.upstream.set_gate(sent + len as u64);
-                self.notices.push(Notice::Look { sent: sent + len as u64, bits });
-            }
-            Some(Write::Plain { len }) => self.upstream.set_gate(sent + len as u64),
-            None if withheld > 0 && !self.guard.is_searching() => self.upstream.set_gate(u64::MAX),
-            None => {}
-        }
-    }
-
     fn update_pacer_and_hold(&mut self, now: Instant) {
         let output_blocked = self.client.outlet.is_full();
         let input_held = self.input == Input::Held && self.upstream.outlet.flow() != Flow::Gone;
-        if let Some(suspension) = self.guard.pacer.update(output_blocked, input_held, now) {
+        if let Some(suspension) = self.pacer.update(output_blocked, input_held, now) {
             self.notices.push(Notice::Suspended(suspension));
         }
         self.hold.update(output_blocked, now);

@@ -29,6 +29,8 @@ impl Hangup {
         command.env_clear().stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command.env("HANGUP_LISTEN", "127.0.0.1:0").env("HANGUP_METRICS_LISTEN", "127.0.0.1:0");
         command.env("HANGUP_ADMIN_SOCKET", pki.path("admin.sock")).env("HANGUP_BACKSTOP", "off");
+        // As root, the takeover would add a table to this machine's firewall.
+        command.env("HANGUP_TAKEOVER", "off");
         for flag in
             FILE_FLAGS.into_iter().filter(|flag| pki.path(flag).is_symlink() || pki.path(flag).exists())
         {

@@ -6,15 +6,14 @@ pub mod reader;
 mod script;
 pub mod translation;
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 use std::time::{Duration, Instant};
 
 pub use link::{Link, RECEIVE_BUFFER};
 
-use super::{Budget, End, Engine, Notice, Outcome, Policy, Reach, Start, Turn};
-use crate::model::{Protocol, Sighting, Target, Via};
+use super::{Budget, End, Engine, Notice, Outcome, Policy, Start, Turn};
+use crate::model::{Guard, Protocol, Target, Via};
 use crate::wire::codec::Side;
 use crate::wire::dialect::Dialect;
 use crate::wire::websocket::{self, Opcode};
@@ -31,17 +30,7 @@ pub struct Setup {
     pub websocket: bool,
     pub subprotocol: &'static str,
     pub translated: bool,
-    pub backstop: Backstop,
-}
-
-/// How the backstop answers a look.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Backstop {
-    Absent,
-    /// With a match, once it has had 24 bits.
-    Finds,
-    FindsNothing,
-    Hangs,
+    pub guard: Guard,
 }
 
 impl Setup {
@@ -51,7 +40,7 @@ impl Setup {
         websocket: false,
         subprotocol: "v4.channel.k8s.io",
         translated: false,
-        backstop: Backstop::Absent,
+        guard: Guard::Pacer,
     };
     pub const WEBSOCKET: Self = Self { websocket: true, ..Self::SPDY };
     pub const TTY: Self = Self { query: "input=1&output=1&tty=1", ..Self::WEBSOCKET };
@@ -60,8 +49,8 @@ impl Setup {
     pub const TUNNEL: Self =
         Self { websocket: true, subprotocol: "SPDY/3.1+portforward.k8s.io", ..Self::PORT_FORWARD };
 
-    pub fn with(self, backstop: Backstop) -> Self {
-        Self { backstop, ..self }
+    pub fn with(self, guard: Guard) -> Self {
+        Self { guard, ..self }
     }
 }
 
@@ -78,8 +67,6 @@ pub struct Sim {
     pub now: Instant,
     pub protocol: Protocol,
     setup: Setup,
-    /// The chance in the writes since the backstop's first look.
-    bits: Option<u32>,
     pub outcome: Option<Outcome>,
     pub notices: Vec<Notice>,
     deadline: Option<Instant>,
@@ -96,10 +83,8 @@ impl Sim {
         let target = Target::parse(setup.path, setup.query);
         let negotiated = Dialect::negotiated(target.kind, setup.websocket, setup.subprotocol);
         let dialect = Dialect { translated: setup.translated, ..negotiated };
-        let reach = if setup.backstop == Backstop::Absent { Reach::None } else { Reach::Frees };
-        SEED.set(1);
         let (policy, account) = (Arc::new(policy), budget.account());
-        let start = Start { policy, target: &target, dialect, via, reach, account, random };
+        let start = Start { policy, target: &target, dialect, via, guard: setup.guard, account };
         let (client, upstream, now) = (Link::default(), Link::default(), Instant::now());
         let engine = Engine::new((client.clone(), upstream.clone()), start, now);
         Self {
@@ -109,7 +94,6 @@ impl Sim {
             now,
             protocol: dialect.protocol,
             setup,
-            bits: None,
             outcome: None,
             notices: Vec::new(),
             deadline: None,
@@ -232,35 +216,12 @@ impl Sim {
             return Turn::Closed(outcome);
         }
         let turn = self.engine.turn(&mut Context::from_waker(Waker::noop()), self.now);
-        for notice in self.engine.take_notices() {
-            self.notices.push(notice);
-            if let Notice::Look { bits, .. } = notice {
-                self.look(bits);
-            }
-        }
+        self.notices.extend(self.engine.take_notices());
         if let Turn::Closed(outcome) = turn {
             self.outcome = Some(outcome);
         }
         turn
     }
-
-    fn look(&mut self, bits: u32) {
-        let bits = *self.bits.insert(self.bits.map_or(0, |earlier| earlier + bits));
-        self.engine.sighted(match self.setup.backstop {
-            Backstop::Finds if bits >= 24 => Sighting::Found,
-            Backstop::Finds => Sighting::NotYet,
-            Backstop::FindsNothing => Sighting::Never,
-            Backstop::Absent | Backstop::Hangs => return,
-        });
-    }
-}
-
-thread_local!(static SEED: Cell<u32> = const { Cell::new(1) });
-
-/// The same numbers in every run.
-fn random() -> u32 {
-    SEED.set(SEED.get().wrapping_mul(747_796_405).wrapping_add(2_891_336_453));
-    SEED.get() >> 12
 }
 
 pub fn encoded(write: impl FnOnce(&mut Vec<u8>)) -> Vec<u8> {

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::super::guard::pacer;
-use super::super::{Budget, End, Idle, Pacing, Policy};
+use super::super::pacer;
+use super::super::{Budget, End, Idle, Policy};
 use super::reader::Reader;
 use super::script::Script;
-use super::{Backstop, Setup, Sim, translation};
-use crate::model::{Reason, Via};
+use super::{Setup, Sim, translation};
+use crate::model::{Guard, Reason, Via};
 use crate::wire::codec::Side;
 use crate::wire::status;
 
@@ -15,8 +15,6 @@ const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
 const VIAS: [Via; 3] = [Via::Direct, Via::Relay, Via::Translator];
 const SIZES: [usize; 8] = [1, 2, 9, 125, 700, 16_384, 32_768, 70_000];
 const SIDES: [Side; 2] = [Side::Client, Side::Upstream];
-const PACINGS: [Pacing; 3] = [Pacing::Always, Pacing::AsFallback, Pacing::Never];
-const BACKSTOPS: [Backstop; 4] = [Backstop::Absent, Backstop::Finds, Backstop::FindsNothing, Backstop::Hangs];
 /// With the smallest, memory is tight throughout. With the next, it is as soon as one direction is busy.
 const BUDGETS: [usize; 3] = [0, 4 << 20, 256 << 20];
 
@@ -37,8 +35,8 @@ pub fn relays_every_byte(script: &[u8]) {
     let ended_here = Setup { translated: true, ..Setup::TUNNEL };
     let setup = script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::PORT_FORWARD, Setup::TUNNEL, ended_here]);
     let blind_stall = script.pick(&[None, Some(Duration::from_secs(1))]);
-    let policy = Policy { blind_stall, pacing: script.pick(&PACINGS), ..Policy::default() };
-    let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(&BACKSTOPS)));
+    let policy = Policy { blind_stall, ..Policy::default() };
+    let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(Guard::ALL)));
     let mut sim = Sim::sharing(&budget, setup, script.pick(&VIAS), policy).open();
     let dies = script.pick(&[false, true]);
     let mut flows =
@@ -76,9 +74,6 @@ pub fn relays_every_byte(script: &[u8]) {
     }
     let [input, output] = &mut flows;
     output.reader.keep_up(&mut sim);
-    // A search that gets no answer takes this long to give up.
-    sim.pass(Duration::from_secs(15));
-    output.reader.keep_up(&mut sim);
     assert!(output.reader.frames == input.expected, "the input changed");
 
     let ending = if dies { sim.payload(Side::Upstream, b"never finished") } else { sim.ending(SUCCESS) };
@@ -105,9 +100,7 @@ pub fn relays_every_byte(script: &[u8]) {
 pub fn keeps_the_window(script: &[u8]) {
     let script = &mut Script(script);
     let mut sim = Sim::opened(
-        script
-            .pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::TUNNEL])
-            .with(script.pick(&[Backstop::Absent, Backstop::FindsNothing])),
+        script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::TUNNEL]),
         Via::Relay,
         Policy::default(),
     );
@@ -150,9 +143,8 @@ pub fn always_closes(script: &[u8]) {
     ]);
     let idle = Duration::from_secs(600);
     let stall = script.pick(&[None, Some(Duration::from_secs(20))]);
-    let policy =
-        Policy { idle: Idle::all(Some(idle)), stall, pacing: script.pick(&PACINGS), ..Policy::default() };
-    let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(&BACKSTOPS)));
+    let policy = Policy { idle: Idle::all(Some(idle)), stall, ..Policy::default() };
+    let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(Guard::ALL)));
     let sim = Sim::sharing(&budget, setup, script.pick(&VIAS), policy);
     let mut sim = if script.pick(&[true, true, false]) { sim.open() } else { sim };
     for _ in 0..script.steps() {

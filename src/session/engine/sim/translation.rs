@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use super::super::{End, Policy};
 use super::script::Script;
-use super::{Backstop, Setup, Sim, encoded, message};
-use crate::model::Via;
+use super::{Setup, Sim, encoded, message};
+use crate::model::{Guard, Via};
 use crate::wire::codec::Side::{Client, Upstream};
 use crate::wire::websocket::{Head, Opcode};
 use crate::wire::{headers, spdy, status};
@@ -164,7 +164,7 @@ pub fn keeps_bytes_and_order(script: &[u8]) {
     let script = &mut Script(script);
     let tty = script.pick(&[false, true]);
     let query = if tty { "input=1&output=1&tty=1" } else { EXEC.query };
-    let setup = Setup { query, ..EXEC }.with(script.pick(&[Backstop::Absent, Backstop::Finds]));
+    let setup = Setup { query, ..EXEC }.with(script.pick(Guard::ALL));
     let mut peers = Peers::opened(setup, Via::Relay, Policy::default());
     let (mut input, mut output, mut unsent) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
     for step in 0..script.steps() {

@@ -77,11 +77,8 @@ fn a_terminal_can_still_be_tagged_after_its_client_has_left() {
     reset.extend([RESIZE, 5].map(u32::to_be_bytes).concat());
     spdy::goaway(&mut goaway, RESIZE);
     for last_words in [Vec::new(), goaway.clone(), [reset, goaway].concat()] {
-        let mut sim = Sim::opened(
-            Setup { query: Setup::TTY.query, ..Setup::SPDY },
-            Via::Relay,
-            Policy { pacing: Pacing::Never, ..Policy::default() },
-        );
+        let mut sim =
+            Sim::opened(Setup { query: Setup::TTY.query, ..Setup::SPDY }, Via::Relay, Policy::default());
         sim.open_stream(RESIZE, "resize");
         sim.engine.set_plan(Plan::Tag);
         sim.send(Client, &last_words);

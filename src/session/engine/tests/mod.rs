@@ -7,7 +7,6 @@ mod memory;
 mod pacing;
 mod reading_on;
 mod rules;
-mod search;
 mod translated;
 
 use std::time::Duration;
@@ -16,9 +15,9 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
 use super::sim::reader::Reader;
-use super::sim::{Backstop, Setup, Sim, properties, translation};
-use super::{Budget, End, Idle, Notice, Pacing, Policy};
-use crate::model::{Reason, State, Via};
+use super::sim::{Setup, Sim, properties, translation};
+use super::{Budget, End, Idle, Notice, Policy};
+use crate::model::{Guard, Reason, State, Via};
 use crate::wire::codec::Side::{self, Client, Upstream};
 use crate::wire::status;
 

@@ -1,5 +1,5 @@
 use super::super::Suspension;
-use super::super::guard::pacer::WINDOW;
+use super::super::pacer::WINDOW;
 use super::*;
 
 const FRAME: usize = 32 << 10;
@@ -14,15 +14,24 @@ fn a_small_session_sees_no_marker() {
 }
 
 #[test]
-fn a_blocked_runtime_gets_one_window_and_with_pacing_off_everything() {
-    for pacing in [Pacing::Always, Pacing::AsFallback, Pacing::Never] {
-        let mut sim = blocked_on_stdin(Setup::SPDY, Via::Relay, Policy { pacing, ..Policy::default() });
+fn a_blocked_runtime_gets_one_window_from_a_paced_session_and_everything_from_others() {
+    for &guard in Guard::ALL {
+        let mut sim = blocked_on_stdin(Setup::SPDY.with(guard), Via::Relay, Policy::default());
         sim.pass(seconds(600));
-        assert_eq!(sim.upstream.take().len() as u64 <= WINDOW, pacing != Pacing::Never);
+        assert_eq!(sim.upstream.take().len() as u64 <= WINDOW, guard == Guard::Pacer);
         sim.engine.end(Reason::Killed, sim.now);
         sim.settle();
-        assert_eq!(is_unguarded(&sim), pacing == Pacing::Never);
+        assert_eq!(is_unguarded(&sim), guard == Guard::None);
     }
+}
+
+#[test]
+fn a_session_that_waits_for_its_tag_does_not_keep_pinging() {
+    let mut sim =
+        Sim::opened(Setup { query: Setup::TTY.query, ..Setup::SPDY }, Via::Relay, Policy::default());
+    sim.engine.set_plan(super::super::Plan::Tag);
+    sim.send(Client, &super::super::sim::encoded(|out| crate::wire::spdy::goaway(out, 7)));
+    assert_eq!(read(&sim, Upstream).pings, 0);
 }
 
 #[test]

@@ -8,7 +8,7 @@ const MIB_IN_FRAMES: usize = 32;
 
 /// A session whose runtime takes nothing, and whose client has `mib` more to send.
 fn blocked(budget: &Arc<Budget>, via: Via, mib: usize) -> Sim {
-    let mut sim = Sim::sharing(budget, Setup::SPDY.with(Backstop::Finds), via, Policy::default()).open();
+    let mut sim = Sim::sharing(budget, Setup::SPDY.with(Guard::Takeover), via, Policy::default()).open();
     sim.upstream.far().room = Some(100_000);
     stream(&mut sim, Client, mib * MIB_IN_FRAMES);
     // The first sample is the last to show progress.
@@ -115,7 +115,7 @@ fn a_runtime_that_reads_slowly_keeps_the_input_of_a_departed_client_coming() {
     leave(&mut sim);
     for _ in 0..10 {
         sim.pass(seconds(200));
-        sim.engine.runtime_read(sim.now);
+        sim.upstream.far().health.acknowledged += 1;
     }
     sim.pass(seconds(299));
     assert!(!kubelet_is_free(&sim));
@@ -127,7 +127,7 @@ fn a_runtime_that_reads_slowly_keeps_the_input_of_a_departed_client_coming() {
 fn observe_neither_probes_nor_cuts() {
     let policy = Policy { observe: true, ..Policy::default() };
     for (mib, observed) in [(6, true), (40, false)] {
-        let mut sim = Sim::opened(Setup::SPDY.with(Backstop::Finds), Via::Relay, policy);
+        let mut sim = Sim::opened(Setup::SPDY.with(Guard::Takeover), Via::Relay, policy);
         sim.upstream.far().room = Some(100_000);
         stream(&mut sim, Client, mib * MIB_IN_FRAMES);
         leave(&mut sim);

@@ -132,7 +132,7 @@ fn a_pong_goes_out_with_every_256_kib_of_output() {
 #[test]
 fn a_client_whose_ping_is_stuck_behind_its_input_gets_pongs_and_one_that_never_pings_gets_none() {
     for pings in [true, false] {
-        let mut peers = Peers::opened(EXEC.with(Backstop::Finds), Via::Relay, Policy::default());
+        let mut peers = Peers::opened(EXEC.with(Guard::Takeover), Via::Relay, Policy::default());
         peers.sim.upstream.far().room = Some(100_000);
         let input = message(Client, Opcode::Binary, &[&[0; 32 << 10]]).repeat(200);
         peers.sim.send(Client, &[input, message(Client, Opcode::Ping, &[]).repeat(pings.into())].concat());

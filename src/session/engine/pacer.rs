@@ -1,4 +1,7 @@
-//! Keeps the kubelet from ever blocking on the runtime.
+//! Keeps the kubelet from ever blocking on the runtime, in a session that was not taken over.
+//!
+//! A kubelet that is blocked writing stdin sees neither our FIN nor our RST, and keeps two descriptors for as
+//! long as the command lives.
 //!
 //! Input flows only while little of it is unread by the runtime. Our own ping is the marker: its echo
 //! acknowledges everything sent before it.
@@ -13,7 +16,7 @@ pub const WINDOW: u64 = 512 << 10;
 const MARK_EVERY: u64 = WINDOW / 2;
 /// The first marker goes ahead of anything that could block the runtime. Its echo is what tells a
 /// blocked runtime from one that never echoes. Smaller sessions see no marker at all.
-const FIRST_MARK: u64 = 16 << 10;
+pub const FIRST_MARK: u64 = 16 << 10;
 const MAX_MARKERS: usize = 8;
 /// The token of keepalives, which mark nothing.
 pub const NO_MARK: u32 = 0;
@@ -37,8 +40,8 @@ pub enum Suspension {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
-    /// It counts the input, in case it is needed later.
-    Standby,
+    /// The session is not paced. Input is only counted, to tell at the end whether the kubelet may be blocked.
+    Counting,
     Pacing,
     /// Output is blocked, so no echo can come.
     Suspended,
@@ -75,9 +78,9 @@ pub struct Pacer {
 }
 
 impl Pacer {
-    pub fn new() -> Self {
+    pub fn new(paces: bool) -> Self {
         Self {
-            mode: Mode::Standby,
+            mode: if paces { Mode::Pacing } else { Mode::Counting },
             runtime: Runtime::Unproven,
             sent: 0,
             acknowledged: 0,
@@ -87,16 +90,6 @@ impl Pacer {
             wait: None,
             output_blocked_since: None,
         }
-    }
-
-    pub fn start(&mut self) {
-        if self.mode == Mode::Standby {
-            self.mode = Mode::Pacing;
-        }
-    }
-
-    pub fn is_started(&self) -> bool {
-        matches!(self.mode, Mode::Pacing | Mode::Suspended) && self.runtime != Runtime::Deaf
     }
 
     pub fn stop(&mut self) {

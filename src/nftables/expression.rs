@@ -9,9 +9,13 @@ use super::netlink::Attributes;
 const VERDICT_REGISTER: u32 = 0;
 const REGISTER: u32 = 1;
 const SECOND_REGISTER: u32 = 2;
+/// Bytes 4 to 7 of [`REGISTER`], where the second part of a concatenated key goes.
+const SECOND_WORD: u32 = 9;
 
 const META_MARK: u32 = 3;
 const META_INPUT_INTERFACE: u32 = 4;
+const META_OUTPUT_INTERFACE: u32 = 5;
+const META_SOCKET_USER: u32 = 10;
 const META_FAMILY: u32 = 15;
 const META_TRANSPORT: u32 = 16;
 const NETWORK_HEADER: u32 = 1;
@@ -22,7 +26,10 @@ const UDP_HEADER_LEN: usize = 8;
 const LOOPBACK_INDEX: u32 = 1;
 const ROUTE_TYPE_LOCAL: u32 = 2;
 const SYN: u8 = 0x02;
+const PSH: u8 = 0x08;
 const ACK: u8 = 0x10;
+const SET_UPDATE: u32 = 1;
+const SET_DELETE: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -57,6 +64,14 @@ impl Rule {
         self.meta(META_INPUT_INTERFACE).equals(&LOOPBACK_INDEX.to_ne_bytes())
     }
 
+    pub fn leaving_by_loopback(self) -> Self {
+        self.meta(META_OUTPUT_INTERFACE).equals(&LOOPBACK_INDEX.to_ne_bytes())
+    }
+
+    pub fn sent_by_user(self, uid: u32) -> Self {
+        self.meta(META_SOCKET_USER).equals(&uid.to_ne_bytes())
+    }
+
     pub fn marked(self, mark: u32, mask: u32) -> Self {
         self.meta(META_MARK).masked(&mask.to_ne_bytes()).equals(&mark.to_ne_bytes())
     }
@@ -70,7 +85,7 @@ impl Rule {
     }
 
     pub fn destination_port_in(self, set: &str) -> Self {
-        self.load_destination_port().then("lookup", Attributes::default().text(1, set).number(2, REGISTER))
+        self.load_destination_port().lookup(set)
     }
 
     pub fn destination_port_not_in(self, set: &str) -> Self {
@@ -96,6 +111,37 @@ impl Rule {
         self.payload(TRANSPORT_HEADER, 13, 1).masked(&[SYN | ACK]).equals(&[SYN])
     }
 
+    /// The last TCP segment of a write.
+    pub fn pushing(self) -> Self {
+        self.payload(TRANSPORT_HEADER, 13, 1).masked(&[PSH]).equals(&[PSH])
+    }
+
+    /// `offset` counts from the start of the TCP header. `bytes` are 16 at most.
+    pub fn holding_at(self, offset: u32, bytes: &[u8]) -> Self {
+        self.payload(TRANSPORT_HEADER, offset, bytes.len() as u32).equals(bytes)
+    }
+
+    /// Leaves the checksum as it is, which nobody checks on the loopback interface.
+    pub fn overwrite_at(self, offset: u32, byte: u8) -> Self {
+        let fields = Attributes::default().number(5, REGISTER).number(2, TRANSPORT_HEADER).number(3, offset);
+        self.constant(REGISTER, &data(&[byte])).then("payload", fields.number(4, 1))
+    }
+
+    /// Sends the first `len` bytes of the packet to the owner of a log group, without batching.
+    pub fn copy_to_log(self, group: u16, len: u32) -> Self {
+        let fields = Attributes::default().bytes(1, &group.to_be_bytes()).number(3, len);
+        self.then("log", fields.bytes(4, &1_u16.to_be_bytes()))
+    }
+
+    pub fn keep_ports_in(self, set: &str) -> Self {
+        self.load_ports().change_set(set, SET_UPDATE)
+    }
+
+    /// Matches only if the ports were in the set.
+    pub fn take_ports_from(self, set: &str) -> Self {
+        self.load_ports().lookup(set).load_ports().change_set(set, SET_DELETE)
+    }
+
     pub fn destination(self, address: IpAddr) -> Self {
         let (offset, octets) = (if address.is_ipv4() { 16 } else { 24 }, octets(address));
         self.family(Family::of(address)).payload(NETWORK_HEADER, offset, octets.len() as u32).equals(&octets)
@@ -110,9 +156,7 @@ impl Rule {
 
     /// Starts the set's timeout afresh.
     pub fn keep_destination_port_in(self, set: &str) -> Self {
-        let update = 1;
-        let fields = Attributes::default().text(1, set).number(3, update).number(4, REGISTER);
-        self.load_destination_port().then("dynset", fields)
+        self.load_destination_port().change_set(set, SET_UPDATE)
     }
 
     /// Gives the packet, unchanged, to the transparent socket that listens there.
@@ -132,18 +176,31 @@ impl Rule {
     }
 
     pub fn accept(self) -> Self {
-        self.verdict(libc::NF_ACCEPT as u32)
+        self.verdict(Attributes::default().number(1, libc::NF_ACCEPT as u32))
     }
 
     pub fn discard(self) -> Self {
-        self.verdict(libc::NF_DROP as u32)
+        self.verdict(Attributes::default().number(1, libc::NF_DROP as u32))
     }
 
-    fn verdict(self, code: u32) -> Self {
-        self.constant(
-            VERDICT_REGISTER,
-            &Attributes::default().nested(2, &Attributes::default().number(1, code)),
-        )
+    pub fn go_to(self, chain: &str) -> Self {
+        self.verdict(Attributes::default().number(1, libc::NFT_GOTO as u32).text(2, chain))
+    }
+
+    fn verdict(self, verdict: Attributes) -> Self {
+        self.constant(VERDICT_REGISTER, &Attributes::default().nested(2, &verdict))
+    }
+
+    fn lookup(self, set: &str) -> Self {
+        self.then("lookup", Attributes::default().text(1, set).number(2, REGISTER))
+    }
+
+    fn change_set(self, set: &str, operation: u32) -> Self {
+        self.then("dynset", Attributes::default().text(1, set).number(3, operation).number(4, REGISTER))
+    }
+
+    fn load_ports(self) -> Self {
+        self.payload(TRANSPORT_HEADER, 0, 2).payload_into(SECOND_WORD, TRANSPORT_HEADER, 2, 2)
     }
 
     fn load_destination_port(self) -> Self {
@@ -159,9 +216,13 @@ impl Rule {
     }
 
     fn payload(self, header: u32, offset: u32, len: u32) -> Self {
+        self.payload_into(REGISTER, header, offset, len)
+    }
+
+    fn payload_into(self, register: u32, header: u32, offset: u32, len: u32) -> Self {
         self.then(
             "payload",
-            Attributes::default().number(1, REGISTER).number(2, header).number(3, offset).number(4, len),
+            Attributes::default().number(1, register).number(2, header).number(3, offset).number(4, len),
         )
     }
 

@@ -1,6 +1,4 @@
 //! Sends transactions to nftables. The numbers are those of `linux/netfilter/nf_tables.h`.
-//!
-//! We speak netlink ourselves, so that a node needs no `nft` and the image nothing but our binary.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -26,7 +24,7 @@ const CREATE: u16 = 0x400;
 const APPEND: u16 = 0x800;
 
 #[derive(Clone, Copy)]
-pub enum Command {
+pub enum Operation {
     NewTable = 0,
     DeleteTable = 2,
     NewChain = 3,
@@ -42,7 +40,7 @@ pub enum Listing {
     Rules = 7,
 }
 
-pub type Message = (Command, Attributes);
+pub type Message = (Operation, Attributes);
 
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Attributes(Vec<u8>);
@@ -73,7 +71,7 @@ impl Attributes {
     }
 }
 
-pub struct Netfilter(OwnedFd);
+pub struct Netfilter(pub(super) OwnedFd);
 
 impl Netfilter {
     pub fn open() -> io::Result<Self> {
@@ -84,38 +82,39 @@ impl Netfilter {
     /// Applies all of the messages or none.
     pub fn commit(&self, messages: &[Message]) -> io::Result<()> {
         let mut batch = frame(BATCH_BEGIN, 0, (0, NFTABLES), &[]);
-        for (command, attributes) in messages {
-            let flags = match command {
-                Command::NewTable | Command::NewChain | Command::NewSet => CREATE,
-                Command::NewRule => CREATE | APPEND,
-                Command::DeleteTable | Command::DeleteElements => 0,
+        for (operation, attributes) in messages {
+            let flags = match operation {
+                Operation::NewTable | Operation::NewChain | Operation::NewSet => CREATE,
+                Operation::NewRule => CREATE | APPEND,
+                Operation::DeleteTable | Operation::DeleteElements => 0,
             };
-            batch.extend(frame(NFTABLES << 8 | *command as u16, flags, (FAMILY_INET, 0), &attributes.0));
+            batch.extend(frame(NFTABLES << 8 | *operation as u16, flags, (FAMILY_INET, 0), &attributes.0));
         }
         batch.extend(frame(BATCH_END, 0, (0, NFTABLES), &[]));
         send(&self.0, &batch, SendFlags::empty())?;
         self.first_error()
     }
 
+    /// Sends one message, outside any transaction, about the resource with this number.
+    pub(super) fn request(&self, kind: u16, resource: u16, attributes: &Attributes) -> io::Result<()> {
+        send(&self.0, &frame(kind, 0, (0, resource), &attributes.0), SendFlags::empty())?;
+        self.first_error()
+    }
+
     /// The `inet` family's objects of one kind that match `filter`.
-    pub fn list(&self, listing: Listing, filter: &Attributes) -> io::Result<Vec<Attributes>> {
+    pub(super) fn list(&self, listing: Listing, filter: &Attributes) -> io::Result<Vec<Attributes>> {
         let question = frame(NFTABLES << 8 | listing as u16, DUMP, (FAMILY_INET, 0), &filter.0);
         send(&self.0, &question, SendFlags::empty())?;
         let (mut found, mut reply) = (Vec::new(), vec![0; MAX_REPLY]);
         loop {
             // The kernel makes each part while we ask for it, so there is nothing to wait for.
             let (len, _) = recv(&self.0, &mut reply[..], RecvFlags::DONTWAIT)?;
-            let mut rest = &reply[..len];
-            while let [a, b, c, d, kind_0, kind_1, ..] = *rest {
-                let len = u32::from_ne_bytes([a, b, c, d]) as usize;
-                let body = rest.get(HEADER_LEN..len).and_then(<[u8]>::split_first_chunk);
-                let (start, attributes) = body.ok_or(io::ErrorKind::InvalidData)?;
-                match (u16::from_ne_bytes([kind_0, kind_1]), i32::from_ne_bytes(*start)) {
+            for (kind, start, attributes) in messages(&reply[..len]) {
+                match (kind, i32::from_ne_bytes(start)) {
                     (DONE | ERROR, 0) => return Ok(found),
                     (DONE | ERROR, code) => return Err(io::Error::from_raw_os_error(-code)),
                     _ => found.push(Attributes(attributes.into())),
                 }
-                rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
             }
         }
     }
@@ -136,6 +135,17 @@ impl Netfilter {
             }
         }
     }
+}
+
+/// Each message of one datagram: its kind, the four bytes after its header, and its attributes.
+pub(super) fn messages(mut rest: &[u8]) -> impl Iterator<Item = (u16, [u8; 4], &[u8])> {
+    std::iter::from_fn(move || {
+        let [a, b, c, d, kind_0, kind_1] = *rest.first_chunk()?;
+        let len = u32::from_ne_bytes([a, b, c, d]) as usize;
+        let (start, attributes) = rest.get(HEADER_LEN..len)?.split_first_chunk()?;
+        rest = rest.get(len.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([kind_0, kind_1]), *start, attributes))
+    })
 }
 
 fn frame(kind: u16, flags: u16, (family, resource): (u8, u16), attributes: &[u8]) -> Vec<u8> {

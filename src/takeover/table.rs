@@ -1,0 +1,112 @@
+//! The table that copies a marked request and spoils it. `nft` would write it so:
+//!
+//! ```text
+//! table inet hangup_takeover_N {
+//!     set opened { type inet_service . inet_service; timeout 10s }
+//!     chain output { hook output
+//!         oif lo meta l4proto tcp meta skuid 0 goto first }
+//!     chain first {
+//!         tcp flags syn / syn,ack update @opened { tcp sport . tcp dport }
+//!         tcp flags psh / psh tcp sport . tcp dport @opened delete @opened { tcp sport . tcp dport } goto spoil }
+//!     chain spoil {
+//!         @th,1280,128 ROTATION log group N @th,1280,8 set 0x20      (one rule for each rotation)
+//!     }
+//! }
+//! ```
+//!
+//! Only a connection's first segment of data can match. A later one is session data, which may hold anything,
+//! even a capture of our own request. A table that outlives its process matches nothing, since nobody sends
+//! its secret any more.
+
+use std::io;
+use std::time::Duration;
+
+use super::mark::{self, COPY_LEN, WINDOW, Word};
+use crate::nftables::{Attributes, Key, LogGroup, Netfilter, Rule, TableName};
+
+const JOB: &str = "takeover_";
+const OPENED: &str = "opened";
+/// The kubelet writes its request as soon as it has connected.
+const FIRST_WRITE_WITHIN: Duration = Duration::from_secs(10);
+const MAX_OPENED: u32 = 65_535;
+/// Ahead of NAT, so that the copy has the address that the kubelet dialled, and of rules that fill in checksums.
+const PRIORITY: i32 = -350;
+/// Go's server refuses a `Host` with a space before any handler runs, so the token is not spent.
+const SPOILED: u8 = b' ';
+
+/// Dropping it removes the table.
+pub struct Table {
+    netfilter: Netfilter,
+    name: TableName,
+    secret: Word,
+    /// The rules as the kernel listed them once they were written.
+    written: Vec<Attributes>,
+}
+
+impl Table {
+    /// The caller must own the log group, which also names the table.
+    pub fn install(netfilter: Netfilter, group: u16, secret: Word) -> io::Result<Self> {
+        let mut table =
+            Self { netfilter, name: TableName { job: JOB, number: group }, secret, written: Vec::new() };
+        table.write()?;
+        Ok(table)
+    }
+
+    /// Removes the tables that crashes and restored rulesets have left.
+    pub fn remove_dead(netfilter: &Netfilter) -> io::Result<()> {
+        for table in TableName::existing(netfilter, JOB)? {
+            // While we own its group, no new process can take its name.
+            if let Ok(_owner) = LogGroup::bind(table.number) {
+                netfilter.commit(&table.remove())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts the table back if another tool has changed it. Returns whether that was needed.
+    pub fn mend(&mut self) -> io::Result<bool> {
+        let changed = self.name.rules(&self.netfilter)? != self.written;
+        if changed {
+            self.write()?;
+            Self::remove_dead(&self.netfilter)?;
+        }
+        Ok(changed)
+    }
+
+    fn write(&mut self) -> io::Result<()> {
+        let name = self.name;
+        let mut messages = name.renew();
+        messages.extend([
+            name.timed_set(1, OPENED, Key::PortPair, FIRST_WRITE_WITHIN, MAX_OPENED),
+            name.chain("spoil"),
+            name.chain("first"),
+            name.hooked_chain("output", libc::NF_INET_LOCAL_OUT, PRIORITY),
+            name.rule("first", Rule::tcp().opening().keep_ports_in(OPENED)),
+            name.rule("first", Rule::tcp().pushing().take_ports_from(OPENED).go_to("spoil")),
+        ]);
+        // The kubelet is root. Our own user makes the request of the start-up proof.
+        let mut users = vec![0, rustix::process::geteuid().as_raw()];
+        users.dedup();
+        for user in users {
+            messages.push(
+                name.rule("output", Rule::tcp().leaving_by_loopback().sent_by_user(user).go_to("first")),
+            );
+        }
+        for rotation in mark::rotations(self.secret) {
+            let marked = Rule::default().holding_at(WINDOW, &rotation);
+            messages.push(
+                name.rule("spoil", marked.copy_to_log(name.number, COPY_LEN).overwrite_at(WINDOW, SPOILED)),
+            );
+        }
+        self.netfilter.commit(&messages)?;
+        self.written = name.rules(&self.netfilter)?;
+        Ok(())
+    }
+}
+
+impl Drop for Table {
+    fn drop(&mut self) {
+        // If this fails, the next hangup removes it.
+        let _ = self.netfilter.commit(&self.name.remove());
+    }
+}
