@@ -68,11 +68,14 @@ hostPaths:
   certificates:
     - /var/lib/kubelet/pki
 
-# Frees the kubelet's socket when a session has left it blocked. It needs `NET_ADMIN`, as the redirect does.
-# Without it hangup paces input instead, which can stall a port-forward or a WebSocket upload.
+# Once the kubelet has authorized a session, hangup carries it to the runtime itself. It needs `NET_ADMIN`, as
+# the redirect does. Without it hangup paces input instead, which can stall a port-forward or a WebSocket upload.
+takeover: true
+# Once a minute, frees the kubelet's sockets that are certainly stranded, such as those of sessions that went
+# round hangup. It needs `NET_ADMIN`.
 backstop: true
 # Adds the host's process ids and `SYS_PTRACE`, and lifts AppArmor. The backstop needs that on cgroup v1 and
-# k3s. `trust: auto` takes the process ids in any case, but not the other two.
+# k3s; the takeover never does. `trust: auto` takes the process ids in any case, but not the other two.
 hostPID: false
 
 # Looks for the node's other leaks and reports them as metrics. It changes nothing.

@@ -49,15 +49,30 @@ def operator(lab, static_binary):
     return operator
 
 
-def test_the_pod_frees_a_stranded_socket_on_a_node_that_is_set_up(lab, operator):
+def test_the_pod_takes_sessions_over_on_a_node_that_is_set_up(lab, operator):
     hangup = Installed(lab)
     assert doctor(lab) == {}
     eventually(lambda: exec_works(lab))
+    assert operator.status()["node1"]["guard"] == "takeover"
     assert "With a failure: 0" in operator.kubectl("hangup", "doctor").stdout
 
     meter = abandon_a_blocked_exec(lab)
     assert sum(count for reason, count in hangup.close_reasons().items() if reason != "completed") == 1
     meter.wait_for(0)
+
+    shell = Shell(lab)
+    assert [session["guard"] for session in sessions(lab)] == ["takeover"]
+    restart_kubelet(lab)
+    assert shell.answers() and shell.finish() == 0
+    eventually(operator.protected)
+
+
+def test_a_pod_without_the_takeover_paces_and_leaves_no_rule_for_it(lab, operator):
+    operator.install("takeover=false")
+    assert operator.rolled_out() and operator.status()["node1"]["guard"] == "pacer"
+    assert "hangup_takeover" not in lab.node("nft", "list", "tables").stdout
+    operator.install("takeover=true")
+    assert operator.rolled_out() and operator.status()["node1"]["guard"] == "takeover"
 
 
 def test_an_upgrade_and_a_removal_fail_no_exec(lab, operator, report):

@@ -94,6 +94,27 @@ def test_the_first_releases_values_gain_no_privilege(tmp_path, tag, route):
     assert pods("trust=auto", chart=reused) == pods("trust=auto")
 
 
+def takeover(pod):
+    (container,) = pod["spec"]["containers"]
+    return next(each["value"] for each in container["env"] if each["name"] == "HANGUP_TAKEOVER")
+
+
+def test_values_from_before_the_takeover_turn_it_on(tmp_path):
+    reused = shutil.copytree(CHART, tmp_path / "chart")
+    shutil.copy(ROOT / "tests/fixtures/chart-0.2.0-values.yaml", reused / "values.yaml")
+    for values in ("trust=auto", "layout=nodeAddress,backstop=false"):
+        (pod,) = pods(values, chart=reused)
+        assert takeover(pod) == "on" and [pod] == pods(values)
+    assert takeover(*pods("takeover=false", chart=reused)) == "off"
+
+
+@pytest.mark.parametrize("need", [None, "layout=redirect", "takeover=true", "backstop=true"])
+def test_net_admin_is_granted_exactly_when_something_needs_it(need):
+    (pod,) = pods("layout=nodeAddress,takeover=false,backstop=false", *filter(None, [need]))
+    assert ("NET_ADMIN" in grants(pod)) == bool(need)
+    assert takeover(pod) == ("on" if need == "takeover=true" else "off")
+
+
 def test_auto_takes_only_the_grants_that_the_manual_explains():
     (pod,) = pods("trust=auto")
     reads = {"read /etc/kubernetes", "read /var/lib/kubelet", "read /var/lib/kubelet/pki"}
@@ -160,6 +181,7 @@ def test_apparmor_is_lifted_by_the_field_where_kubernetes_has_it():
         ("drainSecond=1", "drainSecond"),
         ("drainSeconds=-1", "drainSeconds"),
         ("trust=yes", "trust"),
+        ("takeover=off", "takeover"),
         ("trust=auto,layout=nodeAddress", "needs layout=redirect"),
         ("trust=auto,image.tag=0.1.0", "later image"),
         ("trust=auto,autoTrust.file=/ca.crt", "file"),

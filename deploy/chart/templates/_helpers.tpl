@@ -25,3 +25,8 @@ labels:
 {{- define "hangup.autoTrust" -}}
 {{- merge dict (.Values.autoTrust | default dict) (dict "distribution" "kubeadm" "controlPlane" "skip") | toYaml }}
 {{- end }}
+
+{{/* On where the value is absent, as it is after `helm upgrade --reuse-values` from a release without it. */}}
+{{- define "hangup.takeover" -}}
+{{- ternary "off" "on" (eq (toString .Values.takeover) "false") }}
+{{- end }}

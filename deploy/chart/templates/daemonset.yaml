@@ -6,13 +6,14 @@
 {{- $ptrace := or .Values.hostPID .Values.hangUp (has "sockets" $checks) }}
 {{- $appArmorField := semverCompare ">=1.30.0-0" .Capabilities.KubeVersion.Version }}
 {{- $redirect := eq .Values.layout "redirect" }}
+{{- $takeover := include "hangup.takeover" . }}
 {{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled }}
 {{- /* Kubernetes has no endless grace period, so ten years stand for one. */}}
 {{- $grace := ternary 315360000 (add .Values.drainSeconds 10) (eq (int .Values.drainSeconds) 0) }}
 
 {{- $capabilities := list }}
-{{- if or $redirect .Values.backstop }}
-{{- /* Sets the redirect, and frees stranded sockets. */}}
+{{- if or $redirect (eq $takeover "on") .Values.backstop }}
+{{- /* Sets the rules of the redirect and the takeover, and frees stranded sockets. */}}
 {{- $capabilities = append $capabilities "NET_ADMIN" }}
 {{- end }}
 {{- if $ptrace }}
@@ -141,6 +142,8 @@ spec:
               value: "{{ int .Values.drainSeconds }}s"
             - name: HANGUP_POLICY
               value: /etc/hangup/policy.yaml
+            - name: HANGUP_TAKEOVER
+              value: {{ quote $takeover }}
             - name: HANGUP_BACKSTOP
               value: {{ ternary "on" "off" .Values.backstop | quote }}
             {{- if $checks }}
