@@ -37,9 +37,12 @@ groups:
         expr: |
           hangup:kubelet_log_requests:sum and on (cluster, node) hangup_active_sessions
           or 0 * group by (cluster, node) (hangup:kubelet:info or hangup_active_sessions)
+      # A session that was taken over is in none of the kubelet's metrics, so it can explain no stream there.
       - record: hangup:unowned_streams:sum
         expr: |
-          clamp_min(hangup:kubelet_streams:sum - max by (cluster, node) (hangup_active_sessions), 0)
+          clamp_min(
+            hangup:kubelet_streams:sum
+            - max by (cluster, node) (sum without (guard) (hangup_session_guards{guard!="takeover"})), 0)
           or hangup:kubelet_streams:sum
 
       - record: hangup:open_fds:max
@@ -77,7 +80,9 @@ groups:
         labels: {component: containerd}
         expr: |
           hangup:open_fds:max{component="containerd"} - on (cluster, node) (
-            5 * hangup:kubelet_lasting_streams:sum
+            5 * sum by (cluster, node) (
+              hangup:kubelet_lasting_streams:sum
+              or max by (cluster, node, guard) (min_over_time(hangup_session_guards{guard="takeover"}[10m])))
             + max by (cluster, node) (
               max by (cluster, job, instance) (
                 4 * kubelet_running_pods
@@ -94,7 +99,9 @@ groups:
           2 * (
             max by (cluster) (sum by (cluster, job, service) (
               apiserver_longrunning_requests{resource="pods", subresource=~"exec|attach|portforward"}))
-            - sum by (cluster) (hangup:kubelet_streams:sum))
+            - sum by (cluster) (
+              hangup:kubelet_streams:sum
+              or max by (cluster, node, guard) (hangup_session_guards{guard="takeover"})))
 
       # A low quantile ignores bursts, and also the dips that come of scraping two targets at different times.
       - record: hangup:unexplained_fds:floor10m
@@ -150,15 +157,18 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A kubelet holds streams for which hangup has no session.
+          summary: A kubelet holds streams that carry no session of hangup's.
           description: The kubelet on {{ $labels.node }} holds {{ $value | humanize }} such streams.
           runbook_url: docs/alerts.md#hangupstreamsstranded
 
-      # The kubelet's count includes requests from before hangup started, so wait out the range.
+      # The kubelet's count includes requests from before hangup started, so wait out the range. It counts
+      # twice a session for which hangup had to ask again.
       - alert: HangupBypassed
         expr: |
           (
-            sum by (cluster, node) (increase(hangup_sessions_opened_total[30m]))
+            sum by (cluster, node) (
+              increase(hangup_sessions_opened_total[30m])
+              or increase(hangup_takeovers_total{outcome=~"copy_lost|runtime_failed"}[30m]))
             + sum by (cluster, node) (increase(hangup_upgrades_refused_total[30m]))
           ) / (
             max by (cluster, node) (
@@ -208,6 +218,20 @@ groups:
           summary: hangup runs, but no rule steers the kubelet's traffic to it.
           description: hangup on {{ $labels.node }} has --redirect and no rule in place.
           runbook_url: docs/alerts.md#hangupredirectmissing
+      # The average passes over a lapse of a minute, but not over one lapse after another. A process that has
+      # been replaced still has an average, hence the `and`.
+      - alert: HangupTakeoverMissing
+        expr: |
+          group by (cluster, node, guard) (
+            avg_over_time(hangup_guard{guard=~"pacer|none"}[10m]) > 0.5
+            and ignoring (guard) hangup_draining == 0)
+          unless on (cluster, node) hangup_auto_trust_refused == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Sessions go through a kubelet, paced or with no guard.
+          description: "hangup on {{ $labels.node }} does not take sessions over. Its guard is: {{ $labels.guard }}."
+          runbook_url: docs/alerts.md#hanguptakeovermissing
       - alert: HangupSessionsStuck
         expr: |
           sum by (cluster, node) (hangup_stalled_sessions) >= 5

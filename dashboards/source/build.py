@@ -79,7 +79,7 @@ def verdict() -> list[Json]:
         ),
         stat(
             "Stranded streams",
-            "Streams that a kubelet has held for the settle time although hangup has no session for them. "
+            "Streams that a kubelet has held for the settle time although they carry no session of hangup's. "
             "Live sessions that bypass hangup, or are older than it, count too. Needs hangup.",
             f"sum({q.STRANDED_STREAMS})",
             unit="none",
@@ -104,15 +104,15 @@ def leaks() -> list[Json]:
     return [
         graph(
             "Kubelet descriptors that no live session explains",
-            "Open descriptors, less those of live sessions and followed logs, on the ten highest nodes. "
+            "Open descriptors, less those of relayed sessions and followed logs, on the ten highest nodes. "
             f"A healthy kubelet is level. {without_hangup}",
             {"{{node}}": q.worst_nodes(q.UNEXPLAINED_FDS["kubelet"])},
             width=12,
         ),
         graph(
             "Kubelet streams with no live session",
-            "The kubelet's exec, attach and port-forward requests, less hangup's sessions, on the ten "
-            f"highest nodes. Healthy is zero. {without_hangup}",
+            "The kubelet's exec, attach and port-forward requests, less the sessions that hangup relays "
+            f"through it, on the ten highest nodes. Healthy is zero. {without_hangup}",
             {"{{node}}": q.worst_nodes(q.UNOWNED_STREAMS)},
             width=12,
         ),
@@ -133,7 +133,7 @@ def leaks() -> list[Json]:
                     f"round({q.floor(q.UNEXPLAINED_FDS['kubelet'])}) and {q.KUBELETS}",
                 ),
                 "Streams": ("none", q.STREAMS),
-                "Live sessions": ("none", q.SESSIONS),
+                "Relayed sessions": ("none", q.RELAYED),
                 "Open fds": ("none", q.OPEN_FDS["kubelet"]),
                 "Of limit": ("percentunit", q.SHARE_OF_LIMIT["kubelet"]),
             },
@@ -150,10 +150,10 @@ def leaks() -> list[Json]:
         ),
         graph(
             "Kubelet descriptors against sessions",
-            "Totals. Work moves both lines together; a leak widens the gap between them.",
+            "Totals. Logs and relayed sessions move both lines together; a leak widens the gap between them.",
             {
                 "open": f"sum({q.OPEN_FDS['kubelet']})",
-                "explained by live sessions and logs": f"sum({q.KUBELET_FDS_IN_USE})",
+                "explained by relayed sessions and logs": f"sum({q.KUBELET_FDS_IN_USE})",
             },
         ),
         graph(
@@ -167,11 +167,12 @@ def leaks() -> list[Json]:
         ),
         graph(
             "Streams at each hop",
-            "With hangup on every node the three agree, and the one that stays above the others leaks. "
+            "With hangup on every node, it and the apiserver agree, and the kubelet has only the relayed. "
             "The apiserver's count is for the whole cluster, whichever nodes are selected.",
             {
                 "apiserver": f"sum({q.APISERVER_STREAMS})",
                 "hangup": f"sum({q.SESSIONS})",
+                "hangup, relayed": f"sum({q.RELAYED})",
                 "kubelet": f"sum({q.STREAMS})",
             },
         ),
@@ -243,7 +244,7 @@ def sessions() -> list[Json]:
         ),
         graph(
             "Upgrade latency",
-            "From the request to the kubelet's 101, which includes its authorization and the runtime.",
+            "From the request to the 101, which includes the kubelet's authorization and the runtime.",
             percentiles("upgrade_duration_seconds"),
             unit="s",
             width=6,
@@ -304,6 +305,7 @@ def policy() -> list[Json]:
 
 def proxy() -> list[Json]:
     unredirected = f"{ours('redirect_enabled')} - {ours('redirect_active')}"
+    weak_guard = "sum without(guard)(" + ours("guard", 'guard=~"pacer|none"') + ")"
     expiry = ours("certificate_expiry_timestamp_seconds")
     return [
         graph(
@@ -345,21 +347,24 @@ def proxy() -> list[Json]:
         ),
         graph(
             "Guards",
-            "Open sessions by what keeps them from leaving the kubelet blocked. pending ones have sent too "
-            "little to need a guard. If any use the pacer, hangup doctor says why.",
-            {"{{guard}}": f"sum by(guard)({ours('session_guards')})"},
-            unit="short",
+            "What keeps the kubelet from leaking. An unproven node has yet to take a session over. For pacer "
+            "and none, hangup doctor says why.",
+            {
+                "nodes: {{guard}}": f"sum by(guard)(max by(cluster,node,guard)({ours('guard')}))",
+                "sessions: {{guard}}": f"sum by(guard)({ours('session_guards')})",
+            },
             width=12,
-            stacked=True,
         ),
         graph(
-            "WebSocket paths",
-            "Upgrades to WebSocket v5 or the port-forward tunnel: translated by hangup, or why they were "
-            "relayed. A kubelet of 1.36 or later translates the relayed ones, and can leak.",
-            {"{{outcome}}": per_minute("translations_total", "outcome")},
+            "Takeovers and translations",
+            "Sessions taken over, or why they went through the kubelet. WebSocket v5 and tunnels translated "
+            "by hangup, or why not: a kubelet of 1.36 or later then translates them, and can leak.",
+            {
+                "takeover: {{outcome}}": per_minute("takeovers_total", "outcome"),
+                "WebSocket: {{outcome}}": per_minute("translations_total", "outcome"),
+            },
             unit="cpm",
             width=12,
-            stacked=True,
         ),
         graph(
             "Sessions against the limit",
@@ -412,10 +417,12 @@ def proxy() -> list[Json]:
         table(
             "Unprotected nodes",
             "A 1 under Unprotected means that hangup is missing or does not redirect. Left stock means that "
-            "it declines on purpose; `kubectl hangup status` says why.",
+            "it declines on purpose, No takeover that it paces or has no guard. "
+            "`kubectl hangup status` says why.",
             {
                 "Unprotected": ("none", q.UNPROTECTED),
                 "Left stock": ("none", per_node(ours("auto_trust_refused"))),
+                "No takeover": ("none", per_node(weak_guard)),
             },
             width=12,
             empty="No kubelet is scraped",

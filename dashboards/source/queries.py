@@ -33,6 +33,8 @@ def per_kubelet(series: str, nodes: str = SELECTED) -> str:
 KUBELETS = per_node(f"kubelet_node_name{{{SELECTED}}}", "group")
 # Not a sum: during a rollout two targets have one address, and the same process answers for both.
 SESSIONS = per_node(ours("active_sessions"))
+# A session that was taken over is in none of the kubelet's metrics, so it can explain no stream there.
+RELAYED = per_node("sum without(guard)(" + ours("session_guards", 'guard!="takeover"') + ")")
 # 1 or 0 for each kubelet. During a rollout, one process that takes the traffic is enough.
 _TAKES_TRAFFIC = (
     f"{per_node(ours('redirect_enabled') + ' == ' + ours('redirect_active'), 'group')}"
@@ -49,13 +51,22 @@ def in_flight(paths: str, *, lasting: bool = False, nodes: str = SELECTED) -> st
     return per_kubelet(f"sum without(method,path,long_running,server_type)({series})", nodes)
 
 
+def carried(*, lasting: bool = False, nodes: str = SELECTED) -> str:
+    """Rows that add up to what the runtime and apiserver hold: the kubelet's, and those taken over."""
+    series = f'hangup_session_guards{{{nodes},guard="takeover"}}'
+    if lasting:
+        series = f"min_over_time({series}[$settle])"
+    return f"{in_flight(STREAM_PATHS, lasting=lasting, nodes=nodes)} or max by(cluster,node,guard)({series})"
+
+
 def or_zero(series: str) -> str:
     return f"({series} or 0*{KUBELETS})"
 
 
 STREAMS = or_zero(in_flight(STREAM_PATHS))
 # Without hangup no stream is known to be alive, so all of them count.
-UNOWNED_STREAMS = f"clamp_min({STREAMS} - {or_zero(SESSIONS)},0)"
+UNOWNED_STREAMS = f"clamp_min({STREAMS} - {or_zero(RELAYED)},0)"
+CLUSTER_STREAMS = f"sum by(cluster)({carried(nodes=CLUSTER)})"
 APISERVER_REQUESTS = f'apiserver_longrunning_requests{{{CLUSTER},resource="pods",subresource=~"%s"}}'
 APISERVER_STREAMS = (
     f"max by(cluster)(sum by(cluster,job,service)({APISERVER_REQUESTS % 'exec|attach|portforward'}))"
@@ -75,11 +86,11 @@ SHARE_OF_LIMIT = {name: f"({OPEN_FDS[name]} / {FD_LIMIT[name]})" for name in OPE
 
 LOGS = in_flight("containerLogs")
 # hangup gives each log a connection of its own to the kubelet, where the apiserver would share one.
-LOG_CONNECTIONS = or_zero(f"{LOGS} and {SESSIONS}")
-# Streams come from the scrape that gave the descriptors, so a burst that only hangup saw causes no dip.
-KUBELET_FDS_IN_USE = (
-    f"(2*({or_zero(in_flight(f'{STREAM_PATHS}|containerLogs'))} - {UNOWNED_STREAMS}) + {LOG_CONNECTIONS})"
-)
+FDS_A_LOG = f"(3 + 0*{SESSIONS} or 2*{KUBELETS})"
+# The lesser of the two counts. Streams come from the scrape that gave the descriptors, so a burst that only
+# hangup saw causes no dip.
+OWNED_STREAMS = or_zero(f"{in_flight(STREAM_PATHS)} < {RELAYED} or {RELAYED}")
+KUBELET_FDS_IN_USE = f"(2*{OWNED_STREAMS} + {or_zero(f'{LOGS} * {FDS_A_LOG}')})"
 HANGUP_FDS_LEFT = per_node(
     f"{ours('process_open_fds')} - 2*{ours('active_sessions')} - {ours('connections')}"
 )
@@ -90,10 +101,10 @@ CONTAINERD_FDS_FOR_PODS = per_kubelet(
 UNEXPLAINED_FDS = {
     "kubelet": f"({OPEN_FDS['kubelet']} - {KUBELET_FDS_IN_USE})",
     "containerd": f"({OPEN_FDS['containerd']} - {CONTAINERD_FDS_FOR_PODS}"
-    f" - 5*{or_zero(in_flight(STREAM_PATHS, lasting=True))})",
+    f" - 5*{or_zero(per_node(carried(lasting=True), 'sum'))})",
     "hangup": f"({HANGUP_FDS_LEFT} - ({LOGS} or 0*{SESSIONS}))",
     # The apiserver does not say which node a stream goes to, so this one is for a whole cluster.
-    "apiserver": f"(2*({APISERVER_STREAMS} - sum by(cluster)({in_flight(STREAM_PATHS, nodes=CLUSTER)})))",
+    "apiserver": f"(2*({APISERVER_STREAMS} - {CLUSTER_STREAMS}))",
 }
 # Higher where what is in use can only be estimated.
 LEAST_RISE = {"kubelet": 10, "containerd": 50, "hangup": 10, "apiserver": 50}

@@ -15,14 +15,17 @@ import pytest
 import yaml
 
 from support import CONTROL_IP, NODE_IP, LeakMeter, eventually
+from support.ops import Shell
 
 CHECKS = Path(__file__).parents[1] / "dashboards"
-sys.path.append(str(CHECKS))
+sys.path += [str(CHECKS), str(CHECKS.parents[1] / "dashboards/source")]
 
+import queries  # noqa: E402
 import shipped  # noqa: E402
 from prometheus import Prometheus  # noqa: E402
 
 LEAK_PANEL = "Kubelet descriptors that no live session explains"
+TURNED_OFF = {("Backstop", "A")}
 SESSIONS_A_ROUND = 7
 ROUNDS = 3
 SETTLE = 4
@@ -188,7 +191,9 @@ def test_the_leak_panel_rises_without_hangup_and_stays_flat_with_it(
     assert prometheus.values(verdict, time=leaking) == [shipped.verdict_for("Leaking")]
     moments = {leaking: window}
 
-    hangup = serve(lab, "--dead-peer-timeout=4s", "--blind-stall-timeout=4s", *audit_flags(lab))
+    # The backstop might free some of the stranded streams, which the panels must go on showing.
+    flags = ["--dead-peer-timeout=4s", "--blind-stall-timeout=4s", "--backstop=off"]
+    hangup = serve(lab, *flags, *audit_flags(lab))
     forward = [f"TCP-LISTEN:10261,bind={NODE_IP},fork,reuseaddr", f"TCP:127.0.0.1:{hangup.metrics_port}"]
     lab.spawn("node", "metrics", "socat", *forward)
     lab.drop_connections()
@@ -216,10 +221,49 @@ def test_the_leak_panel_rises_without_hangup_and_stays_flat_with_it(
 
     # The panels that name a leak are rightly empty by now, and hangup's were empty then.
     eventually(
-        lambda: screen.empty_queries({time.time(): window} | moments), none, what="data in every panel"
+        lambda: screen.empty_queries({time.time(): window} | moments),
+        lambda empty: set(empty) <= TURNED_OFF,
+        what="data in every panel",
     )
     eventually(lambda: idle_parts_of_rules(prometheus), none, what="data for every rule")
     eventually(lambda: prometheus.values("hangup:unowned_streams:sum"), lambda seen: seen == [stranded])
+
+    before = unexplained(screen)
+    shells = open_shells(lab, hangup)
+    guards = hangup.metrics().by("hangup_session_guards", "guard")
+    relayed = len(shells) - guards.get("takeover", 0)
+    after = unexplained(screen)
+    assert prometheus.values("hangup:kubelet_streams:sum") == [stranded + relayed]
+    screen.shows("Stranded streams", [stranded])
+    assert prometheus.values("hangup:unowned_streams:sum") == [stranded]
+    assert after == pytest.approx(before, abs=NOISE)
+    report(f"dashboard: live sessions {guards} move the unexplained descriptors from {before} to {after}")
+
+
+def open_shells(lab, hangup):
+    """Sessions that are taken over, where hangup can, and at least one that goes through the kubelet."""
+    shells = [Shell(lab) for _ in range(SESSIONS_A_ROUND)]
+
+    def relayed():
+        # hangup puts its table back within a second, so this may take several tries.
+        for table in re.findall(r"hangup_takeover_\d+", lab.node("nft", "list", "tables").stdout):
+            lab.node("nft", "delete", "table", "inet", table)
+        shells.append(Shell(lab))
+        return set(hangup.metrics().by("hangup_session_guards", "guard")) - {"takeover"}
+
+    eventually(relayed, what="a session through the kubelet")
+    assert bool(hangup.metrics()("hangup_session_guards", guard="takeover")) == hangup.has_net_admin()
+    return shells
+
+
+def unexplained(screen):
+    """Each component's descriptors by the dashboard's queries, once every target has been scraped anew."""
+    screen.settle()
+    now = screen.settle()
+    return {
+        name: screen.numbers({"expr": query, "instant": True}, now, now)[0]
+        for name, query in queries.UNEXPLAINED_FDS.items()
+    }
 
 
 def none(found):

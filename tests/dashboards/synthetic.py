@@ -33,9 +33,13 @@ class Node:
 
     name: str
     hangup: Callable[[int], bool] = lambda _: True
+    # The node's guard, or None for a release with no takeover.
+    guard: Callable[[int], str | None] = lambda _: "takeover"
     # Sessions that come and go between two scrapes, at most.
     churn: int = 20
     lasting_sessions: Count = lambda _: 3
+    # Further lasting sessions, which go through the kubelet whatever the node's guard is.
+    relayed_sessions: Count = none
     stranded_streams: Count = none
     followed_logs: Count = none
     pods: Count = lambda _: 30
@@ -56,7 +60,12 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
         return node.lost_fds.get(component, none)(minute)
 
     stranded, logs, pods = node.stranded_streams(minute), node.followed_logs(minute), node.pods(minute)
-    streams, sessions, probes = live() + stranded, live(), dice.randint(0, min(node.churn, 4))
+    guard, relayed = node.guard(minute), node.relayed_sessions(minute)
+    takes_over = node.hangup(minute) and guard in ("takeover", "unproven")
+    # A request is in flight for a moment while the kubelet authorizes it, even if it is then taken over.
+    through_kubelet = int(dice.random() < node.churn / 50) if takes_over else live()
+    streams, sessions = through_kubelet + relayed + stranded, live() + relayed
+    probes = dice.randint(0, min(node.churn, 4))
     opened = node.churn * minute
     request = 'long_running="true",method="POST",path="exec",server_type="readwrite"'
     log_request = 'long_running="false",method="GET",path="containerLogs",server_type="readwrite"'
@@ -79,7 +88,7 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
     if logs:
         kubelet[f"kubelet_http_inflight_requests{{{log_request}}}"] = logs
     containerd = {
-        "process_open_fds": 19 + 20 * pods + 5 * live() + 7 * stranded + lost("containerd"),
+        "process_open_fds": 19 + 20 * pods + 5 * (live() + relayed) + 7 * stranded + lost("containerd"),
         "process_max_fds": 1_048_576,
     }
     hangup = {
@@ -112,7 +121,19 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
         'hangup_node_check_up{check="network"}': int(not 60 <= minute < 70),
         "hangup_node_audit_timestamp_seconds": minute // 5 * 300,
     }
-    targets = {"kubelet": kubelet, "containerd": containerd, "hangup": hangup if node.hangup(minute) else {}}
+    if guard is None:
+        guards = {"pending": sessions - sessions // 3, "socket": sessions // 3, "pacer": 0, "none": 0}
+    else:
+        guards = {"takeover": 0, "pacer": 0, "none": relayed}
+        guards["takeover" if takes_over else guard] += sessions - relayed
+        hangup |= {f'hangup_guard{{guard="{each}"}}': int(each == guard) for each in ("unproven", *guards)}
+    hangup |= {f'hangup_session_guards{{guard="{each}"}}': count for each, count in guards.items()}
+    targets = {
+        "kubelet": kubelet,
+        "containerd": containerd,
+        "hangup": hangup if node.hangup(minute) else {},
+        "apiserver": {"requests": live() + relayed + stranded},
+    }
     return {(component, name): value for component, its in targets.items() for name, value in its.items()}
 
 
@@ -128,10 +149,11 @@ def cluster(
         }
         curves |= {key: [fault(minute) for minute in minutes] for key, fault in node.faults.items()}
         for (component, series), values in curves.items():
+            if component == "apiserver":
+                requests = [total + (value or 0) for total, value in zip(requests, values, strict=True)]
+                continue
             name, _, own = series.removesuffix("}").partition("{")
             labels = dict(pair.replace('"', "").split("=") for pair in own.split(",") if pair)
-            if labels.get("path") == "exec" and "inflight" in name:
-                requests = [total + (value or 0) for total, value in zip(requests, values, strict=True)]
             for target in layout(component, node.name, f"10.0.{number // 250}.{number % 250}"):
                 yield name, target | labels, values
     for target in layout("apiserver", "", "10.9.0.1"):

@@ -21,11 +21,18 @@ EXPIRY = 'hangup_certificate_expiry_timestamp_seconds{certificate="serving"}'
 REFUSED = 'hangup_auto_trust_refused{cause="control_plane"}'
 CUTS = 'hangup_policy_cuts_total{reason="idle_timeout"}'
 ABANDONED = 'hangup_abandoned_commands_total{outcome="%s"}'
+OPENED = "hangup_sessions_opened_total"
+REFUSED_UPGRADES = "hangup_upgrades_refused_total"
+REDIALS = 'hangup_takeovers_total{outcome="runtime_failed"}'
 NOT_READY = 'kube_node_status_condition{condition="Ready",status="true"}'
 
 
 def never(_):
     return False
+
+
+def always(guard):
+    return lambda _: guard
 
 
 def broken(name, series, curve):
@@ -37,6 +44,18 @@ HEALTHY = [
     Node("busy-without-hangup", hangup=never, churn=4),
     Node("never-had-a-stream", hangup=never, churn=0, lasting_sessions=synthetic.none),
     Node("filling", lasting_sessions=per_hour(30), followed_logs=per_hour(20), pods=per_hour(40)),
+    Node("filling-mixed", lasting_sessions=per_hour(30), relayed_sessions=per_hour(30)),
+    Node("filling-older-release", guard=always(None), lasting_sessions=per_hour(30)),
+    Node("unproven", guard=always("unproven"), churn=0, lasting_sessions=synthetic.none),
+    Node("lapses", guard=lambda minute: "none" if minute % 10 == 0 else "takeover"),
+    Node(
+        "asks-twice",
+        faults={
+            ("hangup", OPENED): per_hour(540),
+            ("hangup", REDIALS): per_hour(540),
+            ("hangup", REFUSED_UPGRADES): lambda _: 0,
+        },
+    ),
     Node("emptying", pods=lambda minute: 110 - per_hour(40)(minute)),
     Node("one-step-up", hangup=never, churn=0, lasting_sessions=step(100, at=70)),
     Node("hangup-restarts", hangup=lambda minute: not 80 <= minute < 84),
@@ -49,6 +68,7 @@ HEALTHY = [
     ),
     Node(
         "draining",
+        guard=always("none"),
         faults={
             ("hangup", "hangup_redirect_active"): lambda _: 0,
             ("hangup", "hangup_draining"): lambda _: 1,
@@ -67,20 +87,32 @@ FAULTY = [
         Node("stranding-busy", stranded_streams=per_hour(60)),
         ["LeakGrowing kubelet", "LeakGrowing containerd", "StreamsStranded"],
     ),
+    (
+        Node("stranding-mixed", relayed_sessions=per_hour(30), stranded_streams=per_hour(12)),
+        ["LeakGrowing kubelet", "StreamsStranded"],
+    ),
+    (
+        Node("stranding-older-release", guard=always(None), churn=0, stranded_streams=per_hour(12)),
+        ["LeakGrowing kubelet", "StreamsStranded"],
+    ),
+    (Node("paced", guard=always("pacer"), lasting_sessions=per_hour(30)), ["TakeoverMissing"]),
+    (Node("unguarded", guard=always("none")), ["TakeoverMissing"]),
+    (Node("keeps-lapsing", guard=lambda minute: "none" if minute % 8 else "takeover"), ["TakeoverMissing"]),
     (Node("kubelet-loses-fds", lost_fds={"kubelet": per_hour(60)}), ["LeakGrowing kubelet"]),
     (Node("runtime-loses-fds", lost_fds={"containerd": per_hour(200)}), ["LeakGrowing containerd"]),
     (Node("hangup-loses-fds", lost_fds={"hangup": per_hour(12)}), ["LeakGrowing hangup"]),
     (
-        Node("running-out", churn=0, lost_fds={"kubelet": per_hour(120)}, kubelet_fd_limit=1068),
+        Node("running-out", churn=0, lost_fds={"kubelet": per_hour(120)}, kubelet_fd_limit=1062),
         ["LeakGrowing kubelet", "DescriptorsRunningOut kubelet"],
     ),
-    (Node("near-limit", churn=0, kubelet_fd_limit=32), ["DescriptorsNearLimit kubelet"]),
+    (Node("near-limit", churn=0, kubelet_fd_limit=26), ["DescriptorsNearLimit kubelet"]),
     (Node("stranded-once", churn=0, stranded_streams=step(2, at=30)), ["StreamsStranded"]),
-    (Node("bypassed", faults={("hangup", "hangup_sessions_opened_total"): lambda _: 0}), ["Bypassed"]),
+    (Node("bypassed", faults={("hangup", OPENED): lambda _: 0}), ["Bypassed"]),
     (broken("no-rule", "hangup_redirect_active", lambda _: 0), ["RedirectMissing"]),
     (
         Node(
             "stock",
+            guard=always("none"),
             churn=0,
             faults={("hangup", REFUSED): lambda _: 1, ("hangup", "hangup_redirect_active"): lambda _: 0},
         ),
@@ -189,12 +221,29 @@ def test_each_alert_fires_on_its_fault_and_on_nothing_else(promtool_test):
             ever_fired([*FAULTY, (Node(""), ["LeakGrowing apiserver"])]),
             expect(critical, [({"node": "expiring-today"}, 1)]),
             expect(disagreement, []),
-            expect(panel("Nodes leaking"), [({}, 6)]),
+            expect(panel("Nodes leaking"), [({}, 8)]),
             expect(
                 panel("Unprotected nodes", node="busy|stranding|no-rule|stock"),
                 [({"node": name}, int(name != "busy")) for name in ("busy", "stranding", "no-rule", "stock")],
             ),
+            expect(
+                panel("Unprotected nodes", 2, node="busy|unproven|paced|unguarded"),
+                [
+                    ({"node": "paced"}, 1),
+                    ({"node": "unguarded"}, 1),
+                    ({"node": "busy"}, 0),
+                    ({"node": "unproven"}, 0),
+                ],
+            ),
         ],
+    )
+
+
+def test_sessions_that_are_taken_over_are_no_leak_in_the_apiserver_or_the_runtime(promtool_test):
+    nodes = [Node(name, lasting_sessions=per_hour(60)) for name in ("one", "other")]
+    promtool_test(
+        cluster(nodes, synthetic.shipped_config, MINUTES),
+        [ever_fired([]), verdict("No leak"), verdict("No leak", node="one")],
     )
 
 
@@ -213,7 +262,7 @@ def test_the_verdict_with_other_labels(promtool_test, layout):
         },
     }
     promtool_test(
-        cluster(HEALTHY[:4] + [node for node, _ in faulty], layout, MINUTES),
+        cluster(HEALTHY[:6] + [node for node, _ in faulty], layout, MINUTES),
         [
             ever_fired(faulty),
             verdict("No leak", node="|".join(node.name for node in HEALTHY)),
