@@ -1,4 +1,4 @@
-"""Benchmarks hangup beside HAProxy, nginx and Envoy. The manual is in docs/performance.md."""
+"""Benchmarks hangup beside a stock node, HAProxy, nginx and Envoy. The manual is docs/performance.md."""
 
 import argparse
 import json
@@ -7,23 +7,20 @@ import platform
 import resource
 import subprocess
 import sys
-from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-import real_kubectl
+import node
 from measures import MEASURES, TARGETS
 from peers import RIVALS, Peer, find_rival
+from results import Results, in_turns, no_results, number, record, spread
 from rig import CORES, Failure, Rig, Settings
 from soak import soak
 from stalled import stalled
 
 ROOT = Path(__file__).parents[2]
-ALONE = ("soak", "stalled", "kubectl")
-
-# figure -> peer -> one value a round
-Results = dict[str, dict[str, list[float]]]
+ALONE = ("soak", "stalled")
 
 
 def parse() -> argparse.Namespace:
@@ -34,7 +31,12 @@ def parse() -> argparse.Namespace:
         "simulated kubelet (default: the same). HAPROXY_BIN, NGINX_BIN and ENVOY_BIN name the others.",
     )
     add = parser.add_argument
-    add("measures", nargs="*", help=f"of {', '.join(MEASURES)} (default: all), or {' or '.join(ALONE)}")
+    add(
+        "measures",
+        nargs="*",
+        help=f"beside other proxies: {', '.join(MEASURES)} (default: all these). On a real cluster, as root: "
+        f"{', '.join(node.MEASURES)}, or node for all these. Checks: {', '.join(ALONE)}",
+    )
     add("--peers", help=f"beside hangup: some of {','.join(RIVALS)}, or none (default: those installed)")
     add(
         "--also",
@@ -51,10 +53,12 @@ def parse() -> argparse.Namespace:
     add("--profile", metavar="COMMAND", help="runs beside each hangup, as in 'perf record -g -p {pid}'")
     add("--json", type=Path, metavar="FILE", help="save every round's figures")
     options = parser.parse_args()
-    if unknown := set(options.measures) - {*MEASURES, *ALONE}:
+    if unknown := set(options.measures) - {*MEASURES, *node.MEASURES, "node", *ALONE}:
         parser.error(f"no such measure: {', '.join(sorted(unknown))}")
     if unknown := set((options.peers or "none").split(",")) - {*RIVALS, "none"}:
         parser.error(f"no such peer: {', '.join(sorted(unknown))}")
+    if any(name in ("hangup", node.STOCK.name, *RIVALS) for name, _ in options.also):
+        parser.error("--also needs a name of its own")
     if not 0.002 <= options.scale <= 100 or (options.rounds is not None and options.rounds < 1):
         parser.error("--scale lies between 0.002 and 100, and --rounds is at least 1")
     return options
@@ -82,18 +86,10 @@ def measure(name: str, peers: list[Peer], settings: Settings, rounds: int | None
     # Several nginx workers would be several processes.
     peers = [peer for peer in peers if plan.threads == 1 or peer.name != "nginx"]
     peers = [peer for peer in peers if plan.rivals or peer.name == "hangup"]
-    for turn in range(rounds or plan.rounds):
-        first = turn % len(peers)
-        for peer in peers[first:] + peers[:first]:
-            with ExitStack() as stack:
-                figures = plan.take(Rig(stack, peer, settings, relay="none", threads=plan.threads))
-            for figure, value in figures.items():
-                results[figure][peer.name].append(value)
-                print(f"round {turn + 1}, {peer.name}: {figure} = {number(value)}", file=sys.stderr)
-
-
-def number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+    for turn, peer in in_turns(peers, rounds or plan.rounds):
+        with ExitStack() as stack:
+            figures = plan.take(Rig(stack, peer, settings, relay="none", threads=plan.threads))
+        record(results, turn, peer, figures)
 
 
 def ratio(figure: str, taken: dict[str, list[float]]) -> str:
@@ -102,13 +98,7 @@ def ratio(figure: str, taken: dict[str, list[float]]) -> str:
     if best is None or "hangup" not in taken or min(taken[best]) <= 0:
         return ""
     value = median(taken["hangup"]) / median(taken[best])
-    by_round = [ours / theirs for ours, theirs in zip(taken["hangup"], taken[best], strict=False)]
-    text = f"{value:.2f} x {best}"
-    if len(by_round) > 1:
-        text += f" ({min(by_round):.2f} to {max(by_round):.2f})"
-    if target := TARGETS.get(figure):
-        text += f", target {target}: {'met' if value <= target else 'MISSED'}"
-    return text
+    return f"{value:.2f} x {best}{spread(taken['hangup'], taken[best], TARGETS.get(figure))}"
 
 
 def show(peers: list[Peer], results: Results) -> None:
@@ -136,22 +126,27 @@ def main() -> bool:
     )
     names = options.measures or list(MEASURES)
     print(machine := hardware(), flush=True)
-    if compared := [name for name in names if name in MEASURES]:
-        builds = [Peer(name, binary, options.flags) for name, binary in options.also]
-        peers = [hangup, *builds, *rivals(options.peers)]
-        versions = {peer.name: peer.version() for peer in peers}
-        print("\n".join(versions.values()), flush=True)
-        results: Results = defaultdict(lambda: defaultdict(list))
-        try:
-            for name in compared:
-                measure(name, peers, settings, options.rounds, results)
-        finally:
-            show(peers, results)
-            if options.json:
-                saved = {"version": 1, "hardware": machine, "peers": versions, "figures": results}
-                options.json.write_text(json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
-    if "kubectl" in names:
-        real_kubectl.compare(hangup, settings, options.rounds or 5)
+    builds = [hangup, *(Peer(name, os.path.abspath(binary), options.flags) for name, binary in options.also)]
+    compared = [name for name in names if name in MEASURES]
+    on_node = [name for name in node.MEASURES if name in names or "node" in names]
+    peers = builds + (rivals(options.peers) if compared else [])
+    versions = {peer.name: peer.version() for peer in peers}
+    print("\n".join(versions.values()), flush=True)
+    beside_peers, beside_stock = no_results(), no_results()
+    try:
+        for name in compared:
+            measure(name, peers, settings, options.rounds, beside_peers)
+        if on_node:
+            node.measure(on_node, builds, settings, options.rounds, beside_stock)
+    finally:
+        if beside_peers:
+            show(peers, beside_peers)
+        if beside_stock:
+            node.show(builds, beside_stock)
+        if options.json:
+            figures = beside_peers | beside_stock
+            saved = {"version": 1, "hardware": machine, "peers": versions, "figures": figures}
+            options.json.write_text(json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
     return all([check(hangup, settings) for check in (soak, stalled) if check.__name__ in names])
 
 

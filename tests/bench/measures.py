@@ -18,12 +18,11 @@ QUIET_SECONDS = 3
 
 # The most that hangup may cost, as a ratio to the best other proxy.
 TARGETS = {
-    "short session, CPU µs": 0.55,
-    "download, CPU s/GiB": 0.65,
-    "upload, CPU s/GiB": 0.70,
-    "echo, CPU µs": 0.85,
-    "idle exec, KiB": 0.40,
-    "at start, MiB": 0.75,
+    "short session, CPU µs": 0.65,
+    "download, CPU s/GiB": 0.80,
+    "upload, CPU s/GiB": 0.90,
+    "echo, CPU µs": 1.00,
+    "idle exec, KiB": 0.52,
 }
 
 

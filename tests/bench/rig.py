@@ -23,6 +23,8 @@ CORES = sorted(os.sched_getaffinity(0))
 PROXY_CORES = CORES[-1:]
 OTHER_CORES = CORES[:-1] or CORES
 START_TIMEOUT = 60
+# The takeover would add a table to this machine's firewall, and the other proxies pace nothing.
+PLAIN_RELAY = {"HANGUP_TAKEOVER": "off", "HANGUP_PACING": "off"}
 
 
 class Failure(Exception):
@@ -35,6 +37,9 @@ class Settings:
     protocol: str
     scale: float
     profile: str | None
+
+    def scaled(self, count: int) -> int:
+        return max(1, round(count * self.scale))
 
 
 class Rig:
@@ -52,7 +57,7 @@ class Rig:
             PROXY_CORES if threads == 1 else CORES,
             stdout=stack.enter_context(self._log.open("w")),
             stderr=subprocess.STDOUT,
-            env=os.environ | {"HANGUP_ADMIN_SOCKET": str(self.folder / "admin.sock")},
+            env=os.environ | PLAIN_RELAY | {"HANGUP_ADMIN_SOCKET": str(self.folder / "admin.sock")},
         )
         self._wait_for_proxy()
         self.load("exec-loop", sessions=1)
@@ -60,15 +65,13 @@ class Rig:
             self._start(shlex.split(settings.profile.replace("{pid}", str(self.proxy.pid))), OTHER_CORES)
 
     def scaled(self, count: int) -> int:
-        return max(1, round(count * self.settings.scale))
+        return self.settings.scaled(count)
 
     def cpu_seconds(self) -> float:
-        """User and system time of all the proxy's threads, from the clock that Linux keeps for a process."""
-        return time.clock_gettime(~self.proxy.pid << 3 | 2)
+        return cpu_seconds(self.proxy.pid)
 
     def resident_kib(self) -> int:
-        rollup = Path(f"/proc/{self.proxy.pid}/smaps_rollup").read_text()
-        return int(rollup.partition("\nRss:")[2].split()[0])
+        return resident_kib(self.proxy.pid)
 
     def fds(self) -> int:
         return len(os.listdir(f"/proc/{self.proxy.pid}/fd"))
@@ -160,6 +163,15 @@ class Rig:
         )
         self._stack.callback(stop, child)
         return child
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of all its threads, from the nanosecond clock that Linux keeps for a process."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
+def resident_kib(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nRss:")[2].split()[0])
 
 
 def stop(child: subprocess.Popen[str]) -> None:
