@@ -15,7 +15,7 @@ pub struct Budget {
 }
 
 /// What memory is wanted for. Each claim leaves some of the budget to those listed after it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Claim {
     /// Reading on where a probe would do too.
     Spare,

@@ -12,6 +12,7 @@ use crate::model::{Reason, State, Target};
 use crate::policy::{IdleCounts, Rule};
 
 const MAX_WARNING: Duration = Duration::from_secs(60);
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 
 pub struct Deadlines {
     policy: Arc<Policy>,
@@ -83,6 +84,11 @@ impl Deadlines {
     /// When input will have waited for `--blind-stall-timeout` with no payload moving.
     pub fn input_overdue_at(&self) -> Option<Instant> {
         self.after(self.input_waiting_since, self.policy.blind_stall)
+    }
+
+    /// When input will have waited for longer than a busy command makes it.
+    pub fn input_stuck_at(&self) -> Option<Instant> {
+        self.after(self.input_waiting_since, Some(STUCK_AFTER))
     }
 
     pub fn payload_moved(&mut self, at: Instant) {

@@ -179,7 +179,7 @@ impl<L: Leg> Engine<L> {
             ending: Ending::new(),
             deadlines: Deadlines::new(policy.clone(), target, now),
             pacer: Pacer::new(guard == Guard::Pacer),
-            lookahead: Lookahead::Off { due: None },
+            lookahead: Lookahead::default(),
             hold: Hold::new(via),
             account,
             sampling: Sampling { next: None, received: [0; 2] },

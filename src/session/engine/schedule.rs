@@ -8,12 +8,12 @@ use super::ending::Stage;
 use super::endpoint::Framing;
 use super::half::{Situation, Source};
 use super::leg::Leg;
-use super::lookahead::Need;
+use super::lookahead::{CUSHION, Need, ROUND, ROUNDS};
 use super::pacer;
 use super::report::Notice;
 use super::timers::{Timer, Timers};
 use super::{Engine, Input};
-use crate::model::{Reason, Via, duration};
+use crate::model::{Guard, Reason, Via, duration};
 use crate::wire::codec::Side;
 
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(5);
@@ -132,22 +132,23 @@ impl<L: Leg> Engine<L> {
     }
 
     fn update_lookahead(&mut self, now: Instant) {
-        let overdue = self.deadlines.input_overdue_at();
+        let look = if self.via == Via::Translator { Claim::FirstLook } else { Claim::Spare };
         let to_find_a_ping = self.ping_overdue().filter(|(_, has_pinged)| !has_pinged).map(|(at, _)| at);
-        let claim = match self.via {
-            Via::Translator => Claim::FirstLook,
-            Via::Direct | Via::Relay if to_find_a_ping.is_some() => Claim::Comfort,
-            Via::Direct | Via::Relay => Claim::Spare,
-        };
-        let need = Need {
-            due: [overdue, to_find_a_ping].into_iter().flatten().min().filter(|_| self.client_may_be_alive()),
-            held: self.client.read_ahead(),
-            claim,
-            between_rounds: self.policy.blind_stall.unwrap_or_default(),
-        };
-        let was_blind = self.lookahead.is_blind();
-        self.lookahead.update(&need, &mut self.account, now);
-        if self.lookahead.is_blind() && !was_blind && self.via == Via::Translator {
+        let stuck = self.deadlines.input_stuck_at().filter(|_| self.guard == Guard::Takeover);
+        // A client that writes all its input before it reads has lost the kubelet's buffers in both directions.
+        let deadlocked = stuck.filter(|_| self.client.outlet.flow().waits());
+        let alive = self.client_may_be_alive();
+        let needs = [
+            (self.deadlines.input_overdue_at(), ROUND, look),
+            (to_find_a_ping, ROUND, Claim::Comfort),
+            (stuck, CUSHION, Claim::Spare),
+            (deadlocked, ROUNDS * ROUND, Claim::Comfort),
+        ];
+        let needs = needs
+            .into_iter()
+            .filter_map(|(due, goal, claim)| Some(Need { due: due.filter(|_| alive)?, goal, claim }));
+        let between_rounds = self.policy.blind_stall.unwrap_or_default();
+        if self.lookahead.update(needs, self.client.read_ahead(), between_rounds, &mut self.account, now) {
             self.notices.push(Notice::Undecided);
         }
     }

@@ -119,15 +119,29 @@ fn a_runtime_that_reads_slowly_keeps_the_input_of_a_departed_client_coming() {
     }
     sim.pass(seconds(299));
     assert!(!kubelet_is_free(&sim));
-    sim.pass(seconds(1));
+    // The last read shows at the next sample.
+    sim.pass(seconds(6));
     assert!(kubelet_is_free(&sim));
+}
+
+#[test]
+fn a_taken_over_session_takes_in_what_the_kubelets_buffers_would_have() {
+    for (output_room, mib, unread_mib) in [(None, 7, 0), (None, 20, 11), (Some(0), 60, 0)] {
+        let mut sim = Sim::opened(Setup::SPDY.with(Guard::Takeover), Via::Relay, Policy::default());
+        (sim.upstream.far().room, sim.client.far().room) = (Some(0), output_room);
+        stream(&mut sim, Upstream, 1);
+        stream(&mut sim, Client, mib * MIB_IN_FRAMES);
+        sim.pass(seconds(10));
+        assert_eq!(sim.client.far().to_proxy.len() >> 20, unread_mib);
+        assert_delivers(&mut sim, mib);
+    }
 }
 
 #[test]
 fn observe_neither_probes_nor_cuts() {
     let policy = Policy { observe: true, ..Policy::default() };
     for (mib, observed) in [(6, true), (40, false)] {
-        let mut sim = Sim::opened(Setup::SPDY.with(Guard::Takeover), Via::Relay, policy);
+        let mut sim = Sim::opened(Setup::SPDY.with(Guard::None), Via::Relay, policy);
         sim.upstream.far().room = Some(100_000);
         stream(&mut sim, Client, mib * MIB_IN_FRAMES);
         leave(&mut sim);
