@@ -236,7 +236,9 @@ def test_the_leak_panel_rises_without_hangup_and_stays_flat_with_it(
     assert prometheus.values("hangup:kubelet_streams:sum") == [stranded + relayed]
     screen.shows("Stranded streams", [stranded])
     assert prometheus.values("hangup:unowned_streams:sum") == [stranded]
-    assert after == pytest.approx(before, abs=NOISE)
+    # The estimate of five a stream leaves out containerd's two for stdin.
+    expected = before | {"containerd": before["containerd"] + 2 * len(shells)}
+    assert after == pytest.approx(expected, abs=NOISE)
     report(f"dashboard: live sessions {guards} move the unexplained descriptors from {before} to {after}")
 
 
