@@ -471,8 +471,8 @@ def node() -> list[Json]:
         ),
         graph(
             "Backstop",
-            "What became of sessions that may have left the kubelet blocked. clear and destroyed are fine; "
-            "ambiguous, denied and observed leave a socket stranded; unseen and overflow were not looked at.",
+            "What became of the kubelet's blocked sockets that had no client. clear and destroyed are fine; "
+            "denied and observed leave a socket stranded.",
             {"{{outcome}}": per_minute("node_backstop_total", "outcome")},
             unit="cpm",
             stacked=True,
