@@ -35,6 +35,16 @@ pub fn in_pod(socket: &Path, pod: &str, hang_up: bool) -> anyhow::Result<Killed>
     kill(socket, &ids_in_pod(&client::sessions(socket)?.found, pod)?, hang_up)
 }
 
+/// Having none to end is no failure, but a process that does not list its own is one.
+pub fn all(socket: &Path, hang_up: bool) -> anyhow::Result<Killed> {
+    let listed = client::sessions(socket)?;
+    let mut killed = kill(socket, &Vec::from_iter(listed.found.iter().map(|session| session.id)), hang_up)?;
+    if killed.failures.is_empty() {
+        killed.failures = listed.failures;
+    }
+    Ok(killed)
+}
+
 fn kill(socket: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Killed> {
     let mut killed = Killed::default();
     for ids in ids.chunks(MAX_IDS) {

@@ -129,6 +129,21 @@ def test_the_plugin_lists_and_kills_a_session_on_each_node(lab, operator):
     assert re.fullmatch(r"hangup: session \d+ on node1: its command may run on: .*\n", ungranted.stderr)
 
 
+def test_the_plugin_kills_all_within_its_selectors_and_never_its_own_exec(lab, operator):
+    def nodes_of_killed(*selectors):
+        return [it["node"] for it in operator.ask("kill", "--all", *selectors)["killed"]]
+
+    shells = [Shell(lab), Shell(lab), Shell(lab, "box2")]
+    (pod,) = (it["metadata"]["name"] for it in operator.pods("node1"))
+    other = lab.start_kubectl("-n", "kube-system", "exec", pod, "--", "hangup", "sessions", "--watch")
+    assert other.stdout.readline()
+    assert nodes_of_killed("-n", "kube-public") == []
+    assert nodes_of_killed("--node", "node1") == ["node1"] * 2
+    assert shells[2].answers() and other.poll() is None
+    assert nodes_of_killed("-A") == ["node1", "node2"]
+    assert [shell.failure()[0] for shell in shells] + [other.wait(60)] == [255] * 4
+
+
 def test_only_the_asking_exec_is_left_out_and_it_is_audited(lab, operator):
     (pod,) = (it["metadata"]["name"] for it in operator.pods("node1"))
     other = lab.start_kubectl("-n", "kube-system", "exec", pod, "--", "hangup", "sessions", "--watch")

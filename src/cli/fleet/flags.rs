@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use kube::config::KubeConfigOptions;
 
 use crate::admin::protocol::Session;
+use crate::cli::kill::Order;
 use crate::cli::kubernetes_name;
 use crate::cli::values::Timeout;
 use crate::fleet::Access;
@@ -46,15 +47,8 @@ pub enum Command {
     },
     /// End sessions, and tell their clients why
     Kill {
-        /// As `kubectl hangup sessions` lists them
-        #[arg(value_name = "ID", required_unless_present = "pod", conflicts_with = "pod")]
-        ids: Vec<u64>,
-        /// Every session of this pod
-        #[arg(long, value_name = "[NAMESPACE/]NAME")]
-        pod: Option<String>,
-        /// Also stop each exec's command, where it can be identified; the chart needs hangUp=true
-        #[arg(long)]
-        hang_up: bool,
+        #[command(flatten)]
+        order: Order,
         /// Text, or one line of JSON
         #[arg(short, long, value_name = "FORMAT", default_value = "table")]
         output: Format,
@@ -190,6 +184,14 @@ mod tests {
         assert_eq!(namespace("-n dev sessions", None).unwrap().unwrap(), "dev");
         assert_eq!(namespace("sessions -n dev -A", None).unwrap(), None);
         assert_eq!(namespace("sessions", Some("prod/web")).unwrap().unwrap(), "prod");
+    }
+
+    #[test]
+    fn kill_takes_exactly_one_way_of_choosing_sessions() {
+        let parses = |line: &str| Plugin::try_parse_from(format!("kubectl-hangup {line}").split(' ')).is_ok();
+        assert!(["kill 1 2", "kill --pod web", "kill --all -A --node a --hang-up"].into_iter().all(parses));
+        let unclear = ["kill", "kill -A", "kill --all 1", "kill --all --pod web", "kill 1 --pod web"];
+        assert!(!unclear.into_iter().any(parses));
     }
 
     #[test]

@@ -13,6 +13,7 @@ use anyhow::{Result, anyhow, bail};
 pub use self::flags::Plugin;
 use self::flags::{Command, Format, Listing, Scope};
 use self::report::Report;
+use super::kill::Order;
 use super::table::CLEAR_SCREEN;
 use super::{complain, print};
 use crate::fleet::{Cluster, Node, kill};
@@ -44,9 +45,9 @@ pub fn run(plugin: Plugin) -> Result<ExitCode> {
                 };
                 show(listing, report).await
             }
-            Command::Kill { ids, pod, hang_up, output } => {
+            Command::Kill { order: Order { ids, pod, hang_up, .. }, output } => {
                 // An id is enough to name a session, so only -n narrows it.
-                let scope = plugin.scope(pod.as_deref(), pod.as_ref().map(|_| cluster.namespace()))?;
+                let scope = plugin.scope(pod.as_deref(), ids.is_empty().then(|| cluster.namespace()))?;
                 finish(&end_sessions(cluster, wanted, &scope, ids, *hang_up, *output).await?)
             }
             Command::Doctor { output } => {
@@ -99,6 +100,7 @@ async fn end_sessions(
     format: Format,
 ) -> Result<Report> {
     let nodes = nodes_in(cluster, wanted, scope).await?;
+    // The exec that ends them begins after this list is made, so even --all cannot end that one.
     let listed = cluster.sessions(&nodes, false).await;
     let plan = kill::plan(&listed.answers, ids, |session| scope.holds(session))?;
     let mut killed = cluster.kill(&nodes, &plan, hang_up).await;
@@ -109,8 +111,11 @@ async fn end_sessions(
     report
         .errors
         .extend(unknown.map(|id| anyhow!("found no session {id}{place}; see `kubectl hangup sessions -A`")));
-    if let Some(pod) = scope.pod.as_ref().filter(|_| plan.is_empty()) {
-        report.errors.push(anyhow!("found no session for the pod {pod}{place}"));
+    if plan.is_empty() && ids.is_empty() {
+        match &scope.pod {
+            Some(pod) => report.errors.push(anyhow!("found no session for the pod {pod}{place}")),
+            None => report.notes.push(format!("Found no session{place}.")),
+        }
     }
     Ok(report)
 }
