@@ -40,6 +40,8 @@ pub struct Status {
     /// Set once the certificates are there.
     pub proxy: OnceLock<Arc<Proxy>>,
     pub(super) guards: Arc<Guards>,
+    /// Why the backstop cannot free stranded sockets, as of its last sweep.
+    pub backstop_obstacle: Arc<std::sync::Mutex<Option<String>>>,
     pub(super) translating: bool,
     pub(super) observing: bool,
     trust: watch::Sender<Trust>,
@@ -76,6 +78,7 @@ impl Status {
             data_plane,
             proxy,
             guards,
+            backstop_obstacle: Arc::default(),
             translating: policy.translate,
             observing: policy.observe,
             trust,

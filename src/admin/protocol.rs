@@ -126,6 +126,8 @@ pub struct Handling {
     pub guard: String,
     /// Why sessions are not taken over.
     pub guard_obstacle: Option<String>,
+    /// Why the backstop cannot free stranded sockets.
+    pub backstop_obstacle: Option<String>,
     pub translates: bool,
 }
 

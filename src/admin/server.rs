@@ -16,7 +16,7 @@ use super::handover::Offer;
 use super::killing;
 use super::protocol::{self, Handling, Process, Request, Response, Session};
 use super::socket::Slot;
-use crate::model::Reason;
+use crate::model::{Reason, lock};
 use crate::session::Registry;
 use crate::takeover::NodeGuard;
 
@@ -90,6 +90,7 @@ impl Server {
         Handling {
             guard: label.label().into(),
             guard_obstacle: obstacle,
+            backstop_obstacle: lock(&self.status.backstop_obstacle).clone(),
             translates: self.status.translating,
         }
     }

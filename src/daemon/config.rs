@@ -36,7 +36,7 @@ pub struct Config {
     pub proxy_limits: proxy::Limits,
     pub session_limits: session::Limits,
     pub logs: Logs,
-    /// Whether the kubelet's stranded sockets may be destroyed, rather than only counted.
+    /// Whether the kubelet's stranded sockets are swept.
     pub backstop: bool,
     /// Where the kubelet and its runtime are.
     pub node: node::Config,

@@ -83,10 +83,10 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     if start.is_loaded() {
         listen::listen(&socket, asked)?;
     }
-    node::start(config)?;
 
     // Start-up has succeeded, so the log may begin.
     let registry = Registry::new(config.session_limits, audit);
+    node::start(config, upstream, &status)?;
     let commands = commands::Job::start(config, &registry)?;
     policy_file.follow(registry.clone())?;
     let mut trusting = start.begin(&status)?;

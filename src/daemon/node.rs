@@ -1,15 +1,24 @@
 //! The daemon's jobs that look after the node rather than the traffic.
 
+use std::net::SocketAddr;
 use std::thread;
 
 use anyhow::Context;
 
 use super::config::{Config, NodeAudit};
 use crate::admin::client;
+use crate::admin::endpoint::Status;
+use crate::model::lock;
+use crate::node::backstop::Backstop;
 use crate::node::periodic;
 
 /// Each job blocks, so each gets a thread.
-pub fn start(config: &Config) -> anyhow::Result<()> {
+pub fn start(config: &Config, kubelet: SocketAddr, status: &Status) -> anyhow::Result<()> {
+    if let Some(timeout) = config.policy.blind_stall.filter(|_| config.backstop) {
+        let backstop = Backstop::new(kubelet, timeout, config.policy.observe);
+        let obstacle = status.backstop_obstacle.clone();
+        spawn("backstop", move || backstop.run(|why| *lock(&obstacle) = why))?;
+    }
     let socket = config.admin_socket.clone();
     if let Some(NodeAudit { interval, config }) = config.node_audit.clone() {
         spawn("node-audit", move || {

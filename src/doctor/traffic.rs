@@ -11,6 +11,7 @@ const PROXY: Check = Check("proxy");
 const REDIRECT: Check = Check("redirect");
 const FIREWALL: Check = Check("firewall");
 const PACING: Check = Check("pacing");
+const BACKSTOP: Check = Check("backstop");
 const TRANSLATION: Check = Check("translation");
 /// From this release kubectl speaks WebSocket, which the apiserver translates,
 const FIRST_WEBSOCKET_MINOR: u32 = 30;
@@ -42,6 +43,7 @@ pub fn check(answers: &anyhow::Result<Answers<Process>>, node: &Node) -> Vec<Fin
                 findings.extend([readiness(process, node), placement(process)]);
                 if let Some(handling) = &process.handling {
                     findings.extend([guard(handling), translation(handling.translates, node.minor)]);
+                    findings.extend(handling.backstop_obstacle.as_deref().map(backstop));
                 }
             }
         }
@@ -75,6 +77,13 @@ fn guard(handling: &Handling) -> Finding {
         ),
         Some(why) => PACING.warn(format!("sessions have no guard, so the kubelet can leak: {why}"), fix),
     }
+}
+
+fn backstop(obstacle: &str) -> Finding {
+    BACKSTOP.warn(
+        format!("a socket that a session strands in the kubelet stays there: {obstacle}"),
+        "give hangup what it lacks, or use --backstop off and free such sockets with `hangup node reclaim`",
+    )
 }
 
 /// Where kubectl's WebSocket ends.
@@ -176,6 +185,7 @@ mod tests {
             guard(&Handling {
                 guard: name.into(),
                 guard_obstacle: obstacle.map(Into::into),
+                backstop_obstacle: None,
                 translates: true,
             })
         };

@@ -1,6 +1,7 @@
 """The kubelet's sockets that are stranded towards the runtime."""
 
 import hashlib
+import json
 import random
 import subprocess
 import time
@@ -10,13 +11,16 @@ from pathlib import Path
 import pytest
 
 from support import LeakMeter, direct, eventually
+from support.auto import AS_IN_THE_POD
 from support.clients import SPDY
 from support.forward import PortForward
+from support.hangup import BINARY
 from support.node import of_kind, outcomes, own_node, pod
 from support.runs import Run, Terminal
 
 SOCKETS = "--checks=sockets"
 BACKSTOP = "hangup_node_backstop_total"
+RELAYING = ("--takeover=off", "--pacing=off")
 
 
 @pytest.fixture(scope="module")
@@ -118,46 +122,98 @@ def test_reclaim_frees_sockets_whose_client_was_reset_and_spares_a_live_one(node
     upload.finish()
 
 
-@pytest.mark.parametrize("backstop", ["on", pytest.param("off", marks=pytest.mark.full)])
-def test_serve_frees_the_kubelet_without_pacing_and_spares_a_live_session(
-    node, serve, tmp_path, scale, backstop
-):
-    count = scale(4, 10)
-    flags = ["--pacing=off", "--dead-peer-timeout=2s", "--blind-stall-timeout=3s", f"--backstop={backstop}"]
-    hangup = serve(node.lab, "--redirect", *flags, redirect=False)
-    meter = LeakMeter(node.lab)
-    # Begun within their lifetime, the live session has a socket that fits the dead ones too.
-    clients = flood(node, count)
-    upload = Upload(node, tmp_path)
-    kill(clients)
+def verdicts(hangup):
+    return hangup.metrics().by(BACKSTOP, "outcome")
 
-    outcome, left = ("destroyed", 0) if backstop == "on" else ("observed", count)
-    eventually(
-        lambda: hangup.metrics().by(BACKSTOP, "outcome"), lambda now: now == {outcome: count}, within=120
-    )
-    meter.wait_for(2 + 2 * left)
-    upload.finish()
+
+def watched(hangup):
+    return hangup.metrics()("hangup_node_backstop_sessions")
+
+
+def strand(node, count, script="exec sleep 2000"):
+    """Sessions that go round hangup. The apiserver keeps their connections open until those are reset."""
+    kill(flood(node, count, script))
+    node.lab.drop_connections()
+
+
+def test_the_sweep_frees_what_direct_sessions_strand_and_spares_live_ones(node, serve, tmp_path, scale):
+    count, meter = scale(2, 10), LeakMeter(node.lab)
+    strand(node, count)
+    uploads = [Upload(node, tmp_path)]
+    relaying = serve(node.lab, *RELAYING, "--backstop=off")
+    uploads.append(Upload(node, tmp_path))
+    node.lab.redirect(None)
+    assert meter.count() == 4 + 2 * count and BACKSTOP not in relaying.metrics().text
+
+    # The session that this one takes over has the kubelet's port, but is not its client.
+    taking_over = serve(node.lab, "--redirect", "--blind-stall-timeout=8s", "--observe", redirect=False)
+    uploads.append(Upload(node, tmp_path))
+    assert taking_over.metrics().by("hangup_session_guards", "guard") == {"takeover": 1}
+    eventually(partial(verdicts, taking_over), {"observed": count}.__eq__)
+    assert (meter.count(), watched(taking_over)) == (4 + 2 * count, count)
+
+    sweeping = serve(node.lab, "--blind-stall-timeout=1s", redirect=False)
+    eventually(partial(verdicts, sweeping), {"destroyed": count}.__eq__)
+    meter.wait_for(4)
+    eventually(lambda: watched(sweeping) == watched(taking_over) == 0)
+    for upload in uploads:
+        upload.finish()
+    assert (verdicts(sweeping), verdicts(taking_over)) == ({"destroyed": count}, {"observed": count})
+
+
+def test_a_successor_frees_what_a_killed_hangup_strands(node, serve, scale):
+    count, meter = scale(2, 10), LeakMeter(node.lab)
+    crashing = serve(node.lab, *RELAYING)
+    flood(node, count)
+    crashing.kill()
+
+    powerless = serve(node.lab, "--blind-stall-timeout=1s", net_admin=False)
+    eventually(partial(verdicts, powerless), {"denied": count}.__eq__)
+    assert meter.count() >= count and "NET_ADMIN" in complaint(powerless)
+
+    successor = serve(node.lab, "--blind-stall-timeout=1s", net_admin=True)
+    eventually(partial(verdicts, successor), {"destroyed": count}.__eq__)
+    meter.wait_for(0)
+    assert complaint(successor) is None
+
+
+def complaint(hangup):
+    """What `doctor` says of the backstop, which the log must have said exactly once."""
+    done = hangup.lab.node(BINARY, "doctor", "-o=json", f"--admin-socket={hangup.admin_socket}", check=False)
+    details = [one["detail"] for one in json.loads(done.stdout)["findings"] if one["check"] == "backstop"]
+    assert hangup.log().count("the backstop cannot") == len(details)
+    return details[0] if details else None
 
 
 @pytest.mark.full
-def test_serve_leaves_input_that_the_runtime_is_still_taking(node, serve):
-    """The client dies, and the command reads too slowly for TCP to show it, for three times the deadline."""
-    grace = 4
-    hangup = serve(node.lab, f"--blind-stall-timeout={grace}s")
+def test_without_proof_the_sweep_says_so_and_destroys_nothing(node, serve, monkeypatch):
+    """The lab runs the kubelet and hangup in one cgroup."""
     meter = LeakMeter(node.lab)
-    script = (
-        f"for i in $(seq {4 * grace}); do dd bs=32k count=1 of=/dev/null; sleep 1; done 2>&-; cat >/dev/null"
-    )
-    kill(flood(node, 1, script))
-    killed = time.monotonic()
+    strand(node, 1)
+    monkeypatch.setattr("support.hangup.WITHOUT_NET_ADMIN", AS_IN_THE_POD)
+    hangup = serve(node.lab, "--blind-stall-timeout=1s", net_admin=False)
+    time.sleep(4)
+    assert "nothing proves" in complaint(hangup)
+    assert (meter.count(), verdicts(hangup)) == (2, {})
+
+
+def test_the_sweep_leaves_input_that_the_runtime_is_still_taking(node, serve):
+    """The client has gone, and the command reads too slowly for TCP to show it, for thrice the timeout."""
+    slowly = "until [ -e /tmp/go ]; do dd bs=32k count=1 of=/dev/null; sleep 0.5; done 2>&-; cat >/dev/null"
+    meter = LeakMeter(node.lab)
+    strand(node, 1, f"until [ -e /tmp/slowly ]; do sleep 0.5; done; {slowly}")
+    node.lab.kubectl("exec", "deaf", "--", "touch", "/tmp/slowly")
+    hangup = serve(node.lab, "--blind-stall-timeout=4s")
+    eventually(partial(watched, hangup))
+    time.sleep(12)
+    assert (meter.count(), verdicts(hangup)) == (2, {})
+    node.lab.kubectl("exec", "deaf", "--", "touch", "/tmp/go")
     meter.wait_for(0)
-    assert time.monotonic() - killed > 2 * grace
-    assert "blind_stall_timeout" not in hangup.close_reasons()
-    assert "destroyed" not in hangup.metrics().by(BACKSTOP, "outcome")
+    assert eventually(partial(verdicts, hangup)) == {"clear": 1}
 
 
 def test_a_frame_larger_than_the_pacers_window_does_not_block_the_kubelet(node, serve):
-    hangup = serve(node.lab, "--pacing=on", "--backstop=off", "--blind-stall-timeout=2s")
+    hangup = serve(node.lab, "--takeover=off", "--pacing=on", "--backstop=off", "--blind-stall-timeout=2s")
     meter = LeakMeter(node.lab)
     path = direct.exec_path("deaf", "exec sleep 2000", stdin=True)
     session = direct.ChannelSession(direct.apiserver(node.lab).connect(node.lab), path)
@@ -168,11 +224,12 @@ def test_a_frame_larger_than_the_pacers_window_does_not_block_the_kubelet(node, 
     meter.wait_for(0)
 
 
-def test_audit_finds_a_stranded_socket_and_abandoned_commands_among_live_sessions(node, serve, scale):
+@pytest.mark.parametrize("guard", ["takeover", pytest.param("none", marks=pytest.mark.full)])
+def test_audit_finds_a_stranded_socket_and_abandoned_commands_among_live_sessions(node, serve, scale, guard):
     lab, execs, forwards = node.lab, scale(4, 20), scale(2, 5)
-    kill(flood(node, 1, "sleep 2000; true"))
-    lab.drop_connections()
-    hangup = serve(lab)
+    strand(node, 1, "sleep 2000; true")
+    flags = ["--node-audit-interval=1s", "--node-audit-min-age=1s", "--node-audit-checks=sockets"]
+    hangup = serve(lab, *flags, *(RELAYING if guard == "none" else ()), net_admin=True)
     command = ["exec", "-i", "deaf", "--", "sh", "-c", "echo up; cat; true"]
     live = [Run(lab.start_kubectl(*command, stdin=subprocess.PIPE)) for _ in range(execs)]
     live += [PortForward(lab, SPDY, "deaf", 80) for _ in range(forwards)]
@@ -182,6 +239,9 @@ def test_audit_finds_a_stranded_socket_and_abandoned_commands_among_live_session
     for one in [*live, shell]:
         one.expect()
     shell.expect(b"up").process.kill()
+    # A live session that is just as blocked is a finding only where it blocks the kubelet.
+    blocked = flood(node, 1, "sleep 2002; cat") if guard == "takeover" else []
+    assert hangup.metrics().by("hangup_session_guards", "guard").keys() == {guard}
 
     with_serve = (SOCKETS, f"--admin-socket={hangup.admin_socket}")
     orphans = node.find("orphaned_exec", *with_serve, count=2)
@@ -192,13 +252,16 @@ def test_audit_finds_a_stranded_socket_and_abandoned_commands_among_live_session
     report = node.run("audit", *with_serve)
     assert (len(of_kind(report, "stranded_socket")), len(report["findings"])) == (1, 3)
     assert "unjudged" not in report
+    expected = {"stranded_socket": 1, "orphaned_exec": 2}
+    eventually(lambda: hangup.metrics().by("hangup_node_findings", "kind"), expected.__eq__)
+    assert hangup.metrics()("hangup_node_unjudged") == 0
 
     # With no `serve` to ask, a port-forward's stream could be any command's.
     assert outcomes(node.reclaim("stranded_socket", SOCKETS)) == ["reclaimed"]
     alone = node.run("audit", SOCKETS)
     assert [one["subject"].split()[-1] for one in alone["findings"]] == ["(sleep)"]
     assert "in default/deaf for" in alone["unjudged"][0]["reason"]
-    assert all(one.alive for one in live)
+    assert all(one.alive for one in live) and all(one.poll() is None for one in blocked)
 
 
 @pytest.mark.full

@@ -11,7 +11,7 @@ use crate::node::{Check, Config};
 #[derive(clap::Args)]
 #[group(id = "node")]
 pub struct Args {
-    /// Destroy the kubelet's socket for an ended session once the runtime has read nothing from it for
+    /// Once a minute, destroy the kubelet's blocked sockets that have had no client and no reader for
     /// --blind-stall-timeout. Needs NET_ADMIN
     #[arg(long, env = "HANGUP_BACKSTOP", default_value = "on")]
     pub backstop: Switch,

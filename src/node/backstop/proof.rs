@@ -1,125 +1,128 @@
 //! Which sockets are provably the kubelet's connections to a runtime. No other is ever destroyed.
 
-use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
 
 use crate::node::diag::Socket;
 use crate::node::host::process::Process;
 use crate::node::sockets::table::{Leg, Table, accepts};
 
-/// Looking for the kubelet reads all of `/proc`, so the result is kept this long.
-const REMEMBER: Duration = Duration::from_secs(60);
 const ROOT_CGROUP: u64 = 1;
+const UNPROVEN: &str = "nothing proves which sockets are the kubelet's: that takes hostPID and SYS_PTRACE, or a \
+                        cgroup v2 group that holds the kubelet and neither the runtime nor hangup";
 
-#[derive(Default)]
-pub struct Prover(Option<Memory>);
+/// The inodes of a process's sockets.
+type Held = HashSet<u32>;
 
-#[derive(Clone, Copy)]
-struct Memory {
-    /// `None` if the kubelet's process is not in view.
-    process: Option<Process>,
-    listener_inode: u32,
-    in_own_cgroup: bool,
-    until: Instant,
+pub struct Kubelet<'a> {
+    listener: &'a Socket,
+    /// `None` if its process is not in view, so that its listener's cgroup has to do as proof.
+    held: Option<Held>,
 }
 
-/// The sockets of one list that may be the kubelet's, by cookie.
-pub struct Candidates<'a> {
-    pub legs: HashMap<u64, Leg<'a>>,
-    pub kubelet: Kubelet,
-    held: OnceCell<HashSet<u32>>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kubelet {
-    /// It does not listen in our network namespace.
-    Unseen,
-    /// Only its listener shows, so its cgroup has to do as proof.
-    Listener,
-    Process(Process),
-}
-
-impl Prover {
-    /// Whether no list of sockets could prove anything, which saves making one.
-    pub fn is_hopeless(&self, now: Instant) -> bool {
-        self.0.is_some_and(|memory| now < memory.until && memory.process.is_none() && !memory.in_own_cgroup)
+impl<'a> Kubelet<'a> {
+    /// `None` if nothing listens at `address`.
+    pub fn find(table: &'a Table, address: SocketAddr, ours: &Held) -> anyhow::Result<Option<Self>> {
+        let Some(listener) = table.listeners(address.port()).find(|it| accepts(it, address)) else {
+            return Ok(None);
+        };
+        let held = Process::kubelet(&[listener.inode]).map(Process::sockets).transpose();
+        let kubelet = Self { listener, held: held.context("cannot read the kubelet's sockets")? };
+        ensure!(kubelet.is_set_apart(table, ours), UNPROVEN);
+        Ok(Some(kubelet))
     }
 
-    pub fn candidates<'a>(&mut self, table: &'a Table, kubelet: SocketAddr, now: Instant) -> Candidates<'a> {
-        let listener = table.listeners(kubelet.port()).find(|listener| accepts(listener, kubelet));
-        let Some(listener) = listener else {
-            return Candidates { legs: HashMap::new(), kubelet: Kubelet::Unseen, held: OnceCell::new() };
-        };
-        self.0.take_if(|memory| memory.listener_inode != listener.inode || now >= memory.until);
-        let Memory { process, .. } = *self.0.get_or_insert_with(|| Memory {
-            process: Process::kubelet(&[listener.inode]),
-            listener_inode: listener.inode,
-            in_own_cgroup: listener.cgroup > Some(ROOT_CGROUP),
-            until: now + REMEMBER,
+    /// Its sockets that are blocked towards a runtime, and that no open connection to it can own.
+    pub fn stranded(&self, table: &'a Table, ours: &Held) -> Vec<Leg<'a>> {
+        let mut legs = table.legs();
+        // k3s runs the apiserver in the kubelet's process, so that process also dials itself and hangup.
+        legs.retain(|leg| {
+            let to_a_runtime = !self.holds(leg.listener) && !ours.contains(&leg.listener.inode);
+            self.holds(leg.near) && self.is_inward(leg) && to_a_runtime
         });
-        Candidates::new(table, listener, process)
+        let clients = table.clients(self.listener.local.port(), &legs, |socket| self.holds(socket));
+        legs.retain(|leg| leg.is_stuck() && clients.possible_owners(leg).next().is_none());
+        legs
     }
-}
 
-impl<'a> Candidates<'a> {
-    fn new(table: &'a Table, listener: &Socket, process: Option<Process>) -> Self {
-        let may_be_kubelets = |leg: &Leg<'_>| {
-            let to_a_runtime =
-                leg.near.remote.ip().is_loopback() && leg.near.remote.port() != listener.local.port();
-            // A cgroup is proof only if it sets the kubelet apart from the runtime.
-            let apart =
-                leg.near.cgroup.is_some_and(|id| id > ROOT_CGROUP) && leg.near.cgroup != leg.listener.cgroup;
-            let with_the_listener = (leg.near.uid, leg.near.cgroup) == (listener.uid, listener.cgroup);
-            to_a_runtime && (process.is_some() || (apart && with_the_listener))
-        };
-        let legs =
-            table.legs().into_iter().filter(may_be_kubelets).map(|leg| (leg.near.handle.cookie(), leg));
-        Self {
-            legs: legs.collect(),
-            kubelet: process.map_or(Kubelet::Listener, Kubelet::Process),
-            held: OnceCell::new(),
+    fn holds(&self, socket: &Socket) -> bool {
+        match &self.held {
+            Some(held) => held.contains(&socket.inode),
+            None => (socket.uid, socket.cgroup) == (self.listener.uid, self.listener.cgroup),
         }
     }
 
-    /// Reads the kubelet's descriptors on the first call, since most lists need no proof.
-    pub fn is_kubelets(&self, cookie: u64) -> bool {
-        self.legs.get(&cookie).is_some_and(|leg| match self.kubelet {
-            Kubelet::Process(process) => {
-                self.held.get_or_init(|| process.sockets().unwrap_or_default()).contains(&leg.near.inode)
-            }
-            Kubelet::Listener | Kubelet::Unseen => true,
-        })
+    fn is_inward(&self, leg: &Leg<'_>) -> bool {
+        leg.near.remote.ip().is_loopback() && leg.near.remote.port() != self.listener.local.port()
+    }
+
+    /// That the runtime shares the kubelet's cgroup shows only once a socket between them is blocked.
+    fn is_set_apart(&self, table: &Table, ours: &Held) -> bool {
+        let within = |leg: &Leg<'_>| {
+            leg.is_stuck() && self.is_inward(leg) && self.holds(leg.near) && self.holds(leg.listener)
+        };
+        self.held.is_some()
+            || (self.listener.cgroup > Some(ROOT_CGROUP)
+                && !table.sockets().any(|socket| ours.contains(&socket.inode) && self.holds(socket))
+                && !table.legs().iter().any(within))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::sockets::scene::{KUBELET_CGROUP, Scene};
+    use crate::node::sockets::scene::{KUBELET_CGROUP, KUBELET_PORT, Scene};
 
-    fn proven(scene: &Scene, process: Option<Process>) -> bool {
-        Candidates::new(&scene.table(), &scene.listeners[0], process).is_kubelets(1)
+    const LISTENER: u32 = KUBELET_PORT as u32;
+
+    fn departed() -> Scene {
+        let mut scene = Scene::default();
+        scene.blocked(0).client = None;
+        scene
+    }
+
+    /// How many sockets are stranded, or `None` without proof.
+    fn stranded(scene: &Scene, held: Option<&[u32]>, ours: &[u32]) -> Option<usize> {
+        let (table, ours) = (scene.table(), ours.iter().copied().collect());
+        let held = held.map(|held| held.iter().copied().collect());
+        let kubelet = Kubelet { listener: &scene.listeners[0], held };
+        kubelet.is_set_apart(&table, &ours).then(|| kubelet.stranded(&table, &ours).len())
     }
 
     #[test]
-    fn a_cgroup_is_proof_only_if_it_holds_the_kubelet_and_not_the_runtime() {
-        for (socket, runtime, expected) in [(0, 1, true), (0, 0, false), (2, 1, false)] {
-            let mut scene = Scene::default();
-            scene.blocked(0).near.cgroup = Some(KUBELET_CGROUP + socket);
+    fn a_cgroup_is_proof_only_if_it_holds_the_kubelet_and_neither_the_runtime_nor_hangup() {
+        for (socket, runtime, expected) in [(0, 1, Some(1)), (0, 0, None), (2, 1, Some(0))] {
+            let mut scene = departed();
+            scene.sessions[0].near.cgroup = Some(KUBELET_CGROUP + socket);
             scene.listeners[1].cgroup = Some(KUBELET_CGROUP + runtime);
-            assert_eq!(proven(&scene, None), expected);
+            assert_eq!(stranded(&scene, None, &[]), expected);
+        }
+        assert_eq!(stranded(&departed(), None, &[1]), None);
+        for cgroup in [None, Some(ROOT_CGROUP)] {
+            let mut scene = departed();
+            (scene.listeners[0].cgroup, scene.sessions[0].near.cgroup) = (cgroup, cgroup);
+            assert_eq!(stranded(&scene, None, &[]), None);
         }
     }
 
     #[test]
-    fn a_kubelet_in_view_must_hold_the_socket() {
-        let held = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    fn a_kubelet_in_view_must_hold_the_socket_and_neither_it_nor_hangup_the_other_end() {
+        let scene = departed();
+        let server = scene.listeners[1].inode;
+        assert_eq!(stranded(&scene, Some(&[LISTENER, 1]), &[]), Some(1));
+        assert_eq!(stranded(&scene, Some(&[LISTENER]), &[]), Some(0));
+        assert_eq!(stranded(&scene, Some(&[LISTENER, 1, server]), &[]), Some(0));
+        assert_eq!(stranded(&scene, Some(&[LISTENER, 1]), &[server]), Some(0));
+    }
+
+    #[test]
+    fn a_client_of_the_kubelet_protects_a_socket_and_one_that_was_redirected_to_hangup_does_not() {
         let mut scene = Scene::default();
         scene.blocked(0);
-        assert!(!proven(&scene, Some(Process::ours())));
-        scene.sessions[0].near.inode = rustix::fs::fstat(&held).unwrap().st_ino as u32;
-        assert!(proven(&scene, Some(Process::ours())));
+        assert_eq!(stranded(&scene, None, &[]), Some(0));
+        scene.sessions[0].client.as_mut().unwrap().cgroup = Some(KUBELET_CGROUP + 2);
+        assert_eq!(stranded(&scene, None, &[]), Some(1));
     }
 }

@@ -50,9 +50,10 @@ pub fn survey(
             format!("the kubelet is blocked writing to {}, where {server} does not listen", leg.near.remote)
         })
         .collect();
+    // hangup holds the streams of the sessions that it has taken over, and those keep their commands too.
     let streams = legs.clone();
     legs.retain(|leg| kubelet_holds.contains(&leg.near.inode));
-    let clients = table.clients(port, &legs, |inode| kubelet_holds.contains(&inode));
+    let clients = table.clients(port, &legs, |socket| kubelet_holds.contains(&socket.inode));
     let stuck = legs.iter().filter(|leg| leg.is_stuck());
     let mut findings: Vec<_> = stuck.map(|leg| judge(leg, &clients, config.stall_timeout, now)).collect();
     findings.sort_by(|a, b| a.subject.cmp(&b.subject));

@@ -56,6 +56,10 @@ impl Table {
         self.by_ends.get(&(local, remote)).map(|index| &self.sockets[*index])
     }
 
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        self.sockets.iter()
+    }
+
     pub fn listeners(&self, port: u16) -> impl Iterator<Item = &Socket> {
         self.in_state(State::Listening).filter(move |socket| socket.local.port() == port)
     }
@@ -70,26 +74,24 @@ impl Table {
         legs.collect()
     }
 
-    /// `legs` must hold all of the kubelet's legs, stuck or not. `may_hold` tells the kubelet's inodes
+    /// `legs` must hold all of the kubelet's legs, stuck or not. `may_hold` tells the kubelet's sockets
     /// from those of a redirecting hangup, whose clients' sockets have the kubelet's port too.
     pub fn clients(
         &self,
         kubelet_port: u16,
         legs: &[Leg<'_>],
-        may_hold: impl Fn(u32) -> bool,
+        may_hold: impl Fn(&Socket) -> bool,
     ) -> Clients<'_> {
         let mut legs = legs.to_vec();
         legs.sort_by_key(|leg| leg.near.last_received);
         let inbound = (self.sockets.iter())
             .filter(|socket| socket.local.port() == kubelet_port && socket.state != State::Listening);
-        let clients =
-            inbound.filter(|socket| may_hold(socket.inode) && self.is_connected(socket)).map(|socket| {
-                let first = legs.partition_point(|leg| leg.near.last_received + TOGETHER < socket.last_sent);
-                let mut together = legs[first..]
-                    .iter()
-                    .take_while(|leg| leg.near.last_received <= socket.last_sent + TOGETHER);
-                Client { socket, paired: together.any(|leg| carried_enough(socket, leg.near)) }
-            });
+        let clients = inbound.filter(|socket| may_hold(socket) && self.is_connected(socket)).map(|socket| {
+            let first = legs.partition_point(|leg| leg.near.last_received + TOGETHER < socket.last_sent);
+            let mut together =
+                legs[first..].iter().take_while(|leg| leg.near.last_received <= socket.last_sent + TOGETHER);
+            Client { socket, paired: together.any(|leg| carried_enough(socket, leg.near)) }
+        });
         Clients(clients.collect())
     }
 

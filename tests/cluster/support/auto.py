@@ -55,6 +55,9 @@ def our_cas(lab: Lab) -> list[x509.Certificate]:
 
 
 def doctor(lab: Lab, *prefix: Word) -> dict[str, dict[str, str]]:
-    """The findings that are not `ok`, by check."""
+    """The findings that are not `ok`, by check.
+
+    The backstop's is left out: without SYS_PTRACE it needs a cgroup that the lab does not give the kubelet.
+    """
     findings = json.loads(lab.node(*prefix, BINARY, "doctor", "-o", "json", check=False).stdout)["findings"]
-    return {each["check"]: each for each in findings if each["verdict"] != "ok"}
+    return {each["check"]: each for each in findings if each["verdict"] != "ok" and each["check"] != "backstop"}
