@@ -75,18 +75,19 @@ class TestAServiceDiesMidCommand:
         eventually(lambda: SPDY.exec(lab, "box", "true").finish() == 0, what="exec to work")
 
     @pytest.mark.parametrize(
-        ("service", "signal"),
+        ("service", "signal", "takeover"),
         [
-            ("kubelet", "KILL"),
-            ("containerd", "KILL"),
-            pytest.param("kubelet", "TERM", marks=pytest.mark.full),
+            ("kubelet", "KILL", "off"),
+            ("containerd", "KILL", "on"),
+            pytest.param("containerd", "KILL", "off", marks=pytest.mark.full),
+            pytest.param("kubelet", "TERM", "off", marks=pytest.mark.full),
         ],
     )
-    def test_every_client_reports_it(self, lab, serve, scale, report, service, signal):
+    def test_every_client_reports_it(self, lab, serve, scale, report, service, signal, takeover):
         script = "echo ready; for i in $(seq 600); do echo $i; sleep 0.2; done; exit 7"
         clients = CLIENTS + KUBECTLS * scale(0, 9)
         stock = start_all(lab, "box", script, clients)
-        hangup = serve(lab)
+        hangup = serve(lab, f"--takeover={takeover}")
         guarded = start_all(lab, "box", script, clients)
 
         lab.kill(service, signal)
@@ -99,29 +100,53 @@ class TestAServiceDiesMidCommand:
             )
         finally:
             lab.start(service)
-        report(f"{service} gets SIG{signal}: all {len(clients)} exit 255 with hangup; stock {dict(codes)}")
+        report(
+            f"{service} gets SIG{signal}: all {len(clients)} exit 255 with --takeover={takeover}; "
+            f"stock {dict(codes)}"
+        )
         assert (stock[0].finish(), stock[0].err) == (0, b""), "stock kubectl no longer hides this"
 
-    def test_output_in_flight_is_not_corrupted_and_other_streams_fail_too(self, lab, serve):
-        listen_in_pod(lab, "box", 8080, "cat")
-        serve(lab)
+    @pytest.mark.parametrize("signal", ["KILL", pytest.param("TERM", marks=pytest.mark.full)])
+    def test_no_client_notices_the_kubelets_death(self, lab, serve, report, signal):
+        script = f"echo ready; until [ -e /tmp/{signal} ]; do sleep 0.2; done; echo after; exit 7"
+        hangup = serve(lab, net_admin=True)
+        runs = start_all(lab, "box", script)
+        lab.kill("kubelet", signal)
+        lab.start("kubelet")
+        eventually(lambda: SPDY.exec(lab, "box", f"touch /tmp/{signal}").finish() == 0, what="exec to work")
+        for run in runs:
+            assert (run.finish(), run.out, b"hangup" in run.err) == (7, b"ready\nafter\n", False), run
+        assert hangup.close_reasons().keys() == {"completed"}
+        report(f"kubelet gets SIG{signal}: all {len(runs)} finish with their own output and exit code")
+
+    def test_a_followed_log_fails_with_the_kubelet(self, lab, serve):
+        hangup = serve(lab)
         logs = direct.Http1(direct.apiserver(lab).connect(lab))
-        forwards = [PortForward(lab, kubectl, "box", 8080) for kubectl in KUBECTLS]
+        with ThreadPoolExecutor() as background, ExitStack() as restart:
+            following = background.submit(logs.request, "/containerLogs/default/box/main?follow=true")
+            eventually(lambda: hangup.metrics()("hangup_requests_total", code="2xx"))
+            lab.kill("kubelet")
+            restart.callback(lab.start, "kubelet")
+            with pytest.raises((IncompleteRead, OSError)):
+                following.result()
+
+    @pytest.mark.parametrize(("service", "takeover"), [("containerd", "on"), ("kubelet", "off")])
+    def test_output_in_flight_is_not_corrupted_and_forwards_fail(self, lab, pod, serve, service, takeover):
+        listen_in_pod(lab, pod, 8080, "cat")
+        serve(lab, f"--takeover={takeover}")
+        forwards = [PortForward(lab, kubectl, pod, 8080) for kubectl in KUBECTLS]
         connections = [forward.connect() for forward in forwards]
         for connection in connections:
             connection.sendall(b"x")
             assert connection.recv(1) == b"x"
         floods = [
-            client.exec(lab, "box", "yes 0123456789", rate=4 * MB).expect() for client in [*KUBECTLS, KUBE_RS]
+            client.exec(lab, pod, "yes 0123456789", rate=4 * MB).expect() for client in [*KUBECTLS, KUBE_RS]
         ]
 
-        with ThreadPoolExecutor() as background, ExitStack() as restart:
-            following = background.submit(logs.request, "/containerLogs/default/box/main?follow=true")
+        with ExitStack() as restart:
             eventually(lambda: all(len(run.out) > 4 * MB for run in floods))
-            lab.kill("kubelet")
-            restart.callback(lab.start, "kubelet")
-            with pytest.raises((IncompleteRead, OSError)):
-                following.result()
+            lab.kill(service)
+            restart.callback(lab.start, service)
             for run in floods:
                 assert_cut(run, "was lost before the command finished")
                 assert (b"0123456789\n" * (len(run.out) // 11 + 1)).startswith(run.out)
@@ -226,7 +251,7 @@ def test_the_blind_stall_timeout_ends_a_session_only_once_its_client_has_gone(la
         run.feed(bytes(20 * MB))
     time.sleep(8)
     assert all(run.alive for run in runs), runs
-    assert meter.count() == 2 * len(runs)
+    assert (hangup.still_open(), meter.count()) == (len(runs), hangup.kubelet_fds(len(runs)))
 
     for run in runs:
         run.process.kill()

@@ -43,6 +43,7 @@ def compare(lab, serve, report, request):
         reasons = hangup.close_reasons()
         meter.wait_for(0)
         assert sum(reasons.values()) == len(guarded)
+        assert hangup.takeovers().get("taken_over", 0) == (len(guarded) if hangup.takes_over else 0)
         stranded = len(stock_sockets & stock_meter.sockets())
         report(
             f"{request.node.name}: {len(stock)} sessions strand {stranded} fds, and 0 with hangup {reasons}"

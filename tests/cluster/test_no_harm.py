@@ -123,9 +123,9 @@ def stage(lab):
         yield stage
 
 
-@pytest.fixture(params=[True, False], ids=["net-admin", "no-net-admin"])
+@pytest.fixture(params=[True, False], ids=["takeover", "pacer"])
 def start(request, lab, serve):
-    """Starts hangup with NET_ADMIN or without, and gives it with the two routes."""
+    """Starts hangup with NET_ADMIN, or without so that it paces, and gives it with the two routes."""
 
     def start(*flags):
         hangup = serve(lab, *flags, redirect=False, net_admin=request.param)
@@ -216,12 +216,17 @@ def test_live_uploads_arrive_whole_beside_killed_ones(
     blind, pause = scale(6, 10), scale(18, 45)
     hangup, stock, guarded = start(f"--blind-stall-timeout={blind}s")
 
-    def flood(route):
+    def flood(route, kubelet_fds):
         meter = LeakMeter(lab)
         runs = [kubectl_exec(route, "websocket", "exec sleep 900", "/dev/zero") for _ in range(3)]
-        meter.wait_for(2 * len(runs))
+        meter.wait_for(kubelet_fds)
         sockets = meter.sockets()
         return runs, lambda: len(sockets & meter.sockets())
+
+    def cut():
+        metrics = hangup.metrics()
+        closed = "hangup_sessions_closed_total"
+        return metrics(closed) - metrics(closed, reason="completed")
 
     live = [single("kubectl-websocket", Transfer(size * MB, command_pause=pause)) for size in (3, 6, 20)]
     with ThreadPoolExecutor(6) as pool:
@@ -230,16 +235,18 @@ def test_live_uploads_arrive_whole_beside_killed_ones(
             [pool.submit(play, stage, route, case, Limit(case)) for route in (stock, guarded)]
             for case in live
         ]
-        live_meter.wait_for(12)
-        (stock_runs, stock_fds), (runs, fds) = flood(stock), flood(guarded)
+        eventually(hangup.opened, lambda count: count == 3)
+        live_meter.wait_for(6 + hangup.kubelet_fds(3))
+        stock_runs, stock_fds = flood(stock, 6)
+        runs, fds = flood(guarded, hangup.kubelet_fds(3))
         concurrently(Run.wait_until_input_stalls, stock_runs + runs)
         for run in stock_runs + runs:
             run.process.kill()
         killed = time.monotonic()
         # The live sessions must not have to end before the dead ones are freed.
-        while (stranded := fds()) and time.monotonic() - began < pause:
+        while (fds() or cut() < 3) and time.monotonic() - began < pause:
             time.sleep(0.2)
-        waited = time.monotonic() - killed
+        waited, stranded, freed = time.monotonic() - killed, fds(), cut()
     pairs = [Pair(case, *(one.result() for one in two)) for case, two in zip(live, plays, strict=True)]
     whole = sum(not pair.hangup.wrong for pair in pairs)
     report(
@@ -247,7 +254,7 @@ def test_live_uploads_arrive_whole_beside_killed_ones(
         f"{stranded} fds are stranded with hangup and {stock_fds()} on stock"
     )
     assert not any(pair.stock.wrong or pair.hangup.wrong for pair in pairs), "\n".join(map(str, pairs))
-    assert stranded == 0
+    assert (stranded, freed) == (0, 3)
     assert stock_fds() == 6, "a stock session did not leak, so this test shows nothing"
 
 
@@ -274,20 +281,26 @@ def test_among_identical_blocked_uploads_exactly_the_killed_half_is_freed(
     for run in killed:
         run.process.kill()
     killed_at = time.monotonic()
-    while meter.count() > count and time.monotonic() - killed_at < 2 * blind + 15:
+
+    def held():
+        return hangup.still_open(), meter.count()
+
+    wanted = len(spared), hangup.kubelet_fds(len(spared))
+    while held() != wanted and time.monotonic() - killed_at < 2 * blind + 15:
         time.sleep(0.2)
     waited = time.monotonic() - killed_at
     time.sleep(NOISE_SECONDS)  # for any that is freed wrongly
-    left = meter.count()
+    sessions, left = held()
     (stage.folder / "go").touch()
 
     broken = [run for run in spared if (run.finish(), run.out) != (0, b"ready\nwhole\n")]
     report(
         f"{request.node.name}: {waited:.0f} s after {len(killed)} of {count} were killed, "
-        f"{left} of {before} kubelet fds are left, and {len(spared) - len(broken)} other uploads are whole"
+        f"{sessions:.0f} sessions and {left} of {before} kubelet fds are left, "
+        f"and {len(spared) - len(broken)} other uploads are whole"
     )
     assert not broken
-    assert (before, left) == (2 * count, 2 * len(spared))
+    assert (before, (sessions, left)) == (hangup.kubelet_fds(count), wanted)
     meter.wait_for(0)
 
 

@@ -82,7 +82,7 @@ def test_helm_install_alone_puts_an_exec_through_hangup(lab, stock, operator):
     assert header[:6] == ["NODE", "PROTECTED", "VERSION", "GUARD", "MODE", "SESSIONS"]
     version = operator.kubectl("hangup", "--version").stdout.split()[-1]
     assert [row[:6] for row in rows] == [
-        [it, "yes", version, "socket", "enforce", "0"] for it in sorted(BOTH)
+        [it, "yes", version, "takeover", "enforce", "0"] for it in sorted(BOTH)
     ]
     assert operator.kubectl("hangup", "doctor").stdout.endswith("Nodes examined: 2. With a failure: 0.\n")
 

@@ -93,7 +93,7 @@ def test_a_stock_node_is_protected_and_then_restored(new_lab):
 
     # The kubelet can have its port back while our sockets on it are open.
     restart_kubelet(lab)
-    assert shell.failure()[0] == 255
+    assert shell.answers() and shell.finish() == 0
     hangup.wait_until_ready()
 
     lab.kill(hangup.name, "TERM")

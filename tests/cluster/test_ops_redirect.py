@@ -57,7 +57,10 @@ def goes_through(hangup, host, address):
 
 
 def tables(lab):
-    return re.findall(r"hangup\w*", lab.node("nft", "list", "tables").stdout)
+    """The redirect's tables, and the takeover's."""
+    names = sorted(re.findall(r"hangup\w*", lab.node("nft", "list", "tables").stdout))
+    takeovers = [name for name in names if name.startswith("hangup_takeover_")]
+    return [name for name in names if name not in takeovers], takeovers
 
 
 def seconds_until(condition):
@@ -177,7 +180,7 @@ def test_a_dead_hangups_lease_steers_nothing_to_a_successor_that_is_not_ready(la
     dead = redirecting(lab)
     dead.kill()
     # Draws out the second in which this can happen.
-    lease = f"inet {tables(lab)[0]} lease"
+    lease = f"inet {tables(lab)[0][0]} lease"
     lab.node("nft", f"flush set {lease}; add element {lease} {{ 10250 timeout 1m }}")
     wrong = [f"--tls-cert={lab.pki}/admin.crt", f"--tls-key={lab.pki}/admin.key"]
     successor = Hangup(lab, "--redirect", *wrong, port=dead.port)
@@ -322,7 +325,7 @@ def test_execs_work_again_after(signal, lab, redirecting, report):
     report(f"after SIG{signal}, the first exec to work began {min(recovered()):.1f} s later")
     if signal == "KILL":
         redirecting(lab)
-        assert len(tables(lab)) == 1, "the next hangup removes what a dead one left"
+        assert [len(names) for names in tables(lab)] == [1, 1], "the next hangup removes what a dead one left"
     else:
         hangup.signal("CONT")
         eventually(lambda: goes_through(hangup, "control", f"{NODE_IP}:10250"))

@@ -1,4 +1,4 @@
-"""When WebSocket reaches the node, a dead client strands nothing and a dead service fails the command."""
+"""When WebSocket reaches the node, a dead client strands nothing and a cut command fails."""
 
 import pytest
 
@@ -27,7 +27,7 @@ def test_killed_clients_with_blocked_stdin_strand_nothing(wire, report):
     meter = LeakMeter(wire.stock)
     hangup = wire.serve("--dead-peer-timeout=3s", "--blind-stall-timeout=8s")
     runs += blocked_clients(wire.ours, pod)
-    meter.wait_for(2 * CLIENTS)
+    meter.wait_for(hangup.kubelet_fds(CLIENTS))
 
     for run in runs:
         run.process.kill()
@@ -40,11 +40,15 @@ def test_killed_clients_with_blocked_stdin_strand_nothing(wire, report):
 
 
 @pytest.mark.parametrize(
-    ("service", "signal"),
-    [("kubelet", "KILL"), ("containerd", "KILL"), pytest.param("kubelet", "TERM", marks=pytest.mark.full)],
+    ("service", "signal", "takeover"),
+    [
+        ("kubelet", "KILL", "off"),
+        ("containerd", "KILL", "on"),
+        pytest.param("kubelet", "TERM", "off", marks=pytest.mark.full),
+    ],
 )
-def test_a_service_that_dies_mid_command_gives_255_and_a_reason(wire, report, service, signal):
-    lab, pod, hangup = wire.stock, wire.pod(), wire.serve()
+def test_a_service_that_dies_mid_command_gives_255_and_a_reason(wire, report, service, signal, takeover):
+    lab, pod, hangup = wire.stock, wire.pod(), wire.serve(f"--takeover={takeover}")
     script = "echo ready | tee /proc/1/fd/1; exec sleep 2000"
     stock = WEBSOCKET.exec(lab, pod, script)
     ours = [client.exec(wire.ours, pod, script) for client in V5_CLIENTS]
@@ -69,3 +73,17 @@ def test_a_service_that_dies_mid_command_gives_255_and_a_reason(wire, report, se
         assert b"was lost before the command finished" in run.err, run
     assert hangup.close_reasons() == {"upstream_lost": len(ours)}
     assert translations(hangup) == {"translated": len(ours)}
+
+
+def test_the_kubelets_death_ends_no_command(wire):
+    lab, pod, hangup = wire.stock, wire.pod(), wire.serve(net_admin=True)
+    script = "echo ready; until [ -e /tmp/go ]; do sleep 0.2; done; echo after; exit 7"
+    runs = [run.expect(b"ready") for run in [client.exec(wire.ours, pod, script) for client in V5_CLIENTS]]
+
+    lab.kill("kubelet")
+    lab.start("kubelet")
+    eventually(lambda: SPDY.exec(lab, pod, "touch /tmp/go").finish(60) == 0, what="exec to work")
+    for run in runs:
+        assert (run.finish(), run.out, b"hangup" in run.err) == (7, b"ready\nafter\n", False), run
+    assert hangup.close_reasons() == {"completed": len(runs)}
+    assert translations(hangup) == {"translated": len(runs)}

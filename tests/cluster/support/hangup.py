@@ -54,6 +54,7 @@ class Hangup:
         self.name = f"hangup-{serial}"
         self.port = port or 11000 + serial
         self.metrics_port = 12000 + serial
+        self.takes_over = net_admin and "--takeover=off" not in flags
         defaults: dict[str, Word] = {
             "--listen": f"0.0.0.0:{self.port}",
             "--metrics-listen": f"127.0.0.1:{self.metrics_port}",
@@ -101,14 +102,20 @@ class Hangup:
     def opened(self, **labels: str) -> float:
         return self.metrics()("hangup_sessions_opened_total", **labels)
 
+    def still_open(self) -> float:
+        metrics = self.metrics()
+        return metrics("hangup_sessions_opened_total") - metrics("hangup_sessions_closed_total")
+
+    def kubelet_fds(self, sessions: int) -> int:
+        """How many sockets the kubelet should hold for so many open sessions of ours."""
+        return 0 if self.takes_over else 2 * sessions
+
+    def takeovers(self) -> dict[str, float]:
+        return self.metrics().by("hangup_takeovers_total", "outcome")
+
     def close_reasons(self, within: float = 60) -> dict[str, float]:
         """Waits until every session has closed, then counts them by reason."""
-
-        def still_open() -> float:
-            metrics = self.metrics()
-            return metrics("hangup_sessions_opened_total") - metrics("hangup_sessions_closed_total")
-
-        eventually(still_open, lambda count: count == 0, within=within, what="hangup to close its sessions")
+        eventually(self.still_open, lambda now: now == 0, within=within, what="hangup to close its sessions")
         return self.metrics().by("hangup_sessions_closed_total", "reason")
 
     def fds(self) -> int:

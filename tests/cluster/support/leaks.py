@@ -12,7 +12,7 @@ HEALTH_PORT = 10248
 
 
 class LeakMeter:
-    """The kubelet's stream sockets that are newer than this meter: two for each open session.
+    """The kubelet's stream sockets that are newer than this meter: two for each session that it relays.
 
     It starts from the process's fds, because a stranded socket that was reset no longer shows in `ss`.
     Comparing inodes keeps older leaks and the kubelet's own traffic to the apiserver out of the count.

@@ -32,8 +32,8 @@ class Wire:
         self._serve = serve
         self._pods: list[str] = []
 
-    def serve(self, *flags: Word) -> Hangup:
-        hangup = self._serve(self.stock, *flags, redirect=False)
+    def serve(self, *flags: Word, net_admin: bool | None = None) -> Hangup:
+        hangup = self._serve(self.stock, *flags, redirect=False, net_admin=net_admin)
         self.stock.steer(hangup.port)
         return hangup
 
