@@ -6,6 +6,11 @@ use std::net::IpAddr;
 
 use super::netlink::Attributes;
 
+/// On packets of our own that our rules must know. Setting a mark needs CAP_NET_ADMIN.
+pub const MARK: u32 = 0x48;
+/// Network plugins add bits of their own above these.
+const MARK_MASK: u32 = 0x7f;
+
 const VERDICT_REGISTER: u32 = 0;
 const REGISTER: u32 = 1;
 const SECOND_REGISTER: u32 = 2;
@@ -72,8 +77,21 @@ impl Rule {
         self.meta(META_SOCKET_USER).equals(&uid.to_ne_bytes())
     }
 
-    pub fn marked(self, mark: u32, mask: u32) -> Self {
-        self.meta(META_MARK).masked(&mask.to_ne_bytes()).equals(&mark.to_ne_bytes())
+    pub fn bearing_our_mark(self) -> Self {
+        self.meta(META_MARK).masked(&MARK_MASK.to_ne_bytes()).equals(&MARK.to_ne_bytes())
+    }
+
+    /// These three are about the interface by which the packet leaves.
+    pub fn interface_in(self, set: &str) -> Self {
+        self.meta(META_OUTPUT_INTERFACE).lookup(set)
+    }
+
+    pub fn keep_interface_in(self, set: &str) -> Self {
+        self.meta(META_OUTPUT_INTERFACE).change_set(set, SET_UPDATE)
+    }
+
+    pub fn remove_interface_from(self, set: &str) -> Self {
+        self.meta(META_OUTPUT_INTERFACE).change_set(set, SET_DELETE)
     }
 
     pub fn source_port(self, port: u16) -> Self {
@@ -116,7 +134,7 @@ impl Rule {
         self.payload(TRANSPORT_HEADER, 13, 1).masked(&[PSH]).equals(&[PSH])
     }
 
-    /// `offset` counts from the start of the TCP header. `bytes` are 16 at most.
+    /// `offset` counts from the start of the TCP or UDP header. `bytes` are 16 at most.
     pub fn holding_at(self, offset: u32, bytes: &[u8]) -> Self {
         self.payload(TRANSPORT_HEADER, offset, bytes.len() as u32).equals(bytes)
     }

@@ -9,8 +9,9 @@ use super::netlink::{Attributes, Listing, Message, Netfilter, Operation};
 pub const TABLE_PREFIX: &str = "hangup_";
 
 const TIMEOUT_AND_DYNAMIC: u32 = 0x10 | 0x20;
-/// What `nft` calls `inet_service`.
+/// What `nft` calls `inet_service` and `iface_index`.
 const PORT_TYPE: u32 = 13;
+const INTERFACE_TYPE: u32 = 20;
 /// `nft` gives each part of a concatenated type this many bits.
 const TYPE_BITS: u32 = 6;
 
@@ -26,6 +27,7 @@ pub struct TableName {
 pub enum Key {
     Port,
     PortPair,
+    Interface,
 }
 
 impl TableName {
@@ -61,6 +63,7 @@ impl TableName {
         let (key_type, key_len) = match key {
             Key::Port => (PORT_TYPE, 2),
             Key::PortPair => (PORT_TYPE << TYPE_BITS | PORT_TYPE, 8),
+            Key::Interface => (INTERFACE_TYPE, 4),
         };
         let set =
             self.named().text(2, name).number(3, TIMEOUT_AND_DYNAMIC).number(4, key_type).number(5, key_len);

@@ -21,10 +21,10 @@ pub use heartbeat::Heartbeat;
 use served::Served;
 use table::Table;
 
+/// Our own connections to the kubelet bear it, so that they do not come back to us.
+pub use crate::nftables::MARK;
 use crate::nftables::{Attributes, Netfilter, TableName};
 
-/// On our own connections to the kubelet, which must not come back to us.
-pub const MARK: u32 = 0x48;
 /// On callers' HTTP/2 connections, which the kernel resets if we hang.
 pub const RESET_IF_HUNG: u32 = 0x49;
 

@@ -22,7 +22,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::served::Served;
-use super::{MARK, RESET_IF_HUNG, heartbeat};
+use super::{RESET_IF_HUNG, heartbeat};
 use crate::nftables::{Family, Key, Message, Rule, TableName};
 
 /// A set that holds the kubelet's port for this long after a heartbeat.
@@ -36,8 +36,6 @@ const ALIVE: Timer = ("alive", Duration::from_secs(5));
 const RECENT: Timer = ("recent", Duration::from_secs(60));
 
 const STEER: &str = "steer";
-/// Network plugins add bits of their own above these.
-const MARK_MASK: u32 = 0x7f;
 
 const SET_SIZE: u32 = 64;
 
@@ -54,8 +52,8 @@ pub struct Table {
 impl Table {
     /// Takes the place of whatever has this table's name. It steers nothing until the next heartbeat.
     pub fn replace(&self, served: Served) -> Vec<Message> {
-        let anyones = Rule::udp().destination_port(self.kubelet_port).marked(MARK, MARK_MASK);
-        let own = Rule::udp().source_port(self.heartbeat_port).marked(MARK, MARK_MASK);
+        let anyones = Rule::udp().destination_port(self.kubelet_port).bearing_our_mark();
+        let own = Rule::udp().source_port(self.heartbeat_port).bearing_our_mark();
         let set = |(id, (name, time))| self.name().timed_set(id, name, Key::Port, time, SET_SIZE);
         let mut messages = self.name().renew();
         messages.extend((1..).zip([LEASE, ALIVE, RECENT]).map(set));
@@ -91,7 +89,7 @@ impl Table {
     /// Not only the SYN is steered: under SYN cookies the kernel first learns of a connection from a later
     /// packet. `tproxy` leaves alone a packet of a connection that the kubelet already has.
     fn steer(&self, served: Served) -> Vec<Message> {
-        let ours = Rule::tcp().destination_port(self.kubelet_port).on_loopback().marked(MARK, MARK_MASK);
+        let ours = Rule::tcp().destination_port(self.kubelet_port).on_loopback().bearing_our_mark();
         let mut messages = vec![self.name().rule(STEER, ours.accept())];
         for family in [Family::V4, Family::V6].into_iter().filter(|family| self.listens_on(*family)) {
             let leased = Rule::tcp().destination_port_in(LEASE.0);

@@ -29,7 +29,7 @@ pub use guards::{Guards, NodeGuard, Pacing};
 use health::{Health, Standing};
 pub use mark::StreamUrl;
 use mark::Word;
-use table::Table;
+use table::{Switch, Table};
 
 use crate::model::{TakeoverOutcome, lock};
 use crate::nftables::{LogGroup, Netfilter};
@@ -53,6 +53,8 @@ const LOOPBACK_PATIENCE: Duration = Duration::from_secs(2);
 pub struct Takeover {
     secret: Word,
     log: LogGroup,
+    /// On while there is a ticket. It is set only under their lock.
+    switch: Switch,
     tickets: Mutex<HashMap<Word, Pending>>,
     health: Mutex<Health>,
     /// For callers with no verified certificate, and for those with one, whom strangers must not delay.
@@ -86,12 +88,15 @@ impl Takeover {
         let table = Table::install(netfilter, log.number, secret)?;
         let takeover = Arc::new(Self {
             secret,
+            switch: Switch::new(log.number)?,
             log,
             tickets: Mutex::default(),
             health: Mutex::new(Health::new(Instant::now())),
             turns: [(); 2].map(|()| Semaphore::new(MAX_MARKED)),
         });
+        takeover.switch.set(true);
         takeover.prove()?;
+        takeover.switch.set(false);
         Ok((takeover.clone(), takeover.keep_up(table)))
     }
 
@@ -100,8 +105,11 @@ impl Takeover {
         let turn = self.turns[usize::from(verified)].acquire();
         let turn = tokio::time::timeout(TURN_PATIENCE, turn).await.ok()?.ok()?;
         let (word, issued) = (mark::random_word(), Instant::now());
-        lock(&self.health).may_mark(issued).then(|| {
-            lock(&self.tickets).insert(word, Pending::default());
+        let may_mark = lock(&self.health).may_mark(issued);
+        may_mark.then(|| {
+            let mut tickets = lock(&self.tickets);
+            tickets.insert(word, Pending::default());
+            self.switch.set(true);
             Ticket { takeover: self, word, issued, _turn: turn }
         })
     }
@@ -152,6 +160,7 @@ impl Takeover {
             lock(&self.health).table_checked(mended, Instant::now());
             let tickets = &mut *lock(&self.tickets);
             self.read_copies(tickets);
+            let was_armed = !tickets.is_empty();
             tickets.retain(|_, pending| match (pending.abandoned, &pending.url) {
                 (None, _) => true,
                 (Some(since), None) => since.elapsed() < ABANDONED_FOR,
@@ -160,6 +169,9 @@ impl Takeover {
                     false
                 }
             });
+            if was_armed && tickets.is_empty() {
+                self.switch.set(false);
+            }
         }
     }
 }
@@ -197,6 +209,9 @@ impl Drop for Ticket<'_> {
             tickets.remove(&self.word);
         }
         tickets.entry(self.word).and_modify(|pending| pending.abandoned = Some(Instant::now()));
+        if tickets.is_empty() {
+            self.takeover.switch.set(false);
+        }
     }
 }
 
