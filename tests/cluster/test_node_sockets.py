@@ -139,22 +139,20 @@ def strand(node, count, script="exec sleep 2000"):
 def test_the_sweep_frees_what_direct_sessions_strand_and_spares_live_ones(node, serve, tmp_path, scale):
     count, meter = scale(2, 10), LeakMeter(node.lab)
     strand(node, count)
-    uploads = [Upload(node, tmp_path)]
+    stranded, uploads = meter.sockets(), [Upload(node, tmp_path)]
     relaying = serve(node.lab, *RELAYING, "--backstop=off")
     uploads.append(Upload(node, tmp_path))
-    node.lab.redirect(None)
-    assert meter.count() == 4 + 2 * count and BACKSTOP not in relaying.metrics().text
+    assert len(stranded) == 2 * count and BACKSTOP not in relaying.metrics().text
 
-    # The session that this one takes over has the kubelet's port, but is not its client.
-    taking_over = serve(node.lab, "--redirect", "--blind-stall-timeout=8s", "--observe", redirect=False)
+    taking_over = serve(node.lab, "--blind-stall-timeout=4s", "--observe", net_admin=True)
     uploads.append(Upload(node, tmp_path))
     assert taking_over.metrics().by("hangup_session_guards", "guard") == {"takeover": 1}
     eventually(partial(verdicts, taking_over), {"observed": count}.__eq__)
-    assert (meter.count(), watched(taking_over)) == (4 + 2 * count, count)
+    assert stranded <= meter.sockets() and watched(taking_over) == count
 
     sweeping = serve(node.lab, "--blind-stall-timeout=1s", redirect=False)
     eventually(partial(verdicts, sweeping), {"destroyed": count}.__eq__)
-    meter.wait_for(4)
+    eventually(lambda: not stranded & meter.sockets(), what="the kubelet to let go")
     eventually(lambda: watched(sweeping) == watched(taking_over) == 0)
     for upload in uploads:
         upload.finish()

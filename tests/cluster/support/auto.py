@@ -60,4 +60,4 @@ def doctor(lab: Lab, *prefix: Word) -> dict[str, dict[str, str]]:
     The backstop's is left out: without SYS_PTRACE it needs a cgroup that the lab does not give the kubelet.
     """
     findings = json.loads(lab.node(*prefix, BINARY, "doctor", "-o", "json", check=False).stdout)["findings"]
-    return {each["check"]: each for each in findings if each["verdict"] != "ok" and each["check"] != "backstop"}
+    return {it["check"]: it for it in findings if it["verdict"] != "ok" and it["check"] != "backstop"}
