@@ -29,6 +29,15 @@ def test_killing_one_of_three_sessions_fails_only_its_client(lab, serve):
     assert closes == [(ids[0], "completed", 0), (ids[1], "killed", 255), (ids[2], "completed", 0)]
 
 
+def test_killing_all_fails_every_client_and_is_no_failure_when_there_is_none(lab, serve):
+    kill_all = ("kill", "--all", "--admin-socket", serve(lab).admin_socket)
+    assert command(lab, *kill_all).stdout == ""
+    shells = [Shell(lab) for _ in range(3)]
+    assert len(command(lab, *kill_all).stdout.splitlines()) == 3
+    assert [shell.failure()[0] for shell in shells] == [255] * 3
+    assert Shell(lab).answers()
+
+
 def test_control_characters_reach_no_terminal_or_log(lab, serve):
     hangup = serve(lab, "--audit-commands", "--log-level=debug")
     lab.start_kubectl("exec", "box", "--", "sh", "-c", "sleep 60", "\x1b[2J\n\u009b\u202e")

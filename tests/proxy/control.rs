@@ -28,17 +28,6 @@ async fn killing_one_of_three_sessions_fails_only_its_client() {
     }
 }
 
-#[tokio::test]
-async fn killing_all_ends_every_session_and_is_no_failure_when_there_is_none() {
-    let rig = Rig::start(&[]).await;
-    assert_eq!(rig.operate(&["kill", "--all"]).await, "");
-    let sessions = join_all(Wire::EXEC.map(|wire| rig.exec(wire))).await;
-    join_all(sessions.iter().map(Session::assert_alive)).await;
-    assert_eq!(rig.operate(&["kill", "--all"]).await.lines().count(), sessions.len());
-    join_all(sessions.iter().map(|session| session.client.assert_cut("killed"))).await;
-    rig.exec(Wire::SPDY).await.assert_alive().await;
-}
-
 /// kubernetes/kubernetes#129144.
 #[tokio::test]
 async fn killing_by_pod_frees_clients_whose_runtime_only_answers_pings() {
