@@ -8,7 +8,9 @@ use super::netlink::{Attributes, Listing, Message, Netfilter, Operation};
 
 pub const TABLE_PREFIX: &str = "hangup_";
 
-const TIMEOUT_AND_DYNAMIC: u32 = 0x10 | 0x20;
+/// Rules can add to such a set without the flag `dynamic`. nft leaves that flag out of its JSON, and a saved
+/// ruleset whose set has other flags than the live one fails to restore as a whole.
+const WITH_TIMEOUT: u32 = 0x10;
 /// What `nft` calls `inet_service` and `iface_index`.
 const PORT_TYPE: u32 = 13;
 const INTERFACE_TYPE: u32 = 20;
@@ -65,8 +67,7 @@ impl TableName {
             Key::PortPair => (PORT_TYPE << TYPE_BITS | PORT_TYPE, 8),
             Key::Interface => (INTERFACE_TYPE, 4),
         };
-        let set =
-            self.named().text(2, name).number(3, TIMEOUT_AND_DYNAMIC).number(4, key_type).number(5, key_len);
+        let set = self.named().text(2, name).number(3, WITH_TIMEOUT).number(4, key_type).number(5, key_len);
         let set = set.nested(9, &Attributes::default().number(1, size)).number(10, id);
         (Operation::NewSet, set.bytes(11, &(timeout.as_millis() as u64).to_be_bytes()))
     }
