@@ -71,6 +71,11 @@ pub struct Pending {
 }
 
 impl Survey {
+    /// Whether hangup takes sessions over, so that the kubelet holds nothing for them.
+    pub fn takes_over(&self) -> bool {
+        self.deadlines().is_some_and(|hangup| hangup.taken_over)
+    }
+
     /// A hangup that does not tell its deadlines is taken to have the defaults.
     fn deadlines(&self) -> Option<Deadlines> {
         let Hangup::Present(told) = self.hangup else { return None };
@@ -162,9 +167,10 @@ impl Request {
     }
 }
 
-/// The deadline by which hangup ends the scenario's sessions, and the grace that follows it.
+/// The deadline by which hangup frees the kubelet of the scenario's sessions, and the grace that follows it.
 fn cure(scenario: Scenario, hangup: Deadlines) -> Option<(Duration, Duration)> {
     Some(match scenario {
+        _ if hangup.taken_over => return None,
         _ if scenario.strands() => (hangup.blind_stall?, STRANDED_GRACE),
         Scenario::SilentUpgrade => (hangup.upgrade?, GRACE),
         _ => (hangup.half_close?, GRACE),
@@ -251,7 +257,9 @@ mod tests {
         assert_eq!(advice(&request, &defaults), ["--settle 6m", "--settle 6m", "--idle-timeout 4h"]);
         let older = Survey { hangup: Hangup::Present(None), ..Survey::default() };
         assert_eq!(advice(&request, &older), advice(&request, &defaults));
-        for decided in ["blind-stall=20s idle=30s", "blind-stall=0 idle=0"] {
+        for decided in
+            ["blind-stall=20s idle=30s", "blind-stall=0 idle=0", "blind-stall=5m idle=30s guard=takeover"]
+        {
             assert!(advice(&request, &behind(decided)).is_empty(), "{decided}");
         }
         request.choices.settle = Some(Duration::from_secs(360));

@@ -157,8 +157,10 @@ impl Runner<'_> {
             Hangup::Present(Some(told)) => {
                 let [blocked, idle] =
                     [told.blind_stall, told.idle].map(|limit| limit.map_or("off".into(), duration::format));
+                let part =
+                    if told.taken_over { "takes sessions over from the kubelet" } else { "is in the path" };
                 note(&format!(
-                    "hangup is in the path. Its deadlines: blocked input {blocked}, idle terminals {idle}."
+                    "hangup {part}. Its deadlines: blocked input {blocked}, idle terminals {idle}."
                 ));
             }
         }
@@ -166,7 +168,7 @@ impl Runner<'_> {
         if !self.request.own_pod {
             note(&format!("Its processes carry {MARK}={} and are killed afterwards.", self.pod.run));
         }
-        warning(agenda, self.request).iter().for_each(|line| note(line));
+        warning(agenda, self.request).filter(|_| !survey.takes_over()).iter().for_each(|line| note(line));
     }
 
     /// An outcome for each step. No client outlives it.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::duration;
 
-/// An upgrade that carries this header gets it back, filled in, with the kubelet's 101.
+/// An upgrade that carries this header gets it back, filled in, with the 101.
 pub const HEADER: &str = "hangup-deadlines";
 
 /// `None` is a deadline that ends nothing.
@@ -17,6 +17,8 @@ pub struct Deadlines {
     pub half_close: Option<Duration>,
     pub blind_stall: Option<Duration>,
     pub idle: Option<Duration>,
+    /// The kubelet holds nothing for this session, so it has no deadline to wait for.
+    pub taken_over: bool,
 }
 
 impl Deadlines {
@@ -29,6 +31,7 @@ impl Deadlines {
             half_close: limit("half-close")?,
             blind_stall: limit("blind-stall")?,
             idle: limit("idle")?,
+            taken_over: field("guard") == Some("takeover"),
         })
     }
 }
@@ -41,7 +44,8 @@ impl fmt::Display for Deadlines {
         write!(
             out,
             "version=1 upgrade={upgrade} half-close={half_close} blind-stall={blind_stall} idle={idle}"
-        )
+        )?;
+        out.write_str(if self.taken_over { " guard=takeover" } else { "" })
     }
 }
 
@@ -54,6 +58,8 @@ mod tests {
         let text = "version=1 upgrade=30s half-close=500ms blind-stall=0s idle=4h";
         let deadlines = Deadlines::parse(&format!("{text} idle-later=1s")).unwrap();
         assert_eq!((deadlines.to_string().as_str(), deadlines.blind_stall), (text, None));
+        let taken_over = Deadlines { taken_over: true, ..deadlines };
+        assert_eq!(Deadlines::parse(&taken_over.to_string()), Some(taken_over));
         for (from, to) in [("version=1", "version=2"), ("idle=4h", ""), ("30s", "soon")] {
             assert_eq!(Deadlines::parse(&text.replace(from, to)), None, "{to}");
         }

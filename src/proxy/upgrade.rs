@@ -21,7 +21,7 @@ use super::handshake::{Reply, Upgrade, unasked};
 use super::splice::target;
 use super::{Proxy, head, takeover, translation, within};
 use crate::identity::Identity;
-use crate::model::{About, Kind, Protocol, Refusal, Target, Translation, deadlines};
+use crate::model::{About, Guard, Kind, Protocol, Refusal, Target, Translation, deadlines};
 use crate::session::{Admission, Full, Handshake, Record};
 use crate::telemetry::audit::Event;
 use crate::telemetry::catalog;
@@ -62,18 +62,19 @@ pub async fn forward(
     };
 
     let asked = head.headers.contains_key(deadlines::HEADER);
-    let deadlines = asked
-        .then(|| proxy.policy.deadlines(&about.target, proxy.registry.rule_of(&about.target)).to_string());
+    let deadlines =
+        asked.then(|| proxy.policy.deadlines(&about.target, proxy.registry.rule_of(&about.target)));
 
     let steps = async {
         let (admitted, head) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
         let reply = within(proxy.policy.upgrade, ask(proxy, identity, &admitted, head)).await;
         let mut reply = reply.ok_or_else(Refused::silent)??;
         // Only a caller whom the kubelet has let in learns the deadlines.
-        if let (Reply::Switched { response, .. }, Some(Ok(value))) =
-            (&mut reply, deadlines.map(HeaderValue::try_from))
-        {
-            response.headers_mut().insert(deadlines::HEADER, value);
+        if let (Reply::Switched { response, guard, .. }, Some(mut told)) = (&mut reply, deadlines) {
+            told.taken_over = *guard == Guard::Takeover;
+            if let Ok(value) = HeaderValue::try_from(told.to_string()) {
+                response.headers_mut().insert(deadlines::HEADER, value);
+            }
         }
         Ok(answer(client, admitted, reply))
     };

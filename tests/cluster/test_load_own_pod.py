@@ -126,22 +126,20 @@ def test_hangup_with_short_deadlines_keeps_them(
 def test_default_deadlines_are_never_called_broken(
     lab: Lab, serve: Serve, load: Load, report: Report
 ) -> None:
-    serve(lab)
+    serve(lab, net_admin=True)
     result = load("faults")
     report(f"load faults, default deadlines: {result.seconds:.0f} s; {result.standings}")
-    assert (result.code, result.standings) == (0, ["inconclusive", "kept", "not tried", "inconclusive"])
+    assert (result.code, result.standings) == (0, ["kept", "kept", "not tried", "inconclusive"])
     assert {it["name"]: it["wait_longer"] for it in result.run["scenarios"] if it["verdict"] != "ok"} == {
-        "blocked-stdin": "--settle 6m",
-        "blocked-forward": "--settle 6m",
-        "idle-pings": "--idle-timeout 4h",
+        "idle-pings": "--idle-timeout 4h"
     }
 
 
 @pytest.mark.full
 def test_the_longer_wait_that_it_advises_decides(lab: Lab, serve: Serve, load: Load, report: Report) -> None:
-    serve(lab)
+    serve(lab, "--takeover=off")
     result = load("blocked-stdin", "--settle=6m")
-    report(f"load blocked-stdin --settle 6m, default deadlines: {result.seconds:.0f} s")
+    report(f"load blocked-stdin --settle 6m, paced: {result.seconds:.0f} s")
     assert (result.code, result.standings[0]) == (0, "kept")
 
 
@@ -155,10 +153,20 @@ def test_the_longer_wait_that_it_advises_decides(lab: Lab, serve: Serve, load: L
 def test_open_fds_are_a_leak_only_where_no_deadline_will_free_them(
     lab: Lab, serve: Serve, load: Load, flags: list[str], verdict: str, standing: str
 ) -> None:
-    serve(lab, *flags)
+    serve(lab, "--takeover=off", *flags)
     result = load("blocked-stdin", "--sessions=5", "--settle=1s")
     assert (result.verdicts, result.standings[0]) == ({"blocked-stdin": verdict}, standing)
     assert ("--settle 6m" in result.run["scenarios"][0]["detail"]) == (verdict == "inconclusive")
+
+
+def test_with_the_takeover_it_waits_for_no_deadline_and_warns_of_nothing(
+    lab: Lab, serve: Serve, load: Load
+) -> None:
+    serve(lab, net_admin=True)
+    result = load("blocked-stdin", "--sessions=5")
+    assert (result.code, result.standings[0]) == (0, "kept")
+    assert "takes sessions over" in result.progress
+    assert "Warning:" not in result.progress
 
 
 def test_ctrl_c_deletes_the_pod_and_frees_what_was_stranded(load: Load) -> None:

@@ -17,6 +17,8 @@ from support import Lab, concurrently, eventually
 from support.simulated import Apiserver, Kubelet
 
 PATIENCE = 60
+# This hangup runs in the machine's own network namespace, so it must leave its sockets and firewall alone.
+HARMLESS = ["--backstop=off", "--takeover=off"]
 
 
 class Chain:
@@ -40,9 +42,7 @@ class Chain:
             f"--upstream={self.kubelet.address}",
         ]
         with open(folder / "log", "a") as log:
-            self.start(
-                hangup_bin, "serve", "--backstop=off", "--takeover=off", *addresses, *files, *flags, stdout=log, stderr=log
-            )
+            self.start(hangup_bin, "serve", *HARMLESS, *addresses, *files, *flags, stdout=log, stderr=log)
         self.apiserver = Apiserver(self.line(message="listening")["address"])
         stack.callback(self.apiserver.stop)
 

@@ -110,7 +110,9 @@ impl Promise {
 
     fn when_kept(self) -> &'static str {
         match self {
-            Self::NoLeak => "The kubelet let go of the clients that were killed or stalled.",
+            Self::NoLeak => {
+                "The kubelet was left holding nothing for the clients that were killed or stalled."
+            }
             Self::NoLostOutput => "Slow readers got every byte.",
             Self::NoFalseSuccess => "Sessions that were cut got an exit code that says so.",
             Self::IdleMeansIdle => "Forgotten shells were closed on time.",

@@ -12,11 +12,11 @@ pub fn story(name: &str) -> &'static str {
         }
         Scenario::BlockedStdin => {
             "Clients are killed while they send input to a command that is not reading. \
-             The kubelet should let go of their sockets."
+             The kubelet should be left with no socket of theirs."
         }
         Scenario::BlockedForward => {
             "Port-forwards are killed while they upload to a server that is not reading. \
-             The kubelet should let go of their sockets."
+             The kubelet should be left with no socket of theirs."
         }
         Scenario::HalfClose => {
             "Clients close their half of the connection and keep the other open. \
@@ -27,7 +27,7 @@ pub fn story(name: &str) -> &'static str {
              Those that wake should get every byte, and the rest should leave nothing behind."
         }
         Scenario::SilentUpgrade => {
-            "Clients begin an exec and then say nothing more. The kubelet should give up on them."
+            "Clients begin an exec and then say nothing more. The kubelet should not wait for them for ever."
         }
         Scenario::SlowDownload => {
             "Clients read a command's output slowly, as over a poor link. Each should get every byte."

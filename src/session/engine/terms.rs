@@ -22,6 +22,7 @@ impl Policy {
             half_close: self.half_close,
             blind_stall: self.blind_stall.filter(|_| !self.observe),
             idle: Terms { rule, ..Terms::new(self, target) }.idle().filter(|_| !self.observe),
+            taken_over: false,
         }
     }
 }
