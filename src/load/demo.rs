@@ -4,22 +4,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::client::{Pod, Style};
+use super::client::{Pod, STEP_TIMEOUT, Style};
 use super::program::Program;
 use super::progress::Progress;
 use super::scenario::{Choices, Scenario, Trial, strike};
 use super::sim::{ANY_PORT, DEAF_PORT, IDLE_TIMEOUT, Node, Pki, Relay};
 use super::size;
 use super::stream::Protocol;
+use crate::takeover::Guards;
 
 /// kubectl pings every 5 s. The demo runs faster, in step with its deadlines.
 const PING_INTERVAL: Duration = Duration::from_millis(250);
-/// Both kubelets get at least this long to let go, and up to `PATIENCE` while hangup's has not.
+/// Both kubelets get at least this long to let go, and up to `PATIENCE` while hangup or its kubelet has not.
 const MIN_WAIT: Duration = Duration::from_secs(2);
 const PATIENCE: Duration = Duration::from_secs(18);
 const POLL: Duration = Duration::from_millis(100);
+const UPLOAD: usize = 2_000_000;
 
 pub struct Act {
     pub story: &'static str,
@@ -34,6 +36,8 @@ pub enum Measure {
     SocketsLeft(Scenario),
     OutputLost,
     ExitCodeAfterCrash,
+    /// Only the takeover keeps this promise.
+    SessionAfterRestart,
 }
 
 /// What one node showed.
@@ -46,8 +50,8 @@ const fn act(story: &'static str, measure: Measure, relay: Relay, protocol: Prot
     Act { story, measure, relay, protocol, sessions }
 }
 
-pub static ACTS: [Act; 7] = {
-    use Measure::{ExitCodeAfterCrash, OutputLost, SocketsLeft};
+pub static ACTS: [Act; 8] = {
+    use Measure::{ExitCodeAfterCrash, OutputLost, SessionAfterRestart, SocketsLeft};
     use Protocol::{Spdy, WebSocket};
     use Relay::{Current, Old};
     [
@@ -58,26 +62,26 @@ pub static ACTS: [Act; 7] = {
         act("5 forgotten shells that keep pinging", SocketsLeft(Scenario::IdlePings), Current, WebSocket, 5),
         act("2 slow readers of 3 MB each", OutputLost, Current, WebSocket, 2),
         act("the runtime crashes in mid-command", ExitCodeAfterCrash, Current, Spdy, 1),
+        act("the kubelet restarts in mid-upload", SessionAfterRestart, Current, Spdy, 1),
     ]
 };
 
 impl Act {
     /// The readings without hangup and with it.
-    pub async fn play(&self, pki: &Arc<Pki>) -> Result<[Reading; 2]> {
-        let direct = Node::start(ANY_PORT, self.relay, pki.clone())?;
+    pub async fn play(&self, pki: &Arc<Pki>, guards: &Arc<Guards>) -> Result<[Reading; 2]> {
+        let mut direct = Node::start(ANY_PORT, self.relay, pki.clone())?;
         let mut guarded = Node::start(ANY_PORT, self.relay, pki.clone())?;
-        guarded.guard()?;
+        guarded.guard(guards.clone())?;
         let pods = [direct.pod().await?, guarded.pod().await?];
         match self.measure {
             Measure::SocketsLeft(scenario) => {
                 // Clients that keep their socket live as long as their trial.
                 let _trials = self.strike_both(scenario, &pods).await?;
                 let start = Instant::now();
-                while start.elapsed() < if guarded.sockets() == 0 { MIN_WAIT } else { PATIENCE } {
+                while start.elapsed() < if left_open(&guarded).healthy { MIN_WAIT } else { PATIENCE } {
                     sleep(POLL).await;
                 }
-                Ok([direct.sockets(), guarded.sockets()]
-                    .map(|count| Reading { text: count.to_string(), healthy: count == 0 }))
+                Ok([left_open(&direct), left_open(&guarded)])
             }
             Measure::OutputLost => Ok(self.strike_both(Scenario::SlowDownload, &pods).await?.map(|trial| {
                 let counts = trial.counts.take();
@@ -85,6 +89,9 @@ impl Act {
             })),
             Measure::ExitCodeAfterCrash => {
                 Ok([self.crash(&direct, &pods[0]).await?, self.crash(&guarded, &pods[1]).await?])
+            }
+            Measure::SessionAfterRestart => {
+                Ok([self.restart(&mut direct, &pods[0]).await?, self.restart(&mut guarded, &pods[1]).await?])
             }
         }
     }
@@ -122,7 +129,28 @@ impl Act {
         Ok(Reading { text: format!("{shown}, {said}"), healthy: code.is_some_and(|code| code != 0) })
     }
 
+    async fn restart(&self, node: &mut Node, pod: &Pod) -> Result<Reading> {
+        let half = vec![0; UPLOAD / 2];
+        let mut session = pod.exec(self.style(), Program::Count { bytes: UPLOAD as u64 }).await?;
+        session.queue(&half);
+        timeout(STEP_TIMEOUT, session.flush()).await??;
+        node.restart_kubelet().await?;
+        session.queue(&half);
+        let whole = session.output().await.is_ok_and(|counted| counted.trim().parse() == Ok(UPLOAD));
+        // The new kubelet must serve too. A command that ends could lose its output to a ping.
+        pod.exec(self.style(), Program::Cat).await?.echo(b"back").await?;
+        Ok(Reading { text: if whole { "whole, exit 0" } else { "cut" }.into(), healthy: whole })
+    }
+
     fn style(&self) -> Style {
         Style { protocol: self.protocol, ping_interval: PING_INTERVAL, always_v5: false }
+    }
+}
+
+/// A session that was taken over has no socket in the kubelet, but it must not stay in hangup either.
+fn left_open(node: &Node) -> Reading {
+    match (node.sockets(), node.proxied_sessions()) {
+        (0, held @ 1..) => Reading { text: format!("{held} in hangup"), healthy: false },
+        (sockets, _) => Reading { text: sockets.to_string(), healthy: sockets == 0 },
     }
 }

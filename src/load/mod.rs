@@ -5,6 +5,7 @@ pub mod client;
 pub mod demo;
 mod gauges;
 pub mod interrupt;
+pub mod namespace;
 pub mod own_pod;
 mod program;
 pub mod progress;

@@ -12,6 +12,7 @@ use crate::load::client::{Address, Credentials, Endpoint, Pod};
 use crate::load::own_pod::{DEFAULT_IMAGE, Site};
 use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
 use crate::setup::kubelet;
+use crate::takeover::{Guards, Pacing};
 use crate::usage::Usage;
 
 #[derive(clap::Args)]
@@ -90,7 +91,8 @@ impl Args {
             let mut node =
                 Node::start(ANY_PORT, self.relay.unwrap_or(Relay::Current), Arc::new(Pki::generate()?))?;
             if self.with_hangup {
-                node.guard()?;
+                // The takeover would add a rule to the machine's firewall.
+                node.guard(Arc::new(Guards::start(false, Pacing::AsFallback)))?;
             }
             return Ok(Target::Simulated(node.pod().await?, node));
         }

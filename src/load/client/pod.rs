@@ -259,7 +259,7 @@ fn refusal(response: &Response<Bytes>) -> String {
     format!("{}: {}", response.status(), text::printable(status["message"].as_str().unwrap_or(&body).trim()))
 }
 
-fn random<const N: usize>() -> Result<[u8; N]> {
+pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     aws_lc_rs::rand::fill(&mut bytes).ok().context("no random numbers")?;
     Ok(bytes)

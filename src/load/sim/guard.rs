@@ -10,10 +10,16 @@ use super::{ANY_PORT, IDLE_TIMEOUT, Pki, Tasks, bind};
 use crate::identity::{Pem, Store};
 use crate::proxy::{Config, Proxy};
 use crate::session::{Idle, Limits, Policy, Registry};
+use crate::takeover::Guards;
 use crate::telemetry::Audit;
 
-/// Starts the proxy with deadlines of seconds, and returns its address.
-pub fn start(kubelet: SocketAddr, pki: &Pki, tasks: &Tasks) -> Result<SocketAddr> {
+/// Starts the proxy with deadlines of seconds, and returns its address and its sessions.
+pub fn start(
+    kubelet: SocketAddr,
+    pki: &Pki,
+    guards: Arc<Guards>,
+    tasks: &Tasks,
+) -> Result<(SocketAddr, Arc<Registry>)> {
     let seconds = |count| Some(Duration::from_secs(count));
     let defaults = Policy::default();
     let policy = Policy {
@@ -33,9 +39,10 @@ pub fn start(kubelet: SocketAddr, pki: &Pki, tasks: &Tasks) -> Result<SocketAddr
         node_ca_key: pki.node_ca.key.clone().into(),
     })?;
     let registry = Registry::new(Limits::default(), Audit::default());
-    let proxy = Proxy::new(Config { policy, ..Config::new(kubelet) }, Arc::new(identity), registry);
+    let config = Config { policy, guards, ..Config::new(kubelet) };
+    let proxy = Proxy::new(config, Arc::new(identity), registry.clone());
     let listener = bind(ANY_PORT)?.into_std()?;
     let address = listener.local_addr()?;
     tasks.spawn(async move { Ok(proxy.serve(listener).await?) });
-    Ok(address)
+    Ok((address, registry))
 }

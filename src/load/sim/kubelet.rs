@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use http::{Request, StatusCode};
+use http::header::HOST;
+use http::{HeaderMap, Request, StatusCode};
 use http_body_util::Full;
 use hyper::body::Incoming;
 use hyper::server::conn::http1;
@@ -41,7 +42,7 @@ pub struct Kubelet {
     relay: Relay,
     runtime: Arc<Runtime>,
     runtime_address: SocketAddr,
-    tasks: Tasks,
+    pub tasks: Tasks,
     /// By kind and key exchange, so that a benchmark can check what each proxy asks of us.
     handshakes: Mutex<BTreeMap<String, u64>>,
     scrape: LazyLock<Bytes>,
@@ -65,6 +66,11 @@ impl Kubelet {
             handshakes: Mutex::default(),
             scrape: LazyLock::new(|| b"#\n".repeat(SCRAPE_SIZE / 2).into()),
         })
+    }
+
+    /// The same kubelet, as a new process.
+    pub fn successor(&self, pki: &Pki, tasks: Tasks) -> Result<Self> {
+        Self::new(pki, self.relay, self.runtime.clone(), self.runtime_address, tasks)
     }
 
     pub async fn serve(self: Arc<Self>, socket: TcpStream) -> Result<()> {
@@ -108,6 +114,11 @@ impl Kubelet {
 
     async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Reply> {
         let client = hyper::upgrade::on(&mut request);
+        *request.uri_mut() = self.runtime.tokens.issue(request.uri().clone())?;
+        // The caller's `Host` is passed on, and Go writes it first.
+        let host = request.headers_mut().remove(HOST).map(|host| (HOST, host));
+        let others = std::mem::replace(request.headers_mut(), HeaderMap::from_iter(host));
+        request.headers_mut().extend(others);
         let socket = TcpStream::connect(self.runtime_address).await?;
         self.sockets.adopt(&socket)?;
         Ok(match exchange(socket, request.map(drop)).await? {

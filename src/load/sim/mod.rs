@@ -9,6 +9,7 @@ mod pki;
 mod process;
 mod runtime;
 mod sockets;
+mod tokens;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
@@ -20,8 +21,11 @@ use http::{Response, StatusCode};
 use http_body_util::Full;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
 
 use super::client::{Address, Endpoint, Pod};
+use crate::session::Registry;
+use crate::takeover::Guards;
 
 use kubelet::Kubelet;
 pub use pki::Pki;
@@ -47,10 +51,13 @@ pub enum Relay {
 
 /// Stops when dropped.
 pub struct Node {
+    /// Where clients connect: the kubelet, or the proxy in front of it.
     pub address: SocketAddr,
     pki: Arc<Pki>,
     kubelet: Arc<Kubelet>,
+    kubelet_address: SocketAddr,
     runtime: Arc<Runtime>,
+    proxied: Option<Arc<Registry>>,
     tasks: Tasks,
     _stop: DropGuard,
 }
@@ -58,16 +65,18 @@ pub struct Node {
 impl Node {
     pub fn start(listen: SocketAddr, relay: Relay, pki: Arc<Pki>) -> Result<Self> {
         let tasks = Tasks::default();
-        let runtime = Arc::new(Runtime::new(Tasks(tasks.0.child_token())));
+        let runtime = Arc::new(Runtime::new(tasks.child()));
         let runtime_address = runtime.tasks.listen(ANY_PORT, &runtime, Runtime::serve)?;
-        let kubelet = Arc::new(Kubelet::new(&pki, relay, runtime.clone(), runtime_address, tasks.clone())?);
-        let address = tasks.listen(listen, &kubelet, Kubelet::serve)?;
-        Ok(Self { address, pki, kubelet, runtime, _stop: tasks.0.clone().drop_guard(), tasks })
+        let kubelet = Arc::new(Kubelet::new(&pki, relay, runtime.clone(), runtime_address, tasks.child())?);
+        let address = kubelet.tasks.listen(listen, &kubelet, Kubelet::serve)?;
+        let _stop = tasks.stop.clone().drop_guard();
+        Ok(Self { address, pki, kubelet, kubelet_address: address, runtime, proxied: None, tasks, _stop })
     }
 
     /// Starts the real proxy in front of the kubelet, and sends [`Node::pod`]'s clients to it.
-    pub fn guard(&mut self) -> Result<()> {
-        self.address = guard::start(self.address, &self.pki, &self.tasks)?;
+    pub fn guard(&mut self, guards: Arc<Guards>) -> Result<()> {
+        let (address, registry) = guard::start(self.kubelet_address, &self.pki, guards, &self.tasks)?;
+        (self.address, self.proxied) = (address, Some(registry));
         Ok(())
     }
 
@@ -82,19 +91,45 @@ impl Node {
         self.kubelet.sockets.count()
     }
 
+    /// The sessions that the proxy holds.
+    pub fn proxied_sessions(&self) -> usize {
+        self.proxied.as_ref().map_or(0, |registry| registry.list().len())
+    }
+
     pub fn crash_runtime(&self) {
-        self.runtime.tasks.0.cancel();
+        self.runtime.tasks.stop.cancel();
+    }
+
+    /// Closes every socket of the kubelet, and then starts another on its port.
+    pub async fn restart_kubelet(&mut self) -> Result<()> {
+        self.kubelet.tasks.kill().await;
+        self.kubelet = Arc::new(self.kubelet.successor(&self.pki, self.tasks.child())?);
+        self.kubelet.tasks.listen(self.kubelet_address, &self.kubelet, Kubelet::serve).map(drop)
     }
 }
 
 /// The tasks of one simulated process, which end together.
 #[derive(Clone, Default)]
-struct Tasks(CancellationToken);
+struct Tasks {
+    stop: CancellationToken,
+    running: TaskTracker,
+}
 
 impl Tasks {
+    /// Another process, which ends with this one at the latest.
+    fn child(&self) -> Self {
+        Self { stop: self.stop.child_token(), running: TaskTracker::new() }
+    }
+
+    async fn kill(&self) {
+        self.stop.cancel();
+        self.running.close();
+        self.running.wait().await;
+    }
+
     fn spawn(&self, task: impl Future<Output = Result<()>> + Send + 'static) {
         // An error ends one connection, and its client reports it.
-        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
+        self.running.spawn(self.stop.clone().run_until_cancelled_owned(task));
     }
 
     fn listen<S, F>(

@@ -5,10 +5,13 @@ use std::future::ready;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
-use http::header::{CONNECTION, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, UPGRADE};
+use http::header::{
+    CONNECTION, HOST, SEC_WEBSOCKET_ACCEPT, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, UPGRADE,
+};
 use http::{HeaderName, Request, Response, StatusCode};
 use http_body_util::Full;
 use hyper::body::Incoming;
+use hyper::ext::ReasonPhrase;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
@@ -16,6 +19,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 
 use super::process::Process;
+use super::tokens::Tokens;
 use super::{ECHO_PORT, Reply, Tasks, reply};
 use crate::load::program::Program;
 use crate::load::stream::{Codec, Event, Link, Protocol, Side, Streams, Turn};
@@ -25,9 +29,11 @@ use crate::wire::{status, websocket};
 
 const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
 const KILLED: u8 = 137;
+const MALFORMED_HOST: &str = "Bad Request: malformed Host header";
 
 pub struct Runtime {
     pub tasks: Tasks,
+    pub tokens: Tokens,
     /// The runs that have processes. Dropping a sender kills them.
     runs: Mutex<HashMap<String, watch::Sender<()>>>,
 }
@@ -47,13 +53,27 @@ struct Job {
 
 impl Runtime {
     pub fn new(tasks: Tasks) -> Self {
-        Self { tasks, runs: Mutex::default() }
+        Self { tasks, tokens: Tokens::default(), runs: Mutex::default() }
     }
 
     pub async fn serve(self: Arc<Self>, socket: TcpStream) -> Result<()> {
         socket.set_nodelay(true)?;
-        let service = service_fn(|request| ready(self.answer(request)));
+        let service = service_fn(|request| ready(self.redeem(request)));
         Ok(http1::Builder::new().serve_connection(TokioIo::new(socket), service).with_upgrades().await?)
+    }
+
+    /// Go's server refuses a malformed `Host` before any handler runs, so the token is not spent.
+    fn redeem(&self, mut request: Request<Incoming>) -> Result<Reply> {
+        if request.headers().get(HOST).is_some_and(|host| host.as_bytes().contains(&b' ')) {
+            let mut refusal = reply(StatusCode::BAD_REQUEST, format!("400 {MALFORMED_HOST}"));
+            refusal.extensions_mut().insert(ReasonPhrase::from_static(MALFORMED_HOST.as_bytes()));
+            return Ok(refusal);
+        }
+        let Some(asked) = self.tokens.spend(request.uri().path()) else {
+            return Ok(reply(StatusCode::NOT_FOUND, "404 page not found"));
+        };
+        *request.uri_mut() = asked;
+        self.answer(request)
     }
 
     pub fn answer(&self, mut request: Request<Incoming>) -> Result<Reply> {

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
 use http_body_util::{BodyExt, Empty, Limited};
+use hyper::client::conn::http1;
 use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
@@ -22,7 +23,9 @@ pub async fn exchange<S>(stream: S, request: Request<()>) -> Result<Answer>
 where
     S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
 {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
+    // As Go writes them.
+    let (mut sender, connection) =
+        http1::Builder::new().title_case_headers(true).handshake(TokioIo::new(stream)).await?;
     let mut answer = pin!(async {
         let mut response = sender.send_request(request.map(|()| Empty::<Bytes>::new())).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
