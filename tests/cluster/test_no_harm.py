@@ -213,21 +213,26 @@ def test_paused_sessions_keep_no_exec_out(start, kubectl_exec, scale, report, re
 def test_live_uploads_arrive_whole_beside_killed_ones(
     lab, stage, start, kubectl_exec, scale, report, request
 ):
-    blind, pause = scale(6, 10), scale(18, 45)
+    blind, pause = scale(6, 10), scale(24, 45)
+    # Less than hangup reads on in its first look. A client that filled that would wait a minute for the next.
+    upload = stage.folder / "flood"
+    upload.write_bytes(bytes(30 * MB))
     hangup, stock, guarded = start(f"--blind-stall-timeout={blind}s")
 
     def flood(route, kubelet_fds):
         meter = LeakMeter(lab)
-        runs = [kubectl_exec(route, "websocket", "exec sleep 900", "/dev/zero") for _ in range(3)]
+        runs = [kubectl_exec(route, "websocket", "exec sleep 900", upload) for _ in range(3)]
         meter.wait_for(kubelet_fds)
         sockets = meter.sockets()
-        return runs, lambda: len(sockets & meter.sockets())
+        concurrently(lambda run: (run.wait_until_input_stalls(), run.process.kill()), runs)
+        return lambda: len(sockets & meter.sockets())
 
     def cut():
         metrics = hangup.metrics()
         closed = "hangup_sessions_closed_total"
         return metrics(closed) - metrics(closed, reason="completed")
 
+    stock_fds = flood(stock, 6)
     live = [single("kubectl-websocket", Transfer(size * MB, command_pause=pause)) for size in (3, 6, 20)]
     with ThreadPoolExecutor(6) as pool:
         live_meter, began = LeakMeter(lab), time.monotonic()
@@ -237,11 +242,7 @@ def test_live_uploads_arrive_whole_beside_killed_ones(
         ]
         eventually(hangup.opened, lambda count: count == 3)
         live_meter.wait_for(6 + hangup.kubelet_fds(3))
-        stock_runs, stock_fds = flood(stock, 6)
-        runs, fds = flood(guarded, hangup.kubelet_fds(3))
-        concurrently(Run.wait_until_input_stalls, stock_runs + runs)
-        for run in stock_runs + runs:
-            run.process.kill()
+        fds = flood(guarded, hangup.kubelet_fds(3))
         killed = time.monotonic()
         # The live sessions must not have to end before the dead ones are freed.
         while (fds() or cut() < 3) and time.monotonic() - began < pause:
