@@ -11,7 +11,7 @@ import pytest
 
 pytest.register_assert_rewrite("support")
 
-from support import Hangup, Lab  # noqa: E402
+from support import Hangup, Lab, takeover  # noqa: E402
 from support.chart import link_statically  # noqa: E402
 from support.hangup import BINARY  # noqa: E402
 from support.lab import Word  # noqa: E402
@@ -179,3 +179,17 @@ def wire(wire_lab: Lab, serve: Callable[..., Hangup]) -> Iterator[Wire]:
     wire = Wire(wire_lab, serve)
     yield wire
     wire.close()
+
+
+@pytest.fixture(scope="session")
+def takeover_lab() -> Iterator[Lab]:
+    """The cluster of the test_takeover_ files."""
+    with takeover.new_lab() as lab:
+        yield lab
+
+
+@pytest.fixture
+def cluster(takeover_lab: Lab, serve: Callable[..., Hangup]) -> Iterator[takeover.Cluster]:
+    cluster = takeover.Cluster(takeover_lab, serve)
+    yield cluster
+    cluster.close()
