@@ -112,6 +112,10 @@ impl Socket {
         options::lock_receive_buffer(&self.raw(), locked)
     }
 
+    pub fn wake_at(&self, bytes: usize) -> io::Result<()> {
+        options::wake_at(&self.raw(), bytes)
+    }
+
     /// Waits until the kernel would take a write that needs a new packet.
     pub fn poll_drained(&self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         self.poll_write_with(cx, |socket| {

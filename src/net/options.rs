@@ -8,14 +8,22 @@ use crate::model::TcpHealth;
 
 /// `SO_BUF_LOCK`, from Linux 5.14: stops the kernel from growing the receive buffer, or lets it again.
 /// Setting a size stops it too, but for good, and can shrink the buffer under bytes that are on their way.
-#[expect(unsafe_code, reason = "no crate wraps this option")]
 pub fn lock_receive_buffer(socket: &socket2::Socket, locked: bool) -> io::Result<()> {
     const SO_BUF_LOCK: libc::c_int = 72;
     const SOCK_RCVBUF_LOCK: libc::c_int = 2;
-    let locks = if locked { SOCK_RCVBUF_LOCK } else { 0 };
-    let (value, len) = ((&raw const locks).cast(), size_of_val(&locks) as libc::socklen_t);
+    set(socket, SO_BUF_LOCK, if locked { SOCK_RCVBUF_LOCK } else { 0 })
+}
+
+/// `SO_RCVLOWAT`: the socket is readable only with this many bytes, a full receive window, or at its end.
+pub fn wake_at(socket: &socket2::Socket, bytes: usize) -> io::Result<()> {
+    set(socket, libc::SO_RCVLOWAT, bytes as libc::c_int)
+}
+
+#[expect(unsafe_code, reason = "no crate wraps these options")]
+fn set(socket: &socket2::Socket, option: libc::c_int, value: libc::c_int) -> io::Result<()> {
+    let (value, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the kernel only reads `len` bytes of a live integer, and the borrow keeps the descriptor open.
-    match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, SO_BUF_LOCK, value, len) } {
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, value, len) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

@@ -1,5 +1,6 @@
 //! An upgraded connection from its 101 to its end.
 
+mod batch;
 mod command;
 mod custody;
 pub(crate) mod engine;

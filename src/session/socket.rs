@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, Write};
 use std::net::Shutdown;
 use std::task::{Context, Poll, ready};
 
+use super::batch::Batching;
 use super::engine::{End, Leg, READ_SIZE, Unsent};
 use super::tls;
 use crate::model::TcpHealth;
@@ -40,6 +41,7 @@ pub struct SocketLeg {
     backlog: usize,
     unsent: Option<Unsent>,
     fin: Fin,
+    batching: Batching,
 }
 
 impl SocketLeg {
@@ -63,16 +65,20 @@ impl SocketLeg {
             backlog: 0,
             unsent: None,
             fin: Fin::No,
+            batching: Batching::default(),
         }
     }
 
     fn poll_socket(&mut self, cx: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<usize>> {
         let result = if self.readable { self.socket.read_now(buffer) } else { None };
         self.readable = result.is_some();
-        if let Some(result) = result {
-            return Poll::Ready(result);
+        let result = result.map_or_else(|| self.socket.poll_read_into(cx, buffer), Poll::Ready);
+        match result {
+            Poll::Ready(Ok(len)) => self.batching.read(&self.socket, len),
+            Poll::Ready(Err(_)) => {}
+            Poll::Pending => self.batching.wait(&self.socket, cx),
         }
-        self.socket.poll_read_into(cx, buffer)
+        result
     }
 
     fn receive(&mut self, bytes: &[u8], into: &mut Vec<u8>) -> Result<(), End> {
@@ -166,6 +172,7 @@ impl Leg for SocketLeg {
     }
 
     fn queue(&mut self, mut bytes: &[u8]) {
+        self.batching.wrote();
         match &mut self.transport {
             // With no buffer limit this cannot fail.
             Transport::Tls(tls) => drop(tls.writer().write_all(bytes)),
