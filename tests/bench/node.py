@@ -186,7 +186,8 @@ def copy(node: Node) -> Figures:
 
 def idle(node: Node) -> Figures:
     """Each session echoes 256 KiB, and then only pings."""
-    sessions = node.settings.scaled(2000)
+    # The pod's shim holds 16 descriptors for each, and may be limited to 20,000.
+    sessions = node.settings.scaled(1000)
     with node.metered("idle exec, KiB", resident_kib, sessions) as figures:
         load = node.start_load("hold", f"--sessions={sessions}", f"--duration={FOREVER}")
         assert load.stderr
