@@ -79,6 +79,11 @@ pub fn has_one_valid_host(headers: &HeaderMap) -> bool {
     hosts.next().is_some_and(|host| host.as_bytes().iter().all(allowed)) && hosts.next().is_none()
 }
 
+/// The kubelet moves this word to the front of `Connection`, where the runtime then looks in vain for `upgrade`.
+pub fn asks_to_close(headers: &HeaderMap) -> bool {
+    headers.get_all(header::CONNECTION).iter().any(|value| contains(value, b"close"))
+}
+
 /// Drops every token. One in a subprotocol leaves its prefix, since offering nothing would ask for version 1.
 pub fn strip_credentials(headers: &mut HeaderMap) {
     headers.remove(header::AUTHORIZATION);

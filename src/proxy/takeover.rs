@@ -45,7 +45,9 @@ pub async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result
 
 /// The kubelet must give a marked request the answer that it would give the caller's own.
 fn can_be_marked(upgrade: &Upgrade) -> bool {
-    upgrade.kind != Kind::Other && upgrade.body.is_empty() && head::has_one_valid_host(&upgrade.head.headers)
+    let headers = &upgrade.head.headers;
+    let usual = upgrade.body.is_empty() && head::has_one_valid_host(headers) && !head::asks_to_close(headers);
+    usual && upgrade.kind != Kind::Other
 }
 
 /// `None` if the kubelet is to be asked again.

@@ -104,3 +104,17 @@ def test_odd_requests_get_the_kubelets_answer(lab, serve, scale, report, pytestc
     assert outcomes["the same answer"] > len(numbers) / 2
     blamed = hangup.metrics().by("hangup_refusals_total", "cause")
     assert not [cause for cause in blamed if cause.startswith("kubelet")], "a request could raise an alert"
+
+
+def test_an_upgrade_that_also_asks_to_close_gets_the_kubelets_refusal(lab, serve):
+    hangup = serve(lab, redirect=False)
+    fields = [
+        (b"connection", b"Upgrade"),
+        (b"upgrade", b"SPDY/3.1"),
+        (b"x-stream-protocol-version", b"v4.channel.k8s.io"),
+        (b"connection", b"close"),
+    ]
+    target = b"/exec/default/box/main?output=1&command=true"
+    request = odd.Request("spdy", False, b"POST", target, fields=fields)
+    for port in (KUBELET_PORT, hangup.port):
+        assert odd.send(request, apiserver(lab).connect(lab, port, "http/1.1")).status == 400
