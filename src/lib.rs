@@ -6,7 +6,9 @@
 #![cfg_attr(feature = "fuzzing", allow(dead_code, unused_imports, reason = "the fuzzers use only a part"))]
 
 mod admin;
+mod audit;
 mod cli;
+mod commands;
 mod daemon;
 mod doctor;
 mod file;
@@ -14,13 +16,13 @@ mod fleet;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod host;
 mod identity;
 mod kubeconfig;
 mod load;
 mod model;
 mod net;
 mod nftables;
-mod node;
 mod pem;
 mod policy;
 mod proxy;

@@ -9,8 +9,8 @@ use anyhow::{Context, anyhow, bail};
 
 use super::protocol::{self, Command, Ended, Process, Request, Response, Session};
 use super::socket;
+use crate::audit::OpenSession;
 use crate::model::{Kind, State};
-use crate::node::OpenSession;
 
 /// Above the time that a process takes to find that the kubelet is silent.
 const PATIENCE: Duration = Duration::from_secs(8);

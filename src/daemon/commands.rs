@@ -8,7 +8,7 @@ use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 
 use super::config::Config;
-use crate::node::commands::{Commands, GRACE};
+use crate::commands::{Commands, GRACE};
 use crate::session::{Order, Registry, Signaller};
 
 /// Enough to hang up the commands of the sessions that the drain has just cut.
@@ -23,7 +23,7 @@ impl Job {
     /// The thread sleeps until a rule or `hangup kill --hang-up` gives it work.
     pub fn start(config: &Config, registry: &Registry) -> anyhow::Result<Self> {
         let (orders, queue) = mpsc::channel();
-        let (places, patience) = (config.node.clone(), config.policy.blind_stall);
+        let (places, patience) = (config.node.runtime.clone(), config.policy.blind_stall);
         let ended = CancellationToken::new();
         let guard = ended.clone().drop_guard();
         let work = move || {

@@ -10,7 +10,7 @@ use crate::session::{self, Policy};
 use crate::setup::Sources;
 use crate::takeover::{Guards, Pacing};
 use crate::telemetry::log;
-use crate::{node, proxy, redirect};
+use crate::{audit, proxy, redirect};
 
 pub struct Config {
     pub listen: SocketAddr,
@@ -39,7 +39,7 @@ pub struct Config {
     /// Whether the kubelet's stranded sockets are swept.
     pub backstop: bool,
     /// Where the kubelet and its runtime are.
-    pub node: node::Config,
+    pub node: audit::AuditConfig,
     pub node_audit: Option<NodeAudit>,
 }
 
@@ -70,7 +70,7 @@ pub enum AuditLog {
 #[derive(Clone)]
 pub struct NodeAudit {
     pub interval: Duration,
-    pub config: node::Config,
+    pub config: audit::AuditConfig,
 }
 
 impl Config {

@@ -8,9 +8,9 @@ use anyhow::Context;
 use super::config::{Config, NodeAudit};
 use crate::admin::client;
 use crate::admin::endpoint::Status;
+use crate::audit::backstop::Backstop;
+use crate::audit::periodic;
 use crate::model::lock;
-use crate::node::backstop::Backstop;
-use crate::node::periodic;
 
 /// Each job blocks, so each gets a thread.
 pub fn start(config: &Config, kubelet: SocketAddr, status: &Status) -> anyhow::Result<()> {

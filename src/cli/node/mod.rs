@@ -11,8 +11,8 @@ use std::time::Duration;
 use super::AdminSocket;
 use super::values::unless_zero;
 use crate::admin::client;
+use crate::audit::{self, AuditConfig, Check, Outcome, Reclaimer, Report};
 use crate::model::duration;
-use crate::node::{self, Check, Config, Outcome, Reclaimer, Report};
 pub use places::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
 
 #[derive(clap::Args)]
@@ -72,7 +72,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let clean = match args.command {
         Command::Audit(audit) => show(&audit, &audit.config(), "")?,
         Command::Reclaim(reclaim) => {
-            let config = Config {
+            let config = AuditConfig {
                 stall_timeout: unless_zero(reclaim.stall_timeout),
                 cni_bin_dirs: reclaim.cni_bin_dir,
                 ..reclaim.audit.config()
@@ -88,17 +88,17 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 impl Audit {
-    fn config(&self) -> Config {
+    fn config(&self) -> AuditConfig {
         self.places.config(self.checks.clone(), self.min_age)
     }
 
-    fn run(&self, config: &Config) -> Report {
-        node::audit(config, &|| client::streams(self.admin_socket.admin_socket.as_deref()))
+    fn run(&self, config: &AuditConfig) -> Report {
+        audit::audit(config, &|| client::streams(self.admin_socket.admin_socket.as_deref()))
     }
 }
 
 /// `hint` follows a table in which something can be reclaimed.
-fn show(audit: &Audit, config: &Config, hint: &str) -> anyhow::Result<bool> {
+fn show(audit: &Audit, config: &AuditConfig, hint: &str) -> anyhow::Result<bool> {
     let report = audit.run(config);
     let has_plan = report.findings.iter().any(|finding| finding.remedy.plan().is_ok());
     let text = match audit.output {
@@ -109,7 +109,7 @@ fn show(audit: &Audit, config: &Config, hint: &str) -> anyhow::Result<bool> {
     Ok(report.findings.is_empty() && report.is_complete())
 }
 
-fn apply(audit: &Audit, config: &Config) -> anyhow::Result<bool> {
+fn apply(audit: &Audit, config: &AuditConfig) -> anyhow::Result<bool> {
     let reclaimer = Reclaimer::new(config)?;
     let report = audit.run(config);
     let say = |format, text: String| {

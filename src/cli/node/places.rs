@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
+use crate::audit::{AuditConfig, Check};
+use crate::host::cri::RuntimeConfig;
 use crate::model::duration;
-use crate::node::{Check, Config};
 use crate::setup::kubelet;
 
 pub const DEFAULT_MIN_AGE: &str = "10m";
@@ -38,15 +39,17 @@ pub struct Places {
 }
 
 impl Places {
-    pub fn config(&self, checks: Vec<Check>, min_age: Duration) -> Config {
-        Config {
+    pub fn config(&self, checks: Vec<Check>, min_age: Duration) -> AuditConfig {
+        AuditConfig {
             checks,
             min_age,
-            kubelet_port: self.kubelet_port,
             stall_timeout: None,
             cni_bin_dirs: Vec::new(),
-            runtime_endpoint: self.runtime_endpoint.clone(),
-            runtime_timeout: self.runtime_timeout,
+            runtime: RuntimeConfig {
+                endpoint: self.runtime_endpoint.clone(),
+                timeout: self.runtime_timeout,
+                kubelet_port: self.kubelet_port,
+            },
             cni_dir: self.cni_dir.clone(),
             kubelet_dir: self.kubelet_dir.clone(),
             kubeconfig: self.kubeconfig.clone(),

@@ -5,9 +5,9 @@ use std::time::Duration;
 use comfy_table::{Table, presets};
 use serde_json::json;
 
+use crate::audit::{Check, Finding, Outcome, Report};
 use crate::model::duration;
 use crate::model::text::escaped;
-use crate::node::{Check, Finding, Outcome, Report};
 
 const JSON_VERSION: u32 = 1;
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use crate::audit::{AuditConfig, Check};
 use crate::cli::node::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
 use crate::cli::values::{Switch, unless_zero};
 use crate::daemon::NodeAudit;
 use crate::model::duration;
-use crate::node::{Check, Config};
 
 #[derive(clap::Args)]
 #[group(id = "node")]
@@ -29,7 +29,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn config(&self) -> Config {
+    pub fn config(&self) -> AuditConfig {
         self.places.config(self.node_audit_checks.clone(), self.node_audit_min_age)
     }
 

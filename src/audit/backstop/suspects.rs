@@ -1,0 +1,99 @@
+//! Decides when a socket with no client has waited long enough. Its input may be wanted while the runtime reads.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use crate::audit::sockets::table::Leg;
+
+pub struct Suspects {
+    timeout: Duration,
+    /// By cookie. It holds only the sockets of the last sweep, so the kubelet's descriptors bound it.
+    known: HashMap<u64, Suspect>,
+}
+
+enum Suspect {
+    /// The runtime had read this much by then. That shows a slow reader long before TCP opens its window.
+    Waiting { read: u64, since: Instant },
+    /// One that stays, as under `--observe`, is counted only once.
+    Judged,
+}
+
+pub struct Review<'a> {
+    pub overdue: Vec<Leg<'a>>,
+    /// How many were waiting, and are stranded no more.
+    pub cleared: usize,
+}
+
+impl Suspects {
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, known: HashMap::new() }
+    }
+
+    /// A socket must be in every sweep for the whole timeout, so one list that misses its client does no harm.
+    pub fn review<'a>(&mut self, stranded: &[Leg<'a>], now: Instant) -> Review<'a> {
+        let (mut before, mut overdue) = (std::mem::take(&mut self.known), Vec::new());
+        for leg in stranded {
+            let cookie = leg.near.handle.cookie();
+            let suspect = match before.remove(&cookie) {
+                Some(Suspect::Judged) => Suspect::Judged,
+                Some(waiting @ Suspect::Waiting { read, since }) if read == leg.far.consumed() => {
+                    if now.duration_since(since) < self.timeout {
+                        waiting
+                    } else {
+                        overdue.push(*leg);
+                        Suspect::Judged
+                    }
+                }
+                Some(Suspect::Waiting { .. }) | None => {
+                    Suspect::Waiting { read: leg.far.consumed(), since: now }
+                }
+            };
+            self.known.insert(cookie, suspect);
+        }
+        Review {
+            overdue,
+            cleared: before.values().filter(|it| matches!(it, Suspect::Waiting { .. })).count(),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::audit::sockets::scene::Scene;
+
+    /// Sweeps once a minute with a timeout of five. `stranded` may change the scene before each sweep.
+    /// Returns the minutes at which the socket was overdue, and how often it was cleared.
+    fn sweeps(stranded: impl Fn(u64, &mut Scene) -> bool) -> (Vec<u64>, usize) {
+        let (mut scene, mut suspects) = (Scene::default(), Suspects::new(Duration::from_secs(300)));
+        scene.blocked(0).client = None;
+        let (mut overdue, mut cleared) = (Vec::new(), 0);
+        for minute in 10..40 {
+            let (is_stranded, table) = (stranded(minute, &mut scene), scene.table());
+            let legs = if is_stranded { table.legs() } else { Vec::new() };
+            let review = suspects.review(&legs, scene.start + Duration::from_secs(60 * minute));
+            overdue.extend(review.overdue.iter().map(|_| minute));
+            cleared += review.cleared;
+        }
+        (overdue, cleared)
+    }
+
+    #[test]
+    fn a_socket_is_overdue_once_and_a_whole_timeout_after_it_was_first_seen() {
+        assert_eq!(sweeps(|minute, _| minute < 30), (vec![15], 0));
+    }
+
+    #[test]
+    fn one_byte_that_the_runtime_reads_begins_the_wait_again() {
+        let reads_until_22 = |minute, scene: &mut Scene| {
+            scene.sessions[0].far.unread -= u64::from([14, 18, 22].contains(&minute));
+            true
+        };
+        assert_eq!(sweeps(reads_until_22), (vec![27], 0));
+    }
+
+    #[test]
+    fn one_sweep_in_doubt_begins_the_wait_again() {
+        assert_eq!(sweeps(|minute, _| minute != 14), (vec![20], 1));
+    }
+}

@@ -1,0 +1,155 @@
+//! The audit that `serve` repeats, and its gauges.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, SystemTime};
+
+use metrics::{describe_gauge, gauge};
+
+use super::{AuditConfig, Check, Kind, Report, Sessions};
+use crate::host::age;
+use crate::model::text;
+use crate::telemetry::{Family, Metric};
+
+static FINDINGS: Metric<1> =
+    Metric::new_gauge("hangup_node_findings", [("kind", &[])], "Leaks in the last audit that could decide.");
+static CHECK_UP: Metric<1> = Metric::new_gauge(
+    "hangup_node_check_up",
+    [("check", &[])],
+    "1 if the last audit could decide this check.",
+);
+static UNJUDGED: Metric<0> = Metric::new_gauge(
+    "hangup_node_unjudged",
+    [],
+    "Things that the last audit could neither clear nor call a leak.",
+);
+static LAST_AUDIT: Metric<0> =
+    Metric::new_gauge("hangup_node_audit_timestamp_seconds", [], "When the last audit ended.");
+
+/// Pools are named by the node's files, so their labels need a bound of their own.
+const MAX_POOLS: usize = 32;
+const POOL_LEASES: &str = "hangup_node_pool_leases";
+const POOL_ADDRESSES: &str = "hangup_node_pool_addresses";
+
+pub fn run(config: &AuditConfig, interval: Duration, sessions: Sessions<'_>) -> ! {
+    let mut metrics = AuditMetrics::new(&config.checks);
+    let mut unknown_before = Vec::new();
+    loop {
+        let report = super::audit(config, sessions);
+        metrics.record(&report);
+        for (check, why) in report.unknown.iter().filter(|(check, _)| !unknown_before.contains(check)) {
+            tracing::warn!(check = check.label(), why = text::escaped(why), "the node audit cannot decide");
+        }
+        unknown_before = report.unknown.iter().map(|(check, _)| *check).collect();
+        std::thread::sleep(interval);
+    }
+}
+
+struct AuditMetrics {
+    checks: Vec<Check>,
+    /// The network and subnet of every pool that has a series.
+    pools: BTreeSet<(String, String)>,
+}
+
+impl AuditMetrics {
+    fn new(checks: &[Check]) -> Self {
+        FINDINGS.register();
+        CHECK_UP.register();
+        UNJUDGED.register();
+        LAST_AUDIT.register();
+        describe_gauge!(POOL_LEASES, "Addresses leased from a host-local pool.");
+        describe_gauge!(POOL_ADDRESSES, "The size of a host-local pool.");
+        Self { checks: checks.into(), pools: BTreeSet::new() }
+    }
+
+    /// An unknown check keeps its last figures: a runtime that is down has not cured anything.
+    fn record(&mut self, report: &Report) {
+        for check in self.checks.clone() {
+            let up = report.unknown.iter().all(|(unknown, _)| *unknown != check);
+            CHECK_UP.gauge([check.label()]).set(u8::from(up));
+            for kind in Kind::ALL.iter().filter(|kind| kind.check() == check) {
+                let series = FINDINGS.gauge([kind.label()]);
+                let found = report.findings.iter().filter(|finding| finding.kind == *kind);
+                if up {
+                    series.set(found.map(|finding| finding.count).sum::<usize>() as f64);
+                }
+            }
+            if up && check == Check::Network {
+                self.record_pools(report);
+            }
+        }
+        UNJUDGED.gauge([]).set(report.unjudged.len() as f64);
+        LAST_AUDIT.gauge([]).set(age(SystemTime::now(), SystemTime::UNIX_EPOCH));
+    }
+
+    fn record_pools(&mut self, report: &Report) {
+        let named: Vec<_> = report
+            .pools
+            .iter()
+            .map(|pool| ((text::printable(&pool.network), pool.subnet.clone()), pool))
+            .collect();
+        for (name, _) in &named {
+            if self.pools.len() < MAX_POOLS {
+                self.pools.insert(name.clone());
+            }
+        }
+        for name in &self.pools {
+            let pool = named.iter().find(|(other, _)| other == name).map(|(_, pool)| pool);
+            let labels = [("network", name.0.clone()), ("subnet", name.1.clone())];
+            gauge!(POOL_LEASES, &labels).set(pool.map_or(0, |pool| pool.leases) as f64);
+            gauge!(POOL_ADDRESSES, &labels).set(pool.map_or(0, |pool| pool.addresses) as f64);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use metrics_exporter_prometheus::PrometheusBuilder;
+
+    use super::super::{Finding, Pool};
+    use super::*;
+
+    fn scrape_after(reports: &[Report]) -> String {
+        let recorder = PrometheusBuilder::new().build_recorder();
+        metrics::with_local_recorder(&recorder, || {
+            let mut metrics = AuditMetrics::new(&[Check::Network]);
+            reports.iter().for_each(|report| metrics.record(report));
+        });
+        recorder.handle().render()
+    }
+
+    fn report(pools: usize) -> Report {
+        let pool = |number: usize| Pool {
+            network: format!("n{number}"),
+            subnet: "s".into(),
+            leases: 4,
+            addresses: 5,
+        };
+        let findings = vec![Finding::unreadable("f".as_ref(), Duration::ZERO, "")];
+        Report { findings, pools: (0..pools).map(pool).collect(), ..Report::default() }
+    }
+
+    #[test]
+    fn an_unknown_check_keeps_its_figures_and_a_clean_one_clears_them() {
+        let down = Report { unknown: vec![(Check::Network, String::new())], ..Default::default() };
+        for (second, up, found, leases) in [(down, 0, 1, 4), (Report::default(), 1, 0, 0)] {
+            let text = scrape_after(&[report(1), second]);
+            assert!(text.contains(&format!("hangup_node_check_up{{check=\"network\"}} {up}\n")), "{text}");
+            assert!(
+                text.contains(&format!("hangup_node_findings{{kind=\"unreadable_file\"}} {found}\n")),
+                "{text}"
+            );
+            assert!(
+                text.contains(&format!("{POOL_LEASES}{{network=\"n0\",subnet=\"s\"}} {leases}\n")),
+                "{text}"
+            );
+        }
+    }
+
+    #[test]
+    fn pools_have_a_bound() {
+        assert_eq!(
+            scrape_after(&[report(100)]).lines().filter(|line| line.starts_with(POOL_LEASES)).count(),
+            MAX_POOLS
+        );
+    }
+}

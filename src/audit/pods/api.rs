@@ -1,0 +1,114 @@
+//! This node's pods, as the apiserver lists them. Nothing on the node can say that a pod is gone:
+//! one that still waits for a volume has a directory, mounted secrets and no sandbox.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use kube::config::KubeConfigOptions;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::audit::{AuditConfig, Freshness};
+use crate::host::cri::within;
+use crate::host::process::Process;
+use crate::model::text;
+
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: Spec,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Metadata {
+    pub name: String,
+    pub namespace: String,
+    pub uid: String,
+    #[serde(default)]
+    pub annotations: HashMap<String, String>,
+    /// When its grace period ends.
+    pub deletion_timestamp: Option<jiff::Timestamp>,
+    pub deletion_grace_period_seconds: Option<i64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Spec {
+    #[serde(default)]
+    pub host_network: bool,
+}
+
+impl Pod {
+    /// The node knows a static pod by another UID than the apiserver does.
+    pub fn uid_on_node(&self) -> &str {
+        self.metadata.annotations.get("kubernetes.io/config.mirror").unwrap_or(&self.metadata.uid)
+    }
+}
+
+pub fn list(
+    config: &AuditConfig,
+    kubelet: Option<Process>,
+    freshness: Freshness,
+) -> anyhow::Result<Vec<Pod>> {
+    #[derive(Deserialize)]
+    struct List {
+        items: Vec<Pod>,
+    }
+    let node = (config.node_name.clone())
+        .or_else(|| kubelet?.flag("hostname-override").filter(|name| !name.is_empty()))
+        .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into());
+    let node = node.trim().to_lowercase();
+    let name = utf8_percent_encode(&node, NON_ALPHANUMERIC);
+    let version = if freshness == Freshness::Cached { "resourceVersion=0" } else { "" };
+    let boot_id =
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
+
+    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let pods = executor.block_on(within(TIMEOUT, async {
+        let client = connect(config.kubeconfig.clone().or_else(|| kubelets_own(kubelet?))).await?;
+        // Another node's list, or another cluster's, would make every pod here look gone.
+        let record: Value = get(&client, format!("/api/v1/nodes/{name}?{version}")).await?;
+        ensure!(
+            record["status"]["nodeInfo"]["bootID"] == boot_id.trim(),
+            "that node is not this machine: its boot id differs"
+        );
+        get::<List>(&client, format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}&{version}")).await
+    }));
+    // A name lookup that hangs must not hold us up.
+    executor.shutdown_background();
+    Ok(pods
+        .with_context(|| format!("cannot list the pods of node {node:?} (--node-name, --kubeconfig)"))?
+        .items)
+}
+
+fn kubelets_own(kubelet: Process) -> Option<PathBuf> {
+    kubelet.flag("kubeconfig").map(PathBuf::from).filter(|path| path.is_absolute() && path.exists())
+}
+
+async fn connect(kubeconfig: Option<PathBuf>) -> anyhow::Result<kube::Client> {
+    let config = match kubeconfig {
+        Some(path) => crate::kubeconfig::load(Some(&path), &KubeConfigOptions::default()).await?,
+        None => kube::Config::incluster()
+            .ok()
+            .context("found neither the kubelet's kubeconfig nor a service account")?,
+    };
+    Ok(config.try_into()?)
+}
+
+async fn get<T: DeserializeOwned>(client: &kube::Client, path: String) -> anyhow::Result<T> {
+    let body =
+        client.request_text(http::Request::get(path).body(Vec::new())?).await.map_err(
+            |error| match error {
+                kube::Error::Api(status) => anyhow::anyhow!("{}", text::printable(&status.message)),
+                other => other.into(),
+            },
+        )?;
+    Ok(serde_json::from_str(&body)?)
+}

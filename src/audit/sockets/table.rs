@@ -1,0 +1,259 @@
+//! Which of the kubelet's connections to the runtime can still belong to a client.
+//!
+//! ```text
+//! apiserver or hangup --client--> kubelet --leg--> runtime
+//! ```
+//!
+//! Nothing in the kernel ties a client to its leg, so we reason by elimination. A client may own a
+//! leg unless its counters rule that out, and only a leg that no client may own is stranded.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use crate::host::sock_diag::{Socket, State};
+
+/// The kubelet adds a request head, and frames of its own where it translates WebSocket.
+const ADDED_INPUT: u64 = 256 << 10;
+/// TLS records of one byte multiply output by less than this, and a handshake adds less than that.
+const OUTPUT_FACTOR: u64 = 100;
+const ADDED_OUTPUT: u64 = 1 << 20;
+/// The kubelet passes on the runtime's output at once. This close in time, two sockets look like a pair,
+const TOGETHER: Duration = Duration::from_millis(100);
+/// and this far apart they do not.
+const APART: Duration = Duration::from_secs(2);
+
+pub struct Table {
+    sockets: Vec<Socket>,
+    by_ends: HashMap<(SocketAddr, SocketAddr), usize>,
+}
+
+/// A connection between two processes of this node, from the side that dialled.
+#[derive(Clone, Copy)]
+pub struct Leg<'a> {
+    pub near: &'a Socket,
+    pub far: &'a Socket,
+    pub listener: &'a Socket,
+}
+
+/// The connections to the kubelet whose client has not closed.
+pub struct Clients<'a>(Vec<Client<'a>>);
+
+struct Client<'a> {
+    socket: &'a Socket,
+    /// Some leg last heard from the runtime just as the kubelet last wrote to this client.
+    paired: bool,
+}
+
+impl Table {
+    pub fn new(sockets: Vec<Socket>) -> Self {
+        let by_ends =
+            sockets.iter().enumerate().map(|(index, socket)| ((socket.local, socket.remote), index));
+        Self { by_ends: by_ends.collect(), sockets }
+    }
+
+    pub fn get(&self, local: SocketAddr, remote: SocketAddr) -> Option<&Socket> {
+        self.by_ends.get(&(local, remote)).map(|index| &self.sockets[*index])
+    }
+
+    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        self.sockets.iter()
+    }
+
+    pub fn listeners(&self, port: u16) -> impl Iterator<Item = &Socket> {
+        self.in_state(State::Listening).filter(move |socket| socket.local.port() == port)
+    }
+
+    pub fn legs(&self) -> Vec<Leg<'_>> {
+        let listeners: Vec<_> = self.in_state(State::Listening).collect();
+        let legs = self.in_state(State::Established).filter(|near| near.inode != 0).filter_map(|near| {
+            let far = self.get(near.remote, near.local)?;
+            let listener = listeners.iter().find(|listener| accepts(listener, near.remote))?;
+            Some(Leg { near, far, listener })
+        });
+        legs.collect()
+    }
+
+    /// `legs` must hold all of the kubelet's legs, stuck or not. `may_hold` tells the kubelet's sockets
+    /// from those of a redirecting hangup, whose clients' sockets have the kubelet's port too.
+    pub fn clients(
+        &self,
+        kubelet_port: u16,
+        legs: &[Leg<'_>],
+        may_hold: impl Fn(&Socket) -> bool,
+    ) -> Clients<'_> {
+        let mut legs = legs.to_vec();
+        legs.sort_by_key(|leg| leg.near.last_received);
+        let inbound = (self.sockets.iter())
+            .filter(|socket| socket.local.port() == kubelet_port && socket.state != State::Listening);
+        let clients = inbound.filter(|socket| may_hold(socket) && self.is_connected(socket)).map(|socket| {
+            let first = legs.partition_point(|leg| leg.near.last_received + TOGETHER < socket.last_sent);
+            let mut together =
+                legs[first..].iter().take_while(|leg| leg.near.last_received <= socket.last_sent + TOGETHER);
+            Client { socket, paired: together.any(|leg| carried_enough(socket, leg.near)) }
+        });
+        Clients(clients.collect())
+    }
+
+    /// A FIN cannot pass unread input, so for a client on this node we look at its own end.
+    fn is_connected(&self, socket: &Socket) -> bool {
+        match self.get(socket.remote, socket.local) {
+            Some(theirs) => theirs.inode != 0,
+            None => socket.state == State::Established,
+        }
+    }
+
+    fn in_state(&self, state: State) -> impl Iterator<Item = &Socket> {
+        self.sockets.iter().filter(move |socket| socket.state == state)
+    }
+}
+
+impl Leg<'_> {
+    pub fn is_stuck(&self) -> bool {
+        self.near.unsent > 0
+    }
+
+    /// Moves whenever the runtime reads or writes, even while TCP's window stays shut.
+    pub fn progress(&self) -> u64 {
+        self.far.consumed() + self.near.received
+    }
+
+    pub fn last_moved(&self) -> Instant {
+        self.near.last_sent.max(self.near.last_received)
+    }
+}
+
+impl<'a> Clients<'a> {
+    pub fn possible_owners(&self, leg: &Leg<'_>) -> impl Iterator<Item = &'a Socket> {
+        self.0.iter().filter(|client| client.may_own(leg.near)).map(|client| client.socket)
+    }
+}
+
+impl Client<'_> {
+    fn may_own(&self, leg: &Socket) -> bool {
+        let client = self.socket;
+        let later = client.last_sent > leg.last_received + APART;
+        let earlier = client.last_sent + APART < leg.last_received;
+        // Such as the connection of a metrics scraper, which in time outgrows any session.
+        let answers_requests =
+            later && client.unread == 0 && client.written > leg.received * OUTPUT_FACTOR + ADDED_OUTPUT;
+        // Timing says nothing once output has queued on either socket.
+        let prompt = !client.was_held_up && client.unsent == 0 && leg.unread == 0;
+        let pairs_with_another = self.paired && prompt && (later || earlier);
+        carried_enough(client, leg) && !answers_requests && !pairs_with_another
+    }
+}
+
+pub fn accepts(listener: &Socket, address: SocketAddr) -> bool {
+    let ip = listener.local.ip();
+    listener.local.port() == address.port() && (ip.is_unspecified() || ip == address.ip())
+}
+
+/// All that the kubelet wrote to a leg, it first read from the owner.
+fn carried_enough(client: &Socket, leg: &Socket) -> bool {
+    client.consumed() + ADDED_INPUT >= leg.written - leg.written / 8
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::scene::{KUBELET_PORT, Scene};
+    use super::*;
+
+    /// The sessions, by number, whose leg is stuck and has no possible owner.
+    fn stranded(scene: &Scene) -> Vec<u16> {
+        let table = scene.table();
+        let legs: Vec<_> =
+            table.legs().into_iter().filter(|leg| leg.near.remote.port() != KUBELET_PORT).collect();
+        let clients = table.clients(KUBELET_PORT, &legs, |_| true);
+        let ownerless =
+            legs.iter().filter(|leg| leg.is_stuck() && clients.possible_owners(leg).next().is_none());
+        ownerless.map(|leg| leg.near.handle.cookie() as u16).collect()
+    }
+
+    /// Session 1 has lost its client, and session 2 is alive and just as blocked.
+    fn dead_and_live(seconds_apart: u64) -> Scene {
+        let mut scene = Scene::default();
+        scene.blocked(0).client = None;
+        scene.blocked(seconds_apart);
+        scene
+    }
+
+    #[test]
+    fn an_open_client_protects_its_leg() {
+        let mut scene = Scene::default();
+        scene.blocked(0);
+        assert_eq!(stranded(&scene), [0; 0]);
+        scene.sessions[0].client.as_mut().unwrap().state = State::Closing;
+        assert_eq!(stranded(&scene), [1]);
+    }
+
+    #[test]
+    fn a_local_client_counts_while_a_process_holds_its_end() {
+        let mut scene = Scene::default();
+        scene.blocked(0).proxied().state = State::Closing;
+        assert_eq!(stranded(&scene), [0; 0]);
+        scene.sessions[0].proxy.as_mut().unwrap().inode = 0;
+        assert_eq!(stranded(&scene), [1]);
+    }
+
+    #[test]
+    fn timing_tells_sessions_apart_only_when_it_is_clear() {
+        assert_eq!(stranded(&dead_and_live(3)), [1]);
+        assert_eq!(stranded(&dead_and_live(1)), [0; 0]);
+    }
+
+    #[test]
+    fn timing_is_not_trusted_for_a_client_that_read_slowly() {
+        let mut scene = dead_and_live(30);
+        // Its last output left late, and by chance just when the other leg last heard anything.
+        let coincidence = scene.sessions[0].near.last_received;
+        let client = scene.sessions[1].client.as_mut().unwrap();
+        (client.last_sent, client.was_held_up) = (coincidence, true);
+        assert_eq!(stranded(&scene), [0; 0]);
+    }
+
+    #[test]
+    fn a_client_that_pairs_with_nothing_may_own_anything() {
+        let mut scene = dead_and_live(30);
+        scene.sessions[1].client.as_mut().unwrap().last_sent += Duration::from_secs(9);
+        assert_eq!(stranded(&scene), [0; 0]);
+    }
+
+    #[test]
+    fn small_clients_and_scrapers_protect_nothing() {
+        for (received, written) in [(4000, 2500), (90 << 20, 900 << 20)] {
+            let mut scene = dead_and_live(60);
+            scene.sessions[1].near.unsent = 0;
+            let client = scene.sessions[1].client.as_mut().unwrap();
+            (client.received, client.unread, client.written, client.was_held_up) =
+                (received, 0, written, true);
+            assert_eq!(stranded(&scene), [1]);
+        }
+    }
+
+    proptest::proptest! {
+        #![proptest_config(proptest::test_runner::Config {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        })]
+
+        #[test]
+        fn a_live_session_is_never_stranded(
+            sessions in proptest::collection::vec((0..8u64, 0..1900u64, 0..30u64, proptest::bool::ANY), 1..12),
+        ) {
+            let mut scene = Scene::default();
+            for (start, delay, overhead, alive) in sessions {
+                let session = scene.blocked(start);
+                session.client = session.client.take().filter(|_| alive).map(|client| Socket {
+                    last_sent: client.last_sent + Duration::from_millis(delay),
+                    received: client.received + (overhead << 20),
+                    ..client
+                });
+            }
+            for number in stranded(&scene) {
+                proptest::prop_assert!(scene.sessions[usize::from(number) - 1].client.is_none());
+            }
+        }
+    }
+}
