@@ -254,7 +254,7 @@ groups:
       - alert: HangupRefusingRequests
         expr: |
           sum by (cluster, node, cause) (
-            increase(hangup_refusals_total{cause!~"bad_request|target_too_long|headers_too_large"}[5m])) > 0
+            increase(hangup_refusals_total{cause!~"bad_request|headers_too_large"}[5m])) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

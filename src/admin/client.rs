@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 
-use super::protocol::{self, Command, Ended, Process, Request, Response, Session};
+use super::protocol::{self, Ended, Process, Request, Response, Session};
 use super::socket;
 use crate::audit::OpenSession;
 use crate::model::{Kind, State};
@@ -40,13 +40,8 @@ pub fn sessions(path: &Path) -> anyhow::Result<Answers<Session>> {
 
 /// Returns the sessions that were found. Takes [`protocol::MAX_IDS`] at most.
 pub fn kill(path: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Answers<Ended>> {
-    let unknown = |id| {
-        let why = Some("its proxy is of an older release, which stops no command".into());
-        Ended { id, command: Some(Command { stopped: false, why }) }
-    };
-    ask_all(path, &Request::Kill { ids: ids.into(), hang_up: Some(hang_up) }, |response| match response {
+    ask_all(path, &Request::Kill { ids: ids.into(), hang_up }, |response| match response {
         Response::Ended(sessions) => Some(sessions),
-        Response::Killed(ids) => Some(ids.into_iter().map(unknown).collect()),
         _ => None,
     })
 }

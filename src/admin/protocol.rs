@@ -24,11 +24,7 @@ pub struct Versioned<T> {
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
     Sessions,
-    /// With `hang_up`, true or false, the answer is `Ended`. The first release ignores it, and answers `Killed`.
-    Kill {
-        ids: Vec<u64>,
-        hang_up: Option<bool>,
-    },
+    Kill { ids: Vec<u64>, hang_up: bool },
     Status,
     Takeover(Addresses),
 }
@@ -37,7 +33,6 @@ pub enum Request {
 #[serde(rename_all = "snake_case")]
 pub enum Response {
     Sessions(Vec<Session>),
-    Killed(Vec<u64>),
     Ended(Vec<Ended>),
     Status(Box<Process>),
     /// Which sockets come with this message, in this order.
@@ -78,12 +73,12 @@ pub struct Process {
     pub not_ready: Option<String>,
     /// Absent without `--redirect`.
     pub redirect_active: Option<bool>,
-    /// Absent from an earlier release, which may answer during an upgrade.
+    /// Absent from 0.2.0, which may answer during an upgrade.
     pub handling: Option<Handling>,
-    /// hangup's version. This and the fields after it are absent from the first release.
-    pub release: Option<String>,
+    /// hangup's version.
+    pub release: String,
     /// `--observe`.
-    pub observing: Option<bool>,
+    pub observing: bool,
     /// How the kubelet comes to trust it: `auto`, `setup` or `flags`.
     pub trust: Option<String>,
     pub refused: Option<Refused>,
@@ -95,7 +90,6 @@ pub struct Refused {
     /// As in `hangup_auto_trust_refused`.
     pub cause: String,
     pub detail: String,
-    #[serde(default)]
     pub fix: String,
 }
 
@@ -147,10 +141,7 @@ pub struct Session {
     pub via: String,
     pub claimed_address: Option<String>,
     pub claimed_user_agent: Option<String>,
-    #[serde(default)]
     pub translated: bool,
-    /// Empty from a release that does not tell.
-    #[serde(default)]
     pub guard: String,
     pub state: String,
     pub waiting: String,
@@ -163,7 +154,7 @@ pub struct Session {
     /// The policy rule that applies to it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rule: Option<String>,
-    /// Its first 256 characters. Absent from the first release.
+    /// The command line's first 256 characters. `hangup sessions` prints it only with `--show-command`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub command: Option<String>,
 }
@@ -176,9 +167,7 @@ impl Session {
             None => self.pod == pod,
         }
     }
-}
 
-impl Session {
     pub fn new(listing: &Listing, process_draining: bool) -> Self {
         let (about, target) = (&listing.about, &listing.about.target);
         Self {
@@ -243,8 +232,8 @@ mod tests {
     }
 
     #[test]
-    fn judges_a_process_of_the_first_release() {
-        let line = br#"{"version":1,"status":{"addresses":{"listen":"[::]:1","upstream":"[::1]:2","metrics":"[::1]:3"},"draining":false,"not_ready":"why","redirect_active":false}}"#;
+    fn judges_a_process_of_the_last_release() {
+        let line = br#"{"version":1,"status":{"addresses":{"listen":"[::]:1","upstream":"[::1]:2","metrics":"[::1]:3"},"draining":false,"not_ready":"why","redirect_active":false,"guarding":null,"release":"0.2.0","observing":false,"trust":null,"refused":null}}"#;
         let Ok(Response::Status(process)) = decode(line) else { panic!("not read") };
         assert_eq!(process.protection(), Protection::Broken("why"));
     }

@@ -16,7 +16,7 @@ use super::handover::Offer;
 use super::killing;
 use super::protocol::{self, Handling, Process, Request, Response, Session};
 use super::socket::Slot;
-use crate::model::{Reason, lock};
+use crate::model::lock;
 use crate::session::Registry;
 use crate::takeover::NodeGuard;
 
@@ -67,15 +67,19 @@ impl Server {
             Ok(Request::Sessions) => Response::Sessions(
                 self.registry.list().iter().map(|listing| Session::new(listing, draining)).collect(),
             ),
-            Ok(Request::Kill { ids, hang_up }) => self.kill(ids.into_iter().collect(), hang_up, uid).await,
+            Ok(Request::Kill { ids, hang_up }) => {
+                let ids: HashSet<_> = ids.into_iter().collect();
+                tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");
+                Response::Ended(killing::kill(&self.registry, |id| ids.contains(&id), hang_up).await)
+            }
             Ok(Request::Status) => Response::Status(Box::new(Process {
                 addresses: self.offer.addresses,
                 draining,
                 not_ready: self.status.ready().await.err(),
                 redirect_active: self.status.redirect_active(),
                 handling: Some(self.handling()),
-                release: Some(env!("CARGO_PKG_VERSION").into()),
-                observing: Some(self.status.observing),
+                release: env!("CARGO_PKG_VERSION").into(),
+                observing: self.status.observing,
                 trust: self.status.way_of_trust().map(Into::into),
                 refused: self.status.refused(),
             })),
@@ -92,16 +96,6 @@ impl Server {
             guard_obstacle: obstacle,
             backstop_obstacle: lock(&self.status.backstop_obstacle).clone(),
             translates: self.status.translating,
-        }
-    }
-
-    async fn kill(&self, ids: HashSet<u64>, hang_up: Option<bool>, uid: u32) -> Response {
-        tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");
-        match hang_up {
-            Some(hang_up) => {
-                Response::Ended(killing::kill(&self.registry, |id| ids.contains(&id), hang_up).await)
-            }
-            None => Response::Killed(self.registry.end(Reason::Killed, |id, _| ids.contains(&id))),
         }
     }
 }

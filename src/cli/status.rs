@@ -39,9 +39,9 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 pub fn row(summary: &Summary) -> [String; COLUMNS.len()] {
     [
         if summary.protected { "yes" } else { "no" }.into(),
-        summary.release.clone().unwrap_or_default(),
+        summary.release.clone(),
         summary.guard.clone(),
-        summary.observes.map_or("", |observes| if observes { "observe" } else { "enforce" }).into(),
+        if summary.observes { "observe" } else { "enforce" }.into(),
         summary.sessions.to_string(),
         summary.why_not.clone().unwrap_or_default(),
     ]

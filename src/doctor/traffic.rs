@@ -106,7 +106,7 @@ fn translation(translates: bool, minor: Option<u32>) -> Finding {
 fn readiness(process: &Process, node: &Node) -> Finding {
     let listen = process.addresses.listen;
     match process.protection() {
-        Protection::Protected if process.observing == Some(true) => {
+        Protection::Protected if process.observing => {
             PROXY.ok(format!("ready on {listen}; with --observe, no idle or stall deadline ends a session"))
         }
         Protection::Protected => PROXY.ok(format!("ready on {listen}")),

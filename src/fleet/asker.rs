@@ -32,6 +32,7 @@ pub(super) mod tests {
             "protocol": "spdy", "tty": false, "auth": "certificate", "peer": "192.0.2.1:1", "via": "direct",
             "state": "open", "waiting": "nothing", "age_seconds": 0.0, "idle_seconds": 0.0,
             "bytes_in": 0, "bytes_out": 0, "process_draining": false, "command": command,
+            "translated": false, "guard": "takeover",
         }))
         .unwrap()
     }

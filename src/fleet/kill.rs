@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow, bail};
 
 use super::cluster::Cluster;
 use super::nodes::Node;
-use super::remote::{Ran, Reply, Round, WRONG_USAGE};
+use super::remote::{Ran, Reply, Round};
 use crate::admin::kill::{FATE_PREFIX, UNKNOWN_ID};
 use crate::admin::protocol::Session;
 use crate::model::text;
@@ -50,9 +50,6 @@ impl Cluster {
                 arguments.extend(hang_up.then_some("--hang-up"));
                 arguments.extend(ids.iter().map(String::as_str));
                 let ran = self.run(pod, &arguments).await?;
-                if hang_up && ran.code == WRONG_USAGE {
-                    bail!("its release has no --hang-up, so nothing was killed there");
-                }
                 let (more, failure) = read(&ran);
                 killed.extend(more);
                 shortfall = shortfall.or(failure);

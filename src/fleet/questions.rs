@@ -1,13 +1,13 @@
 //! The commands that the plugin runs in a pod, and how it reads what they print.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::asker;
 use super::cluster::Cluster;
 use super::nodes::{HangupPod, Node};
-use super::remote::{Ran, Reply, Round, WRONG_USAGE};
+use super::remote::{Ran, Reply, Round};
 use super::summary::Summary;
 use crate::admin::protocol::{self, Session};
 
@@ -22,14 +22,7 @@ pub struct Finding {
 
 impl Cluster {
     pub async fn status(&self, nodes: &[Node]) -> Round<Summary> {
-        self.ask_all(nodes, async |_, pod| {
-            let ran = self.run_unlisted(pod, &["status"]).await?;
-            if ran.code == WRONG_USAGE {
-                bail!("its release has no `hangup status`; use `doctor`, or upgrade it");
-            }
-            reply(&ran)
-        })
-        .await
+        self.ask_all(nodes, async |_, pod| reply(&self.run_unlisted(pod, &["status"]).await?)).await
     }
 
     pub async fn sessions(&self, nodes: &[Node], commands: bool) -> Round<Vec<Session>> {
@@ -39,12 +32,8 @@ impl Cluster {
         }
         self.ask_all(nodes, async |_, pod| {
             let arguments: &[_] = if commands { &["sessions", "--show-command"] } else { &["sessions"] };
-            let mut ran = self.run_unlisted(pod, arguments).await?;
-            if ran.code == WRONG_USAGE {
-                // An earlier release cannot leave our exec out.
-                ran = self.run(pod, &["sessions", "--output=json"]).await?;
-            }
-            reply(&ran).map(|(Listing { sessions }, shortfall)| (sessions, shortfall))
+            let (Listing { sessions }, shortfall) = reply(&self.run_unlisted(pod, arguments).await?)?;
+            Ok((sessions, shortfall))
         })
         .await
     }

@@ -15,9 +15,6 @@ use super::cluster::{Cluster, explain};
 use super::nodes::{CONTAINER, HangupPod, Node};
 use crate::model::text;
 
-/// How a release answers a command or a flag that it does not have.
-pub(super) const WRONG_USAGE: u8 = 2;
-
 const AT_ONCE: usize = 32;
 /// Enough for ten times the default number of sessions.
 const MAX_OUTPUT: u64 = 64 << 20;

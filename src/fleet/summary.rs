@@ -9,12 +9,12 @@ pub struct Summary {
     /// New sessions go through hangup.
     pub protected: bool,
     pub why_not: Option<String>,
-    pub release: Option<String>,
-    /// `takeover`, `unproven`, `pacer` or `none`. Empty for a process of an earlier release.
+    pub release: String,
+    /// `takeover`, `unproven`, `pacer` or `none`. Empty for a process of 0.2.0.
     pub guard: String,
     /// Why sessions are not taken over.
     pub guard_obstacle: Option<String>,
-    pub observes: Option<bool>,
+    pub observes: bool,
     /// How the kubelet comes to trust hangup: `auto`, `setup` or `flags`.
     pub trust: Option<String>,
     /// Set when hangup leaves the node stock on purpose, to the cause that its metric names.
@@ -71,6 +71,8 @@ mod tests {
             "addresses": {"listen": "0.0.0.0:10260", "upstream": "127.0.0.1:10250", "metrics": "127.0.0.1:10261"},
             "draining": false,
             "redirect_active": true,
+            "release": "1",
+            "observing": false,
         });
         process.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         serde_json::from_value(process).unwrap()
@@ -98,7 +100,7 @@ mod tests {
         let summary = Summary::new(&[process(changes)], 0).unwrap();
         assert_eq!(summary.why_not.unwrap(), "the CA's key is here");
         assert_eq!(summary.refused.unwrap(), "control_plane");
-        assert_eq!((summary.observes, summary.release.as_deref()), (Some(true), Some("9")));
+        assert_eq!((summary.observes, summary.release.as_str()), (true, "9"));
     }
 
     #[test]

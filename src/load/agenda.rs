@@ -5,8 +5,7 @@ use std::time::Duration;
 use super::client::{Hangup, Style};
 use super::scenario::{Choices, Plan, Scenario};
 use crate::model::deadlines::Deadlines;
-use crate::model::{Target, duration};
-use crate::session::Policy;
+use crate::model::duration;
 
 /// The longest deadline that a run in its own pod waits for unasked, so that `faults` takes under three minutes.
 const QUICK_DEADLINE: Duration = Duration::from_secs(30);
@@ -76,12 +75,9 @@ impl Survey {
         self.deadlines().is_some_and(|hangup| hangup.taken_over)
     }
 
-    /// A hangup that does not tell its deadlines is taken to have the defaults.
     fn deadlines(&self) -> Option<Deadlines> {
         let Hangup::Present(told) = self.hangup else { return None };
-        Some(
-            told.unwrap_or_else(|| Policy::default().deadlines(&Target::parse("/exec/n/p/c", "tty=1"), None)),
-        )
+        Some(told)
     }
 }
 
@@ -236,7 +232,7 @@ mod tests {
     fn behind(deadlines: &str) -> Survey {
         let hangup = Deadlines::parse(&format!("version=1 upgrade=30s half-close=30s {deadlines}")).unwrap();
         Survey {
-            hangup: Hangup::Present(Some(hangup)),
+            hangup: Hangup::Present(hangup),
             kubelet_idle: Some(Duration::from_secs(20)),
             ..Survey::default()
         }
@@ -255,8 +251,6 @@ mod tests {
         let defaults = behind("blind-stall=5m idle=4h");
         assert_eq!(advice(&request, &stock), ["--idle-timeout 4h"]);
         assert_eq!(advice(&request, &defaults), ["--settle 6m", "--settle 6m", "--idle-timeout 4h"]);
-        let older = Survey { hangup: Hangup::Present(None), ..Survey::default() };
-        assert_eq!(advice(&request, &older), advice(&request, &defaults));
         for decided in
             ["blind-stall=20s idle=30s", "blind-stall=0 idle=0", "blind-stall=5m idle=30s guard=takeover"]
         {

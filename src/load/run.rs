@@ -52,7 +52,7 @@ impl Runner<'_> {
         let unreachable = UNREACHABLE_FAULTS.iter().filter(|_| all_faults);
         let (presence, deadlines) = match survey.hangup {
             Hangup::Absent => ("without hangup", None),
-            Hangup::Present(deadlines) => ("with hangup", deadlines),
+            Hangup::Present(deadlines) => ("with hangup", Some(deadlines)),
         };
         let mut run = Run {
             version: VERSION,
@@ -151,10 +151,7 @@ impl Runner<'_> {
         note(&format!("Target: {}, over {}", self.pod.describe(), self.request.style.protocol.label()));
         match survey.hangup {
             Hangup::Absent => {}
-            Hangup::Present(None) => {
-                note("hangup is in the path. It does not tell its deadlines, so the defaults are assumed.")
-            }
-            Hangup::Present(Some(told)) => {
+            Hangup::Present(told) => {
                 let [blocked, idle] =
                     [told.blind_stall, told.idle].map(|limit| limit.map_or("off".into(), duration::format));
                 let part =

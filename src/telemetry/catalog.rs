@@ -80,7 +80,7 @@ catalog! {
         [("protocol", &["spdy", "websocket"]), ("code", STATUS_CLASSES)],
         "Upgrades that the kubelet answered with something other than 101.");
     REFUSALS: 1 = new_counter("hangup_refusals_total", [("cause", Refusal::LABELS)],
-        "Requests that hangup answered itself. It never does so to deny access. The causes target_too_long, max_connections and max_buffered_bytes stay at 0.");
+        "Requests that hangup answered itself. It never does so to deny access.");
     CONNECTIONS: 0 = new_gauge("hangup_connections", [], "Client connections that are not sessions.");
     CONNECTION_ERRORS: 1 = new_counter("hangup_connection_errors_total",
         [("cause", &["accept", "overload", "direct", "tls", "http", "handshake_timeout", "dead_peer"])],

@@ -78,20 +78,13 @@ def test_the_workflow_passes_actionlint():
     subprocess.run([tool("actionlint", "actionlint=1.7"), workflow], check=True)
 
 
-@pytest.mark.parametrize(
-    ("tag", "route"), [("", "/rolloutz"), ("v0.3.1", "/rolloutz"), ("0.1.0", "/readyz"), ("mine", "/readyz")]
-)
-def test_the_first_releases_values_gain_no_privilege(tmp_path, tag, route):
-    """`helm upgrade --reuse-values` puts the old chart's defaults in the place of ours."""
-    reused = shutil.copytree(CHART, tmp_path / "chart")
-    shutil.copy(ROOT / "tests/fixtures/chart-0.1.0-values.yaml", reused / "values.yaml")
-    for chart in (CHART, reused):
-        (pod,) = pods(f"image.tag={tag}", "prometheusRule.enabled=true", chart=chart)
-        folders = {"write /var/lib/hangup", "write /run/hangup", "read /var/lib/kubelet/pki"}
-        assert grants(pod) == {"hostNetwork", "NET_ADMIN", *folders}
-        assert not pod["spec"]["affinity"]
-        assert pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"] == route
-    assert pods("trust=auto", chart=reused) == pods("trust=auto")
+@pytest.mark.parametrize(("layout", "route"), [("redirect", "/rolloutz"), ("nodeAddress", "/readyz")])
+def test_the_defaults_take_few_grants_and_only_the_redirect_may_leave_a_node_stock(layout, route):
+    (pod,) = pods(f"layout={layout}", "image.tag=mine")
+    folders = {"write /var/lib/hangup", "write /run/hangup", "read /var/lib/kubelet/pki"}
+    assert grants(pod) == {"hostNetwork", "NET_ADMIN", *folders}
+    assert not pod["spec"]["affinity"]
+    assert pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"] == route
 
 
 def takeover(pod):
@@ -100,6 +93,7 @@ def takeover(pod):
 
 
 def test_values_from_before_the_takeover_turn_it_on(tmp_path):
+    """`helm upgrade --reuse-values` puts the old chart's defaults in the place of ours."""
     reused = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(ROOT / "tests/fixtures/chart-0.2.0-values.yaml", reused / "values.yaml")
     for values in ("trust=auto", "layout=nodeAddress,backstop=false"):
@@ -183,7 +177,7 @@ def test_apparmor_is_lifted_by_the_field_where_kubernetes_has_it():
         ("trust=yes", "trust"),
         ("takeover=off", "takeover"),
         ("trust=auto,layout=nodeAddress", "needs layout=redirect"),
-        ("trust=auto,image.tag=0.1.0", "later image"),
+        ("policy.version=null", "version"),
         ("trust=auto,autoTrust.file=/ca.crt", "file"),
     ],
 )

@@ -21,12 +21,7 @@ labels:
   {{- end }}
 {{- end }}
 
-{{/* With its defaults, which `helm upgrade --reuse-values` from a release without them does not supply. */}}
-{{- define "hangup.autoTrust" -}}
-{{- merge dict (.Values.autoTrust | default dict) (dict "distribution" "kubeadm" "controlPlane" "skip") | toYaml }}
-{{- end }}
-
-{{/* On where the value is absent, as it is after `helm upgrade --reuse-values` from a release without it. */}}
+{{/* On where the value is absent, as it is after `helm upgrade --reuse-values` from 0.2.0. */}}
 {{- define "hangup.takeover" -}}
 {{- ternary "off" "on" (eq (toString .Values.takeover) "false") }}
 {{- end }}

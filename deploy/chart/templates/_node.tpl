@@ -8,7 +8,7 @@ that the pod starts on any node and can say why it leaves that node alone.
 {{- $values := (first .).Values }}
 {{- $auto := index . 1 }}
 {{- $checks := last . }}
-{{- $options := include "hangup.autoTrust" (first .) | fromYaml }}
+{{- $options := $values.autoTrust }}
 {{- $mounts := dict }}
 
 {{- /* The kubelet's serving certificate and key, which hangup presents in its place. */}}

@@ -1,5 +1,5 @@
-{{- $auto := eq (toString .Values.trust) "auto" }}
-{{- $options := include "hangup.autoTrust" . | fromYaml }}
+{{- $auto := eq .Values.trust "auto" }}
+{{- $options := .Values.autoTrust }}
 {{- $tag := .Values.image.tag | default .Chart.AppVersion }}
 {{- $audit := .Values.nodeAudit }}
 {{- $checks := ternary $audit.checks list $audit.enabled }}
@@ -25,17 +25,8 @@
 {{- $capabilities = concat $capabilities (list "KILL" "DAC_READ_SEARCH") }}
 {{- end }}
 
-{{- /*
-A pod on a node that hangup leaves stock passes /rolloutz. But behind the nodeAddress layout no node may be left
-so, and a tag that we cannot place may name release 0.1.0, which has no such route.
-*/}}
-{{- $mayLeaveStock := and $redirect (or $auto (and (regexMatch "^v?\\d+\\.\\d+\\.\\d+$" $tag) (semverCompare ">=0.2.0" $tag))) }}
-
 {{- if and $auto (not $redirect) }}
 {{- fail "trust=auto needs layout=redirect: in the nodeAddress layout a node that hangup refuses would serve nobody" }}
-{{- end }}
-{{- if and $auto (eq $tag "0.1.0") }}
-{{- fail "trust=auto needs a later image than 0.1.0; change or clear image.tag" }}
 {{- end }}
 
 {{- /* One DaemonSet for each group of nodes. */}}
@@ -120,7 +111,7 @@ spec:
             - name: HANGUP_AUTO_TRUST_FILE
               value: {{ quote . }}
             {{- end }}
-            {{- else if $mayLeaveStock }}
+            {{- else if $redirect }}
             - name: HANGUP_AWAIT_SETUP
               value: "true"
             {{- end }}
@@ -167,8 +158,9 @@ spec:
           {{- if not $exposed }}
           {{- $_ := set $probe "host" "127.0.0.1" }}
           {{- end }}
+          {{- /* A pod on a node that hangup leaves stock passes /rolloutz. The nodeAddress layout can leave none so. */}}
           readinessProbe:
-            httpGet: {{ merge (dict "path" (ternary "/rolloutz" "/readyz" $mayLeaveStock)) $probe | toJson }}
+            httpGet: {{ merge (dict "path" (ternary "/rolloutz" "/readyz" $redirect)) $probe | toJson }}
             # Until the new process has taken the port over, the old one answers on it.
             initialDelaySeconds: 2
             periodSeconds: 3

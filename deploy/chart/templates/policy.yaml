@@ -1,8 +1,5 @@
-{{- /*
-Made even with no rule, and never hashed into the pod's template, so that no change of it restarts a pod.
-`helm upgrade --reuse-values` from a release without `policy` does not supply its defaults.
-*/}}
-{{- $policy := merge dict (.Values.policy | default dict) (dict "version" 1 "rules" list) }}
+{{- /* Made even with no rule, and never hashed into the pod's template, so that no change of it restarts a pod. */}}
+{{- $policy := .Values.policy }}
 {{- /* What `hangup policy check` refuses, and the schema cannot. */}}
 {{- $names := list }}
 {{- range $index, $rule := $policy.rules }}

@@ -23,6 +23,7 @@ use crate::wire::dialect::channel::{RESIZE, STDERR, STDIN, STDOUT};
 
 const AGENT: &str = concat!("hangup-load/", env!("CARGO_PKG_VERSION"));
 const V4: &str = "v4.channel.k8s.io";
+const UNREADABLE: &str = "cannot read the node's Hangup-Deadlines; use the hangup release that the node runs";
 
 /// Kubernetes names, which need no escaping in a URL.
 pub struct Address {
@@ -37,8 +38,8 @@ pub struct Address {
 pub enum Hangup {
     #[default]
     Absent,
-    /// With the deadlines for a terminal in this pod, unless it is a release that does not tell them.
-    Present(Option<Deadlines>),
+    /// With the deadlines for a terminal in this pod.
+    Present(Deadlines),
 }
 
 pub struct Pod {
@@ -129,11 +130,11 @@ impl Pod {
             let request =
                 Request::builder().uri(self.exec_uri(Program::Probe)).header(deadlines::HEADER, "1");
             let (response, link) = self.upgrade(request, protocol, V4, Streams::EXEC).await?;
-            let mut session = open(link, Style { protocol, ..style }, Program::Probe).await?;
-            session.output().await?;
+            open(link, Style { protocol, ..style }, Program::Probe).await?.output().await?;
             Ok(match response.headers().get(deadlines::HEADER) {
-                Some(told) => Hangup::Present(told.to_str().ok().and_then(Deadlines::parse)),
-                None if session.status_was_opened_early() => Hangup::Present(None),
+                Some(told) => {
+                    Hangup::Present(told.to_str().ok().and_then(Deadlines::parse).context(UNREADABLE)?)
+                }
                 None => Hangup::Absent,
             })
         };

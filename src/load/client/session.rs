@@ -146,11 +146,6 @@ impl Session {
         self.exit_code() == Some(0) || (orderly && !self.status_began())
     }
 
-    /// Whether the status begins with the space that hangup writes ahead of it, and no runtime does.
-    pub fn status_was_opened_early(&self) -> bool {
-        self.status.starts_with(status::OPENING)
-    }
-
     pub fn stderr(&self) -> String {
         text::printable(String::from_utf8_lossy(&self.stderr).trim())
     }
