@@ -3,11 +3,11 @@
 mod chain;
 mod engine;
 mod head;
-mod splice;
+mod raw_target;
 mod target;
 
 pub use chain::chain;
 pub use engine::{session, spdy, translate, websocket};
 pub use head::head;
-pub use splice::splice;
+pub use raw_target::raw_target;
 pub use target::target;

@@ -17,7 +17,7 @@ use tokio_rustls::server::TlsStream;
 
 use super::capacity::{Proof, Slot};
 use super::client::{Accepted, Client, Greeting, IDLE_TIMEOUT, Verdict};
-use super::splice::Spliced;
+use super::raw_target::TargetExtractor;
 use super::upstream::HTTP2;
 use super::{Proxy, SMALL_HEAD, forward, within};
 use crate::identity::Presented;
@@ -37,7 +37,7 @@ const MIN_BUFFER: usize = 8192;
 /// For each HTTP/2 stream, in each direction.
 const STREAM_BUFFER: u32 = 128 << 10;
 
-type Transport = TokioIo<Spliced<TlsStream<Socket>>>;
+type Transport = TokioIo<TargetExtractor<TlsStream<Socket>>>;
 
 pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, slot: Slot) {
     let (client, transport, _large_head) =
@@ -85,7 +85,7 @@ async fn greet(
     let large_head = if verified { None } else { proxy.large_heads.try_acquire().ok() };
     let header_bytes =
         proxy.limits.header_bytes.min(if verified || large_head.is_some() { usize::MAX } else { SMALL_HEAD });
-    let stream = Spliced::new(stream, multiplexed, header_bytes);
+    let stream = TargetExtractor::new(stream, multiplexed, header_bytes);
     let greeting = Greeting { peer, presented, slot, multiplexed, header_bytes };
     let client = Client::new(socket, greeting, started);
     Ok((Arc::new(client), TokioIo::new(stream), large_head))

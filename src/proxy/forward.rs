@@ -13,7 +13,7 @@ use super::attempt::{self, Attempt};
 use super::body::{Body, Refused};
 use super::capacity::Proof;
 use super::client::Client;
-use super::splice::target;
+use super::raw_target::target;
 use super::{Proxy, head, plain, upgrade};
 use crate::identity::Identity;
 use crate::model::{Refusal, Target};
@@ -40,7 +40,7 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     let (mut head, body) = request.into_parts();
     target::receive(&mut head);
     let upgrade = head::requested_upgrade(&head);
-    // What follows a refused upgrade was meant for a tunnel. After a chunked body `splice` has lost track.
+    // What follows a refused upgrade was meant for a tunnel. After a chunked body `raw_target` has lost track.
     let last = head.headers.contains_key(UPGRADE)
         || head.headers.contains_key(TRANSFER_ENCODING)
         || head.method == Method::CONNECT;

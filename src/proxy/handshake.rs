@@ -10,7 +10,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::body::{Body, Refused};
-use super::splice::Restoring;
+use super::raw_target::TargetRestorer;
 use super::upstream::HTTP1;
 use super::{Proxy, head};
 use crate::identity::Identity;
@@ -40,7 +40,7 @@ pub fn unasked() -> Refused {
 
 impl Upgrade {
     pub async fn send_to_kubelet(self, proxy: &Proxy, identity: &Identity) -> Result<Reply, Refused> {
-        let stream = Restoring::new(proxy.upstream.connect(&identity.tls, &[HTTP1]).await?, &self.head);
+        let stream = TargetRestorer::new(proxy.upstream.connect(&identity.tls, &[HTTP1]).await?, &self.head);
         self.send(stream, |stream, early| {
             let (socket, tls) = stream.inner.into_inner();
             (SocketLeg::tls(socket, tls, early), proxy.guards.of_relayed())

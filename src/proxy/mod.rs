@@ -10,7 +10,7 @@ mod handshake;
 pub(crate) mod head;
 mod plain;
 mod pool;
-pub(crate) mod splice;
+pub(crate) mod raw_target;
 mod takeover;
 mod translation;
 mod upgrade;

@@ -9,7 +9,7 @@ use hyper::body::{Body as _, Incoming};
 use super::body::{Body, Refused};
 use super::client::Client;
 use super::pool::Lease;
-use super::splice::target;
+use super::raw_target::target;
 use super::{Proxy, handshake, head, within};
 use crate::identity::Identity;
 use crate::model::Refusal;

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::body::{Body, Refused};
 use super::head;
-use super::splice::{Restoring, target};
+use super::raw_target::{TargetRestorer, target};
 use super::upstream::{HTTP1, HTTP2, Upstream};
 use crate::identity::Identity;
 use crate::model::lock;
@@ -99,7 +99,7 @@ impl Pool {
             let mut builder = http1::Builder::new();
             builder.title_case_headers(true).max_buf_size(MAX_READ_BUFFER);
             let (sender, connection) =
-                builder.handshake(TokioIo::new(Restoring::new(stream, head))).await.map_err(failed)?;
+                builder.handshake(TokioIo::new(TargetRestorer::new(stream, head))).await.map_err(failed)?;
             tokio::spawn(connection);
             Sender::Http1(Mutex::new(sender))
         };

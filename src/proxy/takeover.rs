@@ -11,7 +11,7 @@ use hyper::ext::ReasonPhrase;
 
 use super::body::{Body, Refused};
 use super::handshake::{Reply, Upgrade};
-use super::splice::target;
+use super::raw_target::target;
 use super::{Proxy, head};
 use crate::identity::Identity;
 use crate::model::{Kind, TakeoverOutcome};

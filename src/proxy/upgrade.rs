@@ -18,7 +18,7 @@ use super::body::{Body, Refused};
 use super::capacity::Proof;
 use super::client::{Accepted, Client};
 use super::handshake::{Reply, Upgrade, unasked};
-use super::splice::target;
+use super::raw_target::target;
 use super::{Proxy, head, takeover, translation, within};
 use crate::identity::Identity;
 use crate::model::{About, Guard, Kind, Protocol, Refusal, Target, Translation, deadlines};

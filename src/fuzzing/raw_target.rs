@@ -8,13 +8,13 @@ use bytes::Bytes;
 use http::{HeaderName, Request, Uri, request};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
 
-use crate::proxy::splice::{Restoring, Spliced, target};
+use crate::proxy::raw_target::{TargetExtractor, TargetRestorer, target};
 
 const LIMIT: usize = 1 << 20;
 const PREFACE: &[u8] = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\x04\0\0\0\0\0";
 
 /// A client's bytes. Each target that the kubelet might accept reaches it exactly, and nothing else changes.
-pub fn splice(data: &[u8]) {
+pub fn raw_target(data: &[u8]) {
     let [form, size, data @ ..] = data else { return };
     let piece = 1 + usize::from(*size) + data.len() / 64;
     match form % 4 {
@@ -43,8 +43,8 @@ fn any_split_reads_alike(sent: &[u8], multiplexed: bool, piece: usize) {
 
 fn read(sent: &[u8], multiplexed: bool, piece: usize) -> Vec<u8> {
     let mut kept = Vec::new();
-    let mut spliced = Spliced::new(Peer::new(sent, piece), multiplexed, LIMIT);
-    finish(async { Ok(spliced.read_to_end(&mut kept).await.is_ok()) });
+    let mut extractor = TargetExtractor::new(Peer::new(sent, piece), multiplexed, LIMIT);
+    finish(async { Ok(extractor.read_to_end(&mut kept).await.is_ok()) });
     kept
 }
 
@@ -97,7 +97,8 @@ fn http2(targets: &[Vec<u8>], piece: usize) {
     // A peer that is still there, or h2 would drop what it has read.
     let peer = Peer { open: true, ..Peer::new(&sent, piece) };
     finish(async {
-        let mut server = h2::server::handshake(Spliced::new(peer, true, LIMIT)).await.expect("no handshake");
+        let mut server =
+            h2::server::handshake(TargetExtractor::new(peer, true, LIMIT)).await.expect("no handshake");
         for sent in expected {
             let accepted: (_, h2::server::SendResponse<Bytes>) =
                 server.accept().await.unwrap().expect("refused");
@@ -117,7 +118,7 @@ fn check_written(mut head: request::Parts, sent: &[u8], piece: usize) {
     target::receive(&mut head);
     assert_eq!(head.headers.keys().collect::<Vec<&HeaderName>>(), Vec::<&HeaderName>::new());
     let line = format!("POST {} HTTP/1.1\r\n", head.uri.path_and_query().expect("no path"));
-    let mut upstream = Restoring::new(Peer::new(&[], piece), &head);
+    let mut upstream = TargetRestorer::new(Peer::new(&[], piece), &head);
     for part in line.as_bytes().chunks(piece) {
         finish(upstream.write_all(part));
     }

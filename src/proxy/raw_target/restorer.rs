@@ -11,14 +11,14 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use super::target::{self, PLACEHOLDER};
 
 /// A connection to the kubelet.
-pub struct Restoring<T> {
+pub struct TargetRestorer<T> {
     pub inner: T,
     /// Goes out in place of the first `replaced` bytes that are written.
     replacement: Bytes,
     replaced: usize,
 }
 
-impl<T> Restoring<T> {
+impl<T> TargetRestorer<T> {
     /// `head` must be the first request that is written, and in HTTP/1.1 if its target is carried.
     pub fn new(inner: T, head: &request::Parts) -> Self {
         let method = head.method.as_str();
@@ -32,7 +32,7 @@ impl<T> Restoring<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Restoring<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for TargetRestorer<T> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -42,7 +42,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Restoring<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Restoring<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for TargetRestorer<T> {
     fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
     }

@@ -53,7 +53,7 @@ fn judge(head: &[u8]) -> Option<Step> {
         Some(length) => str::from_utf8(length).ok()?.parse().ok()?,
         None => 0,
     };
-    let instead = if target::is_awkward(target) {
+    let instead = if target::needs_carrying(target) {
         let first = [method, b" ", PLACEHOLDER.as_bytes(), b" ", known_version, b"\r\n"].concat();
         Some([&first, CARRIER.as_str().as_bytes(), b": ", target, b"\r\n", headers].concat())
     } else {

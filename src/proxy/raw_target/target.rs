@@ -23,7 +23,7 @@ pub(super) static CARRIER: LazyLock<HeaderName> = LazyLock::new(|| {
 struct Carried(Bytes);
 
 /// Whether the kubelet might accept `target`, while hyper would refuse or change it.
-pub(super) fn is_awkward(target: &[u8]) -> bool {
+pub(super) fn needs_carrying(target: &[u8]) -> bool {
     !target.is_empty()
         && !target.iter().any(u8::is_ascii_control)
         && (target.contains(&b'#') || Uri::try_from(target).is_err())

@@ -3,13 +3,13 @@
 //! An exec's command line is in its URL. The kubelet takes 1 MiB, and CI jobs do pass whole scripts
 //! that way, but hyper stops at 64 KiB. It also refuses some raw punctuation, and silently drops all
 //! that follows a `#`. So such a target is moved into a header before they read it, and
-//! [`Restoring`] puts it back into the first line that the kubelet gets.
+//! [`TargetRestorer`] puts it back into the first line that the kubelet gets.
 
 mod hpack;
 mod http1;
 mod http2;
 mod huffman;
-mod restoring;
+mod restorer;
 pub mod target;
 
 use std::io::{self, IoSlice};
@@ -19,12 +19,12 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
-pub use restoring::Restoring;
+pub use restorer::TargetRestorer;
 
 const READ_SIZE: usize = 2048;
 
 /// A client's connection, as hyper reads it.
-pub struct Spliced<T> {
+pub struct TargetExtractor<T> {
     inner: T,
     filter: Filter,
     /// Read, and not judged yet. It stops growing at about twice the limit of a head.
@@ -58,7 +58,7 @@ impl Step {
     }
 }
 
-impl<T> Spliced<T> {
+impl<T> TargetExtractor<T> {
     /// `limit` is that of a request's head.
     pub fn new(inner: T, multiplexed: bool, limit: usize) -> Self {
         let (filter, passing) = match multiplexed {
@@ -82,7 +82,7 @@ impl<T> Spliced<T> {
     }
 }
 
-impl<T: AsyncRead + Unpin> AsyncRead for Spliced<T> {
+impl<T: AsyncRead + Unpin> AsyncRead for TargetExtractor<T> {
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -128,7 +128,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for Spliced<T> {
     }
 }
 
-impl<T: AsyncWrite + Unpin> AsyncWrite for Spliced<T> {
+impl<T: AsyncWrite + Unpin> AsyncWrite for TargetExtractor<T> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.inner).poll_write(cx, bytes)
     }

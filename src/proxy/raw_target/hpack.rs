@@ -33,7 +33,7 @@ pub struct Table {
 struct Entry {
     name: Name,
     size: usize,
-    awkward_path: Option<Vec<u8>>,
+    carried_path: Option<Vec<u8>>,
 }
 
 #[derive(Clone, Copy)]
@@ -55,7 +55,7 @@ impl Table {
         while let Some(&first) = rest.first() {
             if first & 0x80 != 0 {
                 let entry = self.dynamic(integer(&mut rest, 7)?);
-                path = path.or_else(|| entry?.awkward_path.clone());
+                path = path.or_else(|| entry?.carried_path.clone());
                 continue;
             }
             if first & 0xe0 == 0x20 {
@@ -71,7 +71,7 @@ impl Table {
                 continue;
             }
             let value = value.decode()?;
-            let awkward = name.is_path && value.starts_with(b"/") && target::is_awkward(&value);
+            let awkward = name.is_path && value.starts_with(b"/") && target::needs_carrying(&value);
             if awkward {
                 rewritten.extend(&block[copied..value_at]);
                 // Anything of the table's size or more just empties it.
@@ -81,7 +81,7 @@ impl Table {
             }
             if indexed {
                 let size = name.len + value.len() + ENTRY_OVERHEAD;
-                self.entries.push_front(Entry { name, size, awkward_path: awkward.then(|| value.into()) });
+                self.entries.push_front(Entry { name, size, carried_path: awkward.then(|| value.into()) });
                 self.size += size;
                 self.evict();
             }
