@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::client::{Hangup, Style};
+use super::client::Style;
 use super::scenario::{Choices, Plan, Scenario};
 use crate::model::deadlines::Deadlines;
 use crate::model::duration;
@@ -36,7 +36,8 @@ pub struct Request {
 /// What the node has said about itself.
 #[derive(Default)]
 pub struct Survey {
-    pub hangup: Hangup,
+    /// `None` if no hangup stands in front of the kubelet.
+    pub hangup: Option<Deadlines>,
     pub kubelet_idle: Option<Duration>,
     /// The run's own pod has failed to open the port that is never read.
     pub deaf_port_closed: bool,
@@ -67,18 +68,6 @@ pub struct Pending {
     pub why: String,
     /// The flag that waits long enough.
     pub wait_longer: String,
-}
-
-impl Survey {
-    /// Whether hangup takes sessions over, so that the kubelet holds nothing for them.
-    pub fn takes_over(&self) -> bool {
-        self.deadlines().is_some_and(|hangup| hangup.taken_over)
-    }
-
-    fn deadlines(&self) -> Option<Deadlines> {
-        let Hangup::Present(told) = self.hangup else { return None };
-        Some(told)
-    }
 }
 
 impl Request {
@@ -125,7 +114,7 @@ impl Request {
         }
         let (mut choices, mut idle_outlasted) = (self.choices, None);
         if scenario == Scenario::IdlePings && choices.idle_timeout.is_none() {
-            let (owner, limit) = match survey.deadlines() {
+            let (owner, limit) = match survey.hangup {
                 Some(hangup) => ("hangup", hangup.idle.ok_or("hangup's idle timeout is off")?),
                 None => ("the kubelet", survey.kubelet_idle.unwrap_or_default()),
             };
@@ -143,7 +132,7 @@ impl Request {
         let mut plan = scenario.plan(self.style.protocol, choices)?;
         plan.idle_wait = idle_outlasted.as_ref().map_or(plan.idle_wait, |pending| pending.waited);
 
-        let cure = survey.deadlines().and_then(|hangup| cure(scenario, hangup));
+        let cure = survey.hangup.and_then(|hangup| cure(scenario, hangup));
         if self.own_pod && choices.settle.is_none() {
             plan.settle = match cure {
                 Some((deadline, grace)) if deadline <= QUICK_DEADLINE => deadline + grace,
@@ -231,11 +220,7 @@ mod tests {
 
     fn behind(deadlines: &str) -> Survey {
         let hangup = Deadlines::parse(&format!("version=1 upgrade=30s half-close=30s {deadlines}")).unwrap();
-        Survey {
-            hangup: Hangup::Present(hangup),
-            kubelet_idle: Some(Duration::from_secs(20)),
-            ..Survey::default()
-        }
+        Survey { hangup: Some(hangup), kubelet_idle: Some(Duration::from_secs(20)), ..Survey::default() }
     }
 
     fn advice(request: &Request, survey: &Survey) -> Vec<String> {

@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use super::agenda::{Agenda, QUICK_SETTLE, Request, Stage, Step, Survey};
-use super::client::{Hangup, Pod};
+use super::client::Pod;
 use super::gauges::Gauges;
 pub use super::gauges::Noise;
 use super::interrupt::Interrupt;
@@ -50,17 +50,14 @@ impl Runner<'_> {
 
         let all_faults = Scenario::FAULTS.iter().all(|fault| self.request.scenarios.contains(fault));
         let unreachable = UNREACHABLE_FAULTS.iter().filter(|_| all_faults);
-        let (presence, deadlines) = match survey.hangup {
-            Hangup::Absent => ("without hangup", None),
-            Hangup::Present(deadlines) => ("with hangup", Some(deadlines)),
-        };
+        let presence = if survey.hangup.is_some() { "with hangup" } else { "without hangup" };
         let mut run = Run {
             version: VERSION,
             hangup_version: env!("CARGO_PKG_VERSION").into(),
             label: self.request.label.clone().unwrap_or(presence.into()),
             started,
             target: self.pod.describe(),
-            hangup_deadlines: deadlines.map(|deadlines| deadlines.to_string()),
+            hangup_deadlines: survey.hangup.map(|deadlines| deadlines.to_string()),
             interrupted: false,
             cleanup_error: None,
             own_pod: None,
@@ -126,9 +123,9 @@ impl Runner<'_> {
         if let Some(gauges) = gauges {
             gauges.sample().await.context("leaks cannot be judged (--no-metrics runs without that)")?;
         }
-        let hangup = match self.pod.look_for_hangup(style).await {
+        let hangup = match self.pod.hangup_deadlines(style).await {
             // Long waits judge rightly without the answer. Short ones would take hangup's deadlines for leaks.
-            Err(_) if !own_pod => Hangup::Absent,
+            Err(_) if !own_pod => None,
             answer => answer.context("asking whether hangup is on the node")?,
         };
         let deaf_port_closed = match choices.deaf_port.filter(|_| own_pod) {
@@ -149,23 +146,20 @@ impl Runner<'_> {
     fn announce(&self, agenda: &Agenda, survey: &Survey) {
         let note = |line: &str| self.progress.note(line);
         note(&format!("Target: {}, over {}", self.pod.describe(), self.request.style.protocol.label()));
-        match survey.hangup {
-            Hangup::Absent => {}
-            Hangup::Present(told) => {
-                let [blocked, idle] =
-                    [told.blind_stall, told.idle].map(|limit| limit.map_or("off".into(), duration::format));
-                let part =
-                    if told.taken_over { "takes sessions over from the kubelet" } else { "is in the path" };
-                note(&format!(
-                    "hangup {part}. Its deadlines: blocked input {blocked}, idle terminals {idle}."
-                ));
-            }
+        if let Some(told) = survey.hangup {
+            let [blocked, idle] =
+                [told.blind_stall, told.idle].map(|limit| limit.map_or("off".into(), duration::format));
+            let part =
+                if told.taken_over { "takes sessions over from the kubelet" } else { "is in the path" };
+            note(&format!("hangup {part}. Its deadlines: blocked input {blocked}, idle terminals {idle}."));
         }
         agenda.describe(self.request.metrics).iter().for_each(|line| note(line));
         if !self.request.own_pod {
             note(&format!("Its processes carry {MARK}={} and are killed afterwards.", self.pod.run));
         }
-        warning(agenda, self.request).filter(|_| !survey.takes_over()).iter().for_each(|line| note(line));
+        // The kubelet holds nothing for a session that hangup takes over.
+        let taken_over = survey.hangup.is_some_and(|hangup| hangup.taken_over);
+        warning(agenda, self.request).filter(|_| !taken_over).iter().for_each(|line| note(line));
     }
 
     /// An outcome for each step. No client outlives it.

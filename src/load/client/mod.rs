@@ -5,7 +5,7 @@ mod pod;
 mod session;
 
 pub use endpoint::{Credentials, Endpoint, go_provider};
-pub use pod::{Address, Hangup, Pod, random};
+pub use pod::{Address, Pod, random};
 pub use session::{Session, Style};
 
 /// How long any one step may take before its session counts as failed.

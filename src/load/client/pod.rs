@@ -22,8 +22,8 @@ use crate::model::{duration, text};
 use crate::wire::dialect::channel::{RESIZE, STDERR, STDIN, STDOUT};
 
 const AGENT: &str = concat!("hangup-load/", env!("CARGO_PKG_VERSION"));
-const V4: &str = "v4.channel.k8s.io";
 const UNREADABLE: &str = "cannot read the node's Hangup-Deadlines; use the hangup release that the node runs";
+const V4: &str = "v4.channel.k8s.io";
 
 /// Kubernetes names, which need no escaping in a URL.
 pub struct Address {
@@ -31,15 +31,6 @@ pub struct Address {
     pub pod: String,
     /// `None` means the one that kubectl would pick.
     pub container: Option<String>,
-}
-
-/// Whether hangup stands in front of the pod's kubelet.
-#[derive(Clone, Copy, Default)]
-pub enum Hangup {
-    #[default]
-    Absent,
-    /// With the deadlines for a terminal in this pod.
-    Present(Deadlines),
 }
 
 pub struct Pod {
@@ -124,19 +115,17 @@ impl Pod {
             .map_err(|why| anyhow!(why))
     }
 
-    pub async fn look_for_hangup(&self, style: Style) -> Result<Hangup> {
-        let probe = async |protocol| -> Result<Hangup> {
+    /// The deadlines for a terminal in this pod, or `None` if no hangup stands in front of its kubelet.
+    pub async fn hangup_deadlines(&self, style: Style) -> Result<Option<Deadlines>> {
+        let probe = async |protocol| -> Result<Option<Deadlines>> {
             // An apiserver passes the node's 101 on only where it does not translate, so this asks for version 4.
             let request =
                 Request::builder().uri(self.exec_uri(Program::Probe)).header(deadlines::HEADER, "1");
             let (response, link) = self.upgrade(request, protocol, V4, Streams::EXEC).await?;
             open(link, Style { protocol, ..style }, Program::Probe).await?.output().await?;
-            Ok(match response.headers().get(deadlines::HEADER) {
-                Some(told) => {
-                    Hangup::Present(told.to_str().ok().and_then(Deadlines::parse).context(UNREADABLE)?)
-                }
-                None => Hangup::Absent,
-            })
+            let Some(header) = response.headers().get(deadlines::HEADER) else { return Ok(None) };
+            let told = header.to_str().ok().and_then(Deadlines::parse);
+            told.map(Some).context(UNREADABLE)
         };
         match probe(Protocol::Spdy).await {
             Err(_) if style.protocol == Protocol::WebSocket => probe(Protocol::WebSocket).await,
