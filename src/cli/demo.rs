@@ -16,11 +16,8 @@ use crate::takeover::{Guards, Pacing};
 const STORY_WIDTH: usize = 42;
 const COLUMN_WIDTH: usize = 17;
 
-#[derive(clap::Args)]
-pub struct Args {}
-
-pub fn run(_: Args) -> Result<ExitCode> {
-    crate::load::raise_fd_limit();
+pub fn run() -> Result<ExitCode> {
+    crate::daemon::raise_descriptor_limit();
     // Threads and sockets belong to the namespace in which they were made, so this comes before any.
     let isolated = namespace::enter();
     let healthy = match tokio::runtime::Runtime::new()?.block_on(perform(&mut io::stdout(), isolated)) {

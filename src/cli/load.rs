@@ -17,14 +17,12 @@ use crate::load::interrupt::Interrupt;
 use crate::load::progress::Progress;
 use crate::load::record::Run;
 use crate::load::run::{Noise, Runner};
-use crate::load::scenario::{Choices, Scenario};
+use crate::load::scenario::{Scenario, Sizes, span};
 use crate::load::stream::Protocol;
-use crate::load::{own_pod, sim, size};
-use crate::model::duration;
+use crate::load::{own_pod, sim};
 use target::Target;
 
 const FAULTS: &str = "faults";
-const MAX_DURATION: Duration = Duration::from_secs(24 * 3600);
 /// Nothing in the simulated kubelet takes longer to let go.
 const SIMULATED_SETTLE: Duration = Duration::from_secs(12);
 
@@ -62,6 +60,9 @@ pub struct Args {
     target: target::Args,
     #[command(flatten)]
     sizes: Sizes,
+    /// How often the clients ping; the default is kubectl's
+    #[arg(long, value_name = "D", value_parser = span, default_value = "5s")]
+    ping_interval: Duration,
     #[command(flatten)]
     output: output::Args,
 }
@@ -74,43 +75,8 @@ enum Command {
     Simulate(simulate::Args),
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Sizes (each scenario has its own defaults; --dry-run shows them)")]
-struct Sizes {
-    /// How many sessions, except in churn and soak
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=100_000))]
-    sessions: Option<u64>,
-    /// Sessions a second in churn and soak, keys a second in echo
-    #[arg(long, value_name = "N", value_parser = rate)]
-    rate: Option<f64>,
-    /// How long churn, soak, hold and frozen-client last
-    #[arg(long, value_name = "D", value_parser = span)]
-    duration: Option<Duration>,
-    /// How much each session moves, such as 20MB or 1GiB
-    #[arg(long, value_name = "BYTES", value_parser = size::parse)]
-    size: Option<u64>,
-    /// How much slow-download reads in a second
-    #[arg(long, value_name = "BYTES", value_parser = size::parse)]
-    read_rate: Option<u64>,
-    /// How many keys each session of echo types
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=10_000_000))]
-    keystrokes: Option<u64>,
-    /// How long the kubelet may keep a finished session before that is a leak [default: 15s to 1m; with --pod, 1m to 7m]
-    #[arg(long, value_name = "D", value_parser = span)]
-    settle: Option<Duration>,
-    /// The timeout that idle-pings expects [default: hangup's or the kubelet's, if at most 30s, or 5m with --pod]
-    #[arg(long, value_name = "D", value_parser = span)]
-    idle_timeout: Option<Duration>,
-    /// A port on which the pod accepts connections and never reads, for blocked-forward. The run's own pod opens one
-    #[arg(long, value_name = "PORT", value_parser = clap::value_parser!(u16).range(1..))]
-    deaf_port: Option<u16>,
-    /// How often the clients ping; the default is kubectl's
-    #[arg(long, value_name = "D", value_parser = span, default_value = "5s")]
-    ping_interval: Duration,
-}
-
 pub fn run(args: Args) -> Result<ExitCode> {
-    crate::load::raise_fd_limit();
+    crate::daemon::raise_descriptor_limit();
     let passed = match args.command {
         Some(Command::Report(args)) => output::report(args).map(|()| true)?,
         Some(Command::Simulate(args)) => runtime()?.block_on(simulate::run(args)).map(|()| true)?,
@@ -125,20 +91,7 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
 }
 
 async fn run_scenarios(args: Args) -> Result<bool> {
-    let Sizes {
-        sessions,
-        rate,
-        duration,
-        size,
-        read_rate,
-        keystrokes,
-        settle,
-        idle_timeout,
-        deaf_port,
-        ping_interval,
-    } = args.sizes;
-    let mut choices =
-        Choices { sessions, size, rate, duration, settle, keystrokes, read_rate, idle_timeout, deaf_port };
+    let mut sizes = args.sizes;
     args.output.check()?;
     let target = args.target.connect().await?;
     let expand = |name: &String| Scenario::named(name).map_or(Scenario::FAULTS.into(), |one| vec![one]);
@@ -146,18 +99,22 @@ async fn run_scenarios(args: Args) -> Result<bool> {
     match target {
         Target::OwnPod(_) => {
             let forwards = scenarios.contains(&Scenario::BlockedForward);
-            choices.deaf_port = forwards.then(|| deaf_port.unwrap_or(own_pod::DEAF_PORT));
+            sizes.deaf_port = forwards.then(|| sizes.deaf_port.unwrap_or(own_pod::DEAF_PORT));
         }
         Target::Simulated(..) => {
-            choices.settle = settle.or((!args.target.with_hangup).then_some(SIMULATED_SETTLE));
-            choices.deaf_port.get_or_insert(sim::DEAF_PORT);
+            sizes.settle = sizes.settle.or((!args.target.with_hangup).then_some(SIMULATED_SETTLE));
+            sizes.deaf_port.get_or_insert(sim::DEAF_PORT);
         }
         Target::UsersPod(_) => {}
     }
     let request = &Request {
         scenarios,
-        choices,
-        style: Style { protocol: args.protocol, ping_interval, always_v5: args.always_v5 },
+        sizes,
+        style: Style {
+            protocol: args.protocol,
+            ping_interval: args.ping_interval,
+            always_v5: args.always_v5,
+        },
         metrics: !args.no_metrics,
         own_pod: matches!(target, Target::OwnPod(_)),
         label: args.output.label.clone().or_else(|| args.target.label()),
@@ -196,19 +153,4 @@ fn scenario_names() -> PossibleValuesParser {
     PossibleValuesParser::new(
         [all].into_iter().chain(Scenario::value_variants().iter().filter_map(Scenario::to_possible_value)),
     )
-}
-
-fn rate(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|rate| (0.01..=10_000.0).contains(rate))
-        .ok_or("write a number from 0.01 to 10000")
-}
-
-fn span(text: &str) -> Result<Duration, String> {
-    let span = duration::parse(text)?;
-    if !(Duration::from_millis(1)..=MAX_DURATION).contains(&span) {
-        return Err("it must lie between 1ms and 24h".into());
-    }
-    Ok(span)
 }

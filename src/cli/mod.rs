@@ -42,7 +42,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Show the leak and its cure on loopback: no root, no cluster, no files
-    Demo(demo::Args),
+    Demo,
     /// Give this node a CA of its own, and show the change that makes the kubelet trust it
     Setup(setup::Args),
     /// Say what is wrong with this node, and how to fix it
@@ -109,7 +109,7 @@ fn parse<T: Parser>() -> T {
 
 fn run_command(command: Command) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Demo(args) => demo::run(args),
+        Command::Demo => demo::run(),
         Command::Setup(args) => setup::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Serve(args) => serve::run(&args),

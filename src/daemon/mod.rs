@@ -166,7 +166,7 @@ async fn until_it_works(status: &Status) {
 }
 
 /// Each session takes two descriptors, and the usual soft limit is 1024.
-fn raise_descriptor_limit() {
+pub fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
     // If this fails we make do, and `hangup_process_max_fds` shows with what.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

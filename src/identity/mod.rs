@@ -28,6 +28,7 @@ use rustls::{ClientConfig, ServerConfig};
 
 pub use material::{Error, Inputs, Pem};
 pub use offer::Offer;
+pub use provider::PROVIDER;
 pub use reload::{Files, Source};
 
 use crate::model::{Caller, lock};

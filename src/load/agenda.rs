@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::client::Style;
-use super::scenario::{Choices, Plan, Scenario};
+use super::scenario::{Plan, Scenario, Sizes};
 use crate::model::deadlines::Deadlines;
 use crate::model::duration;
 
@@ -24,7 +24,7 @@ const THOROUGH_IDLE: Duration = Duration::from_secs(300);
 /// What the user has asked for.
 pub struct Request {
     pub scenarios: Vec<Scenario>,
-    pub choices: Choices,
+    pub sizes: Sizes,
     pub style: Style,
     /// Whether to read the kubelet's metrics.
     pub metrics: bool,
@@ -87,10 +87,8 @@ impl Request {
 
     /// Longer than any run should take, as far as its sizes tell.
     pub fn longest(&self) -> Duration {
-        let plans = self
-            .scenarios
-            .iter()
-            .filter_map(|scenario| scenario.plan(self.style.protocol, self.choices).ok());
+        let plans =
+            self.scenarios.iter().filter_map(|scenario| scenario.plan(self.style.protocol, self.sizes).ok());
         let seconds = plans.map(|plan| {
             let paced = plan.size as f64 / plan.read_rate as f64 + plan.keystrokes as f64 / plan.rate;
             (plan.settle + plan.duration).as_secs_f64() + paced
@@ -112,14 +110,14 @@ impl Request {
         if scenario == Scenario::BlockedForward && survey.deaf_port_closed {
             return Err("the image has no `nc` that can listen; choose a busybox image with --image");
         }
-        let (mut choices, mut idle_outlasted) = (self.choices, None);
-        if scenario == Scenario::IdlePings && choices.idle_timeout.is_none() {
+        let (mut sizes, mut idle_outlasted) = (self.sizes, None);
+        if scenario == Scenario::IdlePings && sizes.idle_timeout.is_none() {
             let (owner, limit) = match survey.hangup {
                 Some(hangup) => ("hangup", hangup.idle.ok_or("hangup's idle timeout is off")?),
                 None => ("the kubelet", survey.kubelet_idle.unwrap_or_default()),
             };
             let usable = !limit.is_zero() && (self.own_pod || limit <= THOROUGH_IDLE);
-            choices.idle_timeout = usable.then_some(limit);
+            sizes.idle_timeout = usable.then_some(limit);
             idle_outlasted = (self.own_pod && limit > QUICK_DEADLINE).then(|| Pending {
                 waited: QUICK_DEADLINE,
                 why: format!("{owner} announces an idle timeout of {}", duration::format(limit)),
@@ -127,13 +125,13 @@ impl Request {
             });
         }
         if self.own_pod && scenario == Scenario::ExecLoop {
-            choices.sessions.get_or_insert(QUICK_EXECS);
+            sizes.sessions.get_or_insert(QUICK_EXECS);
         }
-        let mut plan = scenario.plan(self.style.protocol, choices)?;
+        let mut plan = scenario.plan(self.style.protocol, sizes)?;
         plan.idle_wait = idle_outlasted.as_ref().map_or(plan.idle_wait, |pending| pending.waited);
 
         let cure = survey.hangup.and_then(|hangup| cure(scenario, hangup));
-        if self.own_pod && choices.settle.is_none() {
+        if self.own_pod && sizes.settle.is_none() {
             plan.settle = match cure {
                 Some((deadline, grace)) if deadline <= QUICK_DEADLINE => deadline + grace,
                 _ if scenario == Scenario::SilentUpgrade => STREAM_CREATION + GRACE,
@@ -206,7 +204,7 @@ mod tests {
     fn faults(own_pod: bool) -> Request {
         Request {
             scenarios: Scenario::FAULTS.into(),
-            choices: Choices { deaf_port: Some(9), ..Choices::default() },
+            sizes: Sizes { deaf_port: Some(9), ..Sizes::default() },
             style: Style {
                 protocol: Protocol::Spdy,
                 ping_interval: Duration::from_secs(5),
@@ -241,8 +239,8 @@ mod tests {
         {
             assert!(advice(&request, &behind(decided)).is_empty(), "{decided}");
         }
-        request.choices.settle = Some(Duration::from_secs(360));
-        request.choices.idle_timeout = HOURS;
+        request.sizes.settle = Some(Duration::from_secs(360));
+        request.sizes.idle_timeout = HOURS;
         assert!(advice(&request, &defaults).is_empty(), "the advice was followed");
     }
 

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::client::{Pod, STEP_TIMEOUT, Style};
 use super::program::Program;
 use super::progress::Progress;
-use super::scenario::{Choices, Scenario, Trial, strike};
+use super::scenario::{Scenario, Sizes, Trial, strike};
 use super::sim::{ANY_PORT, DEAF_PORT, IDLE_TIMEOUT, Node, Pki, Relay};
 use super::size;
 use super::stream::Protocol;
@@ -97,14 +97,14 @@ impl Act {
     }
 
     async fn strike_both<'a>(&self, scenario: Scenario, pods: &'a [Pod; 2]) -> Result<[Trial<'a>; 2]> {
-        let choices = Choices {
+        let sizes = Sizes {
             sessions: Some(self.sessions),
             size: Some(3_000_000),
             idle_timeout: Some(IDLE_TIMEOUT),
             deaf_port: Some(DEAF_PORT),
-            ..Choices::default()
+            ..Sizes::default()
         };
-        let plan = scenario.plan(self.protocol, choices).map_err(anyhow::Error::msg)?;
+        let plan = scenario.plan(self.protocol, sizes).map_err(anyhow::Error::msg)?;
         let trial = |pod| Trial::new(pod, plan, self.style(), &Progress::SILENT);
         let trials = [trial(&pods[0])?, trial(&pods[1])?];
         tokio::join!(strike(&trials[0]), strike(&trials[1]));

@@ -1,6 +1,5 @@
 //! Works through an agenda. Each stage has a baseline, the clients, a wait, the verdicts and a cleanup.
 
-use std::cell::Cell;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -115,7 +114,7 @@ impl Runner<'_> {
 
     /// Checks that the scenarios can run, and asks the node for its deadlines.
     async fn survey(&self, gauges: &mut Option<Gauges<'_>>) -> Result<Survey> {
-        let Request { own_pod, style, choices, .. } = *self.request;
+        let Request { own_pod, style, sizes, .. } = *self.request;
         let missing =
             self.output(Program::MissingTools).await.context("running `env` and `sh` in the pod")?;
         let missing = missing.split_whitespace().collect::<Vec<_>>().join(", ");
@@ -128,7 +127,7 @@ impl Runner<'_> {
             Err(_) if !own_pod => None,
             answer => answer.context("asking whether hangup is on the node")?,
         };
-        let deaf_port_closed = match choices.deaf_port.filter(|_| own_pod) {
+        let deaf_port_closed = match sizes.deaf_port.filter(|_| own_pod) {
             Some(port) => self.output(Program::Listeners { port }).await?.is_empty(),
             None => false,
         };
@@ -136,8 +135,8 @@ impl Runner<'_> {
     }
 
     async fn kubelet_idle(&self) -> Option<Duration> {
-        let Request { scenarios, choices, .. } = self.request;
-        if choices.idle_timeout.is_some() || !scenarios.contains(&Scenario::IdlePings) {
+        let Request { scenarios, sizes, .. } = self.request;
+        if sizes.idle_timeout.is_some() || !scenarios.contains(&Scenario::IdlePings) {
             return None;
         }
         self.pod.idle_timeout().await.ok()
@@ -181,16 +180,15 @@ impl Runner<'_> {
         if let Some(gauges) = gauges {
             (gauges.fds, gauges.goroutines) = (None, None);
         }
-        let worked = vec![Cell::default(); trials.len()];
-        let measured = interrupt.race(self.measure(&trials, gauges, &worked)).await;
+        let measured = interrupt.race(self.measure(&trials, gauges)).await;
 
         let mut gauges = gauges.as_ref();
-        let conclude = |((step, trial), worked): ((&Step, &Trial), Cell<Duration>)| {
+        let conclude = |(step, trial): (&Step, &Trial)| {
             let gauges = gauges.take();
             let mut outcome = Outcome {
                 name: step.plan.scenario.name(),
                 protocol: step.plan.protocol.label().into(),
-                work_s: worked.get().as_secs_f64(),
+                work_s: trial.worked.get().as_secs_f64(),
                 counts: trial.counts.take(),
                 first_error: trial.first_error.take(),
                 fds: gauges.and_then(|gauges| gauges.fds),
@@ -205,20 +203,15 @@ impl Runner<'_> {
             };
             outcome
         };
-        Ok(steps.iter().zip(&trials).zip(worked).map(conclude).collect())
+        Ok(steps.iter().zip(&trials).map(conclude).collect())
     }
 
-    /// Runs the trials at once, notes in `worked` how long each took, and waits for the kubelet to let go.
-    async fn measure(
-        &self,
-        trials: &[Trial<'_>],
-        gauges: &mut Option<Gauges<'_>>,
-        worked: &[Cell<Duration>],
-    ) -> Result<()> {
-        let work = join_all(trials.iter().zip(worked).map(async |(trial, worked)| {
+    /// Runs the trials at once, notes how long each took, and waits for the kubelet to let go.
+    async fn measure(&self, trials: &[Trial<'_>], gauges: &mut Option<Gauges<'_>>) -> Result<()> {
+        let work = join_all(trials.iter().map(async |trial| {
             let start = Instant::now();
             strike(trial).await;
-            worked.set(start.elapsed());
+            trial.worked.set(start.elapsed());
         }));
         let Some(gauges) = gauges else {
             work.await;
@@ -237,7 +230,7 @@ impl Runner<'_> {
             Duration::ZERO
         } else {
             // The wait began while the others worked, but their sessions too need time to close.
-            let left = (judged.plan.settle + worked[0].get()).saturating_sub(start.elapsed());
+            let left = (judged.plan.settle + judged.worked.get()).saturating_sub(start.elapsed());
             left.max(QUICK_SETTLE.min(judged.plan.settle))
         };
         gauges.settle(patience, self.progress).await

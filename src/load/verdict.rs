@@ -85,11 +85,11 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::load::scenario::{Choices, Scenario};
+    use crate::load::scenario::{Scenario, Sizes};
     use crate::load::stream::Protocol;
 
     fn step() -> Step {
-        let plan = Scenario::ExecLoop.plan(Protocol::Spdy, Choices::default()).unwrap();
+        let plan = Scenario::ExecLoop.plan(Protocol::Spdy, Sizes::default()).unwrap();
         Step { plan, settle_outlasted: None, idle_outlasted: None }
     }
 

@@ -1,11 +1,11 @@
 //! Where a run's results go, and `hangup load report`.
 
-use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Access, access};
 
+use crate::cli::print;
 use crate::load::record::Run;
 use crate::load::report;
 use crate::usage::Usage;
@@ -61,7 +61,8 @@ impl Args {
         let saved = save("--json", &self.json, || Ok(serde_json::to_string_pretty(&run)? + "\n"));
         let taken = self.json.as_deref().is_some_and(is_stdout) || self.pictures.take_stdout();
         let runs = [run];
-        let shown = if taken { Ok(()) } else { print(&format!("\n{}", report::text(&runs, width()))) };
+        let shown =
+            if taken { Ok(()) } else { print(&format!("\n{}", report::text(&runs, width()))).map(drop) };
         saved.and(self.pictures.write(&runs)).and(shown)
     }
 }
@@ -80,7 +81,7 @@ pub fn report(args: ReportArgs) -> Result<()> {
     if args.pictures.take_stdout() {
         return Ok(());
     }
-    print(&report::text(&runs, width()))
+    print(&report::text(&runs, width())).map(drop)
 }
 
 fn width() -> u16 {
@@ -117,18 +118,11 @@ fn writable(path: &Path) -> Result<()> {
 fn save(flag: &str, path: &Option<PathBuf>, content: impl FnOnce() -> Result<String>) -> Result<()> {
     match path {
         None => Ok(()),
-        Some(path) if is_stdout(path) => print(&content()?),
+        Some(path) if is_stdout(path) => print(&content()?).map(drop),
         Some(path) => std::fs::write(path, content()?).with_context(|| format!("{flag} {}", path.display())),
     }
 }
 
 fn is_stdout(path: &Path) -> bool {
     path == Path::new("-")
-}
-
-fn print(text: &str) -> Result<()> {
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error).context("writing to stdout"),
-        _ => Ok(()),
-    }
 }

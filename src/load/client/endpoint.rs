@@ -8,15 +8,15 @@ use http::{Request, Response, Uri};
 use kube::client::ConfigExt;
 use kube::client::middleware::{AuthLayer, BaseUriLayer, ExtraHeadersLayer};
 use rustls::client::Resumption;
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::ServerName;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{CipherSuite, ClientConfig, RootCertStore};
+use rustls::{ClientConfig, RootCertStore};
 use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
 
+use crate::identity::PROVIDER;
 use crate::kubeconfig::unquoted;
 use crate::load::stream::CHUNK;
 use crate::load::stream::http::{Answer, exchange};
@@ -62,14 +62,13 @@ impl Endpoint {
         let mut config = kube::Config::new(format!("https://{address}").parse()?);
         config.tls_server_name = credentials.server_name;
         config.auth_info.token = credentials.token.map(Into::into);
-        let provider = Arc::new(go_provider());
         let mut tls = match credentials.ca {
             Some(bundle) => {
                 let mut roots = RootCertStore::empty();
                 roots.add_parsable_certificates(
                     pem::certificates(&bundle).context("--certificate-authority")?,
                 );
-                ClientConfig::builder_with_provider(provider.clone())
+                ClientConfig::builder_with_provider(PROVIDER.clone())
                     .with_safe_default_protocol_versions()?
                     .with_root_certificates(roots)
                     .with_no_client_auth()
@@ -83,7 +82,7 @@ impl Endpoint {
         if let Some((chain, key)) = credentials.certificate_and_key {
             let chain = pem::certificates(&chain).context("--client-certificate")?;
             let key = pem::private_key(&key).ok().context("--client-key holds no PEM private key")?;
-            let pair = CertifiedKey::from_der(chain, key, &provider)
+            let pair = CertifiedKey::from_der(chain, key, &PROVIDER)
                 .context("--client-key does not fit --client-certificate")?;
             tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(pair));
         }
@@ -134,11 +133,4 @@ impl Endpoint {
         request.headers_mut().insert(HOST, self.authority.parse()?);
         Ok(request)
     }
-}
-
-/// Prefers AES-128, as Go does, so that a proxy under test does a real node's work.
-pub fn go_provider() -> CryptoProvider {
-    let mut provider = rustls::crypto::aws_lc_rs::default_provider();
-    provider.cipher_suites.sort_by_key(|suite| suite.suite() != CipherSuite::TLS13_AES_128_GCM_SHA256);
-    provider
 }

@@ -4,8 +4,8 @@ mod endpoint;
 mod pod;
 mod session;
 
-pub use endpoint::{Credentials, Endpoint, go_provider};
-pub use pod::{Address, Pod, random};
+pub use endpoint::{Credentials, Endpoint};
+pub use pod::{Address, Pod};
 pub use session::{Session, Style};
 
 /// How long any one step may take before its session counts as failed.

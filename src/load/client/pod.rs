@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use base64::Engine;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use http::header::{
     CONNECTION, SEC_WEBSOCKET_KEY, SEC_WEBSOCKET_PROTOCOL, SEC_WEBSOCKET_VERSION, UPGRADE, USER_AGENT,
@@ -16,14 +16,15 @@ use tokio::time::timeout;
 use super::{Endpoint, STEP_TIMEOUT, Session, Style};
 use crate::load::program::Program;
 use crate::load::stream::http::Answer;
-use crate::load::stream::{Codec, Link, Protocol, Side, Streams};
+use crate::load::stream::{Codec, Link, Protocol, Streams};
 use crate::model::deadlines::{self, Deadlines};
-use crate::model::{duration, text};
+use crate::model::{duration, random, text};
+use crate::wire::codec::Side;
 use crate::wire::dialect::channel::{RESIZE, STDERR, STDIN, STDOUT};
+use crate::wire::dialect::{PORT_FORWARD, V4, V5};
 
 const AGENT: &str = concat!("hangup-load/", env!("CARGO_PKG_VERSION"));
 const UNREADABLE: &str = "cannot read the node's Hangup-Deadlines; use the hangup release that the node runs";
-const V4: &str = "v4.channel.k8s.io";
 
 /// Kubernetes names, which need no escaping in a URL.
 pub struct Address {
@@ -46,7 +47,7 @@ pub struct Pod {
 
 impl Pod {
     pub async fn through_apiserver(endpoint: Endpoint, address: Address) -> Result<Self> {
-        let mut pod = Self::new(endpoint, &address)?;
+        let mut pod = Self::new(endpoint, &address);
         let object = pod.json(&pod.api_path()).await?;
         pod.choose_container(&object, address.container)?;
         let node = object["spec"]["nodeName"].as_str().context("the pod is on no node yet")?;
@@ -55,7 +56,7 @@ impl Pod {
     }
 
     pub async fn at_kubelet(endpoint: Endpoint, address: Address) -> Result<Self> {
-        let mut pod = Self::new(endpoint, &address)?;
+        let mut pod = Self::new(endpoint, &address);
         if address.container.is_none() {
             let list = pod.json("/pods").await?;
             let named = |item: &&Value| {
@@ -69,15 +70,15 @@ impl Pod {
         Ok(pod)
     }
 
-    fn new(endpoint: Endpoint, address: &Address) -> Result<Self> {
-        Ok(Self {
+    fn new(endpoint: Endpoint, address: &Address) -> Self {
+        Self {
             endpoint,
             namespace: address.namespace.clone(),
             name: address.pod.clone(),
             container: address.container.clone().unwrap_or_default(),
             node: None,
-            run: format!("{:016x}", u64::from_ne_bytes(random()?)),
-        })
+            run: format!("{:08x}{:08x}", random(), random()),
+        }
     }
 
     fn choose_container(&mut self, object: &Value, wanted: Option<String>) -> Result<()> {
@@ -143,7 +144,7 @@ impl Pod {
         let upgrade = |version| self.upgrade(Request::builder().uri(&uri), protocol, version, Streams::EXEC);
         // Like kubectl, ask an apiserver for version 5, which it translates. No runtime speaks it.
         let translated = protocol == Protocol::WebSocket && (self.node.is_some() || style.always_v5);
-        if translated && let Ok((_, link)) = upgrade("v5.channel.k8s.io").await {
+        if translated && let Ok((_, link)) = upgrade(V5).await {
             return Ok(link);
         }
         Ok(upgrade(V4).await?.1)
@@ -172,7 +173,7 @@ impl Pod {
             None => format!("/portForward/{}/{}?port={port}", self.namespace, self.name),
         };
         let subprotocol = match style.protocol {
-            Protocol::Spdy => "portforward.k8s.io",
+            Protocol::Spdy => PORT_FORWARD,
             Protocol::WebSocket => V4,
         };
         let (_, link) = self
@@ -201,7 +202,7 @@ impl Pod {
                 .method(Method::GET)
                 .header(UPGRADE, "websocket")
                 .header(SEC_WEBSOCKET_VERSION, "13")
-                .header(SEC_WEBSOCKET_KEY, base64::engine::general_purpose::STANDARD.encode(random::<16>()?))
+                .header(SEC_WEBSOCKET_KEY, BASE64_STANDARD.encode([(); 16].map(|()| random() as u8)))
                 .header(SEC_WEBSOCKET_PROTOCOL, subprotocol),
         };
         match self.send(request.header(CONNECTION, "Upgrade")).await? {
@@ -247,10 +248,4 @@ fn refusal(response: &Response<Bytes>) -> String {
     let status: Value = serde_json::from_slice(response.body()).unwrap_or_default();
     let body = String::from_utf8_lossy(response.body());
     format!("{}: {}", response.status(), text::printable(status["message"].as_str().unwrap_or(&body).trim()))
-}
-
-pub fn random<const N: usize>() -> Result<[u8; N]> {
-    let mut bytes = [0; N];
-    aws_lc_rs::rand::fill(&mut bytes).ok().context("no random numbers")?;
-    Ok(bytes)
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::STEP_TIMEOUT;
-use crate::load::stream::{CHUNK, Event, Link, Protocol, Turn};
+use crate::load::stream::{CHUNK, Event, Link, Protocol};
 use crate::model::text;
 use crate::wire::dialect::channel;
 use crate::wire::status;
@@ -171,25 +171,18 @@ impl Session {
             self.link.codec.ping();
             self.next_ping = later.filter(|_| self.style.protocol == Protocol::WebSocket);
         }
-        let turn = tokio::select! {
+        let event = tokio::select! {
             biased;
-            turn = self.link.turn(true) => turn?,
-            () = sleep_until(self.next_ping.unwrap_or(now)), if self.next_ping.is_some() => Turn::Written,
-        };
-        let event = match turn {
-            Turn::Received(event) => {
-                self.said_goodbye |= event == Event::Goodbye;
-                event
-            }
-            Turn::Written => Event::Other,
-            Turn::Closed => Event::Goodbye,
+            event = self.link.next_event(true) => event?,
+            () = sleep_until(self.next_ping.unwrap_or(now)), if self.next_ping.is_some() => Event::Other,
         };
         let keep = |kept: &mut Vec<u8>, bytes: &[u8]| kept.extend(bytes.iter().take(MAX_KEPT - kept.len()));
         match &event {
             Event::Data(channel::ERROR, bytes) => keep(&mut self.status, bytes),
             Event::Data(channel::STDERR, bytes) => keep(&mut self.stderr, bytes),
             Event::Pong => self.next_ping = self.next_ping.or(later),
-            Event::Goodbye => self.ended = true,
+            Event::Goodbye => (self.ended, self.said_goodbye) = (true, true),
+            Event::Closed => self.ended = true,
             Event::Data(..) | Event::Opened | Event::Other => {}
         }
         Ok(event)

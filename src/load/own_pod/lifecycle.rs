@@ -5,10 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use k8s_openapi::api::core::v1::{Pod, PodStatus};
 use kube::api::{DeleteParams, PostParams};
-use kube::{Api, Client};
+use kube::{Api, Client, ResourceExt};
 use tokio::time::{Instant, sleep};
 
-use super::spec::Spec;
 use super::{ask, unless};
 use crate::load::interrupt::Interrupt;
 use crate::load::progress::Progress;
@@ -26,16 +25,12 @@ pub struct Lifecycle {
     created: Option<String>,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub enum Start {
+#[derive(Debug)]
+enum PodStart {
     Running,
     /// The kubelet has turned the pod away, as it does when the node is full.
     Refused(String),
-}
-
-enum State {
-    Done(Start),
-    /// For what, in the cluster's words.
+    /// What the pod is waiting for, in the cluster's words.
     Waiting(String),
 }
 
@@ -44,10 +39,10 @@ impl Lifecycle {
         Self { api: Api::namespaced(client, namespace), namespace: namespace.into(), created: None }
     }
 
-    pub async fn create(&mut self, spec: &Spec) -> Result<()> {
-        self.created = Some(spec.name.clone());
+    pub async fn create(&mut self, pod: &Pod) -> Result<()> {
+        self.created = Some(pod.name_any());
         let create = async {
-            let answer = self.api.create(&PostParams::default(), &spec.pod).await;
+            let answer = self.api.create(&PostParams::default(), pod).await;
             if matches!(&answer, Err(kube::Error::Api(status)) if status.code < 500) {
                 self.created = None;
             }
@@ -56,16 +51,18 @@ impl Lifecycle {
         ask(create).await.map(drop)
     }
 
-    pub async fn await_start(&self, name: &str, progress: &Progress) -> Result<Start> {
+    /// Returns `None` once the pod runs, or the reason for which its kubelet refused it.
+    pub async fn await_start(&self, name: &str, progress: &Progress) -> Result<Option<String>> {
         let deadline = Instant::now() + PATIENCE;
         progress.begin("starting".into(), PATIENCE.as_millis() as u64);
         loop {
             match state(ask(self.api.get(name)).await?.status.unwrap_or_default())? {
-                State::Done(start) => return Ok(start),
-                State::Waiting(why) if Instant::now() >= deadline => {
+                PodStart::Running => return Ok(None),
+                PodStart::Refused(why) => return Ok(Some(why)),
+                PodStart::Waiting(why) if Instant::now() >= deadline => {
                     bail!("the pod did not start within {}: {why}", duration::format(PATIENCE))
                 }
-                State::Waiting(why) => progress.status(why),
+                PodStart::Waiting(why) => progress.status(why),
             }
             sleep(POLL).await;
             progress.advance(POLL.as_millis() as u64);
@@ -97,17 +94,17 @@ impl Lifecycle {
 }
 
 /// The error says why waiting is of no use.
-fn state(status: PodStatus) -> Result<State> {
+fn state(status: PodStatus) -> Result<PodStart> {
     let words = |reason: &Option<String>, message: &Option<String>| {
         text::printable(&[reason, message].into_iter().flatten().cloned().collect::<Vec<_>>().join(": "))
     };
     let unusable = |why: String| anyhow!("the pod cannot run: {why}; choose another image with --image");
     let phase = status.phase.as_deref().unwrap_or("Pending");
     if phase == "Running" {
-        return Ok(State::Done(Start::Running));
+        return Ok(PodStart::Running);
     }
     if phase == "Failed" && status.reason.is_some() {
-        return Ok(State::Done(Start::Refused(words(&status.reason, &status.message))));
+        return Ok(PodStart::Refused(words(&status.reason, &status.message)));
     }
     let container = status.container_statuses.into_iter().flatten().find_map(|container| container.state);
     let container = container.unwrap_or_default();
@@ -118,10 +115,10 @@ fn state(status: PodStatus) -> Result<State> {
         let (reason, why) = (wait.reason.as_deref().unwrap_or_default(), words(&wait.reason, &wait.message));
         // ErrImagePull, ImagePullBackOff, InvalidImageName, CreateContainerError and their kin.
         let failed = reason.contains("Image") || reason.ends_with("Error");
-        return if failed { Err(unusable(why)) } else { Ok(State::Waiting(why)) };
+        return if failed { Err(unusable(why)) } else { Ok(PodStart::Waiting(why)) };
     }
     let unmet = status.conditions.into_iter().flatten().find(|condition| condition.status == "False");
-    Ok(State::Waiting(
+    Ok(PodStart::Waiting(
         unmet.map_or("no node has taken it (--node names one)".into(), |it| words(&it.reason, &it.message)),
     ))
 }
@@ -139,14 +136,13 @@ mod tests {
         for (status, expected) in [
             (json!({"phase": "Running"}), "Running"),
             (json!({"phase": "Failed", "reason": "OutOfpods"}), "Refused(\"OutOfpods\")"),
-            (json!({"conditions": [unschedulable]}), "waiting Unschedulable: 0/3 nodes"),
-            (container(json!({"waiting": {"reason": "ContainerCreating"}})), "waiting ContainerCreating"),
+            (json!({"conditions": [unschedulable]}), "Waiting(\"Unschedulable: 0/3 nodes"),
+            (container(json!({"waiting": {"reason": "ContainerCreating"}})), "Waiting(\"ContainerCreating"),
             (container(json!({"waiting": {"reason": "ErrImagePull"}})), "the pod cannot run: ErrImagePull"),
             (container(json!({"terminated": {"reason": "StartError"}})), "the pod cannot run: StartError"),
         ] {
             let found = match state(serde_json::from_value(status).unwrap()) {
-                Ok(State::Done(start)) => format!("{start:?}"),
-                Ok(State::Waiting(why)) => format!("waiting {why}"),
+                Ok(start) => format!("{start:?}"),
                 Err(error) => error.to_string(),
             };
             assert!(found.starts_with(expected), "{found}");

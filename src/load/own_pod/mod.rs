@@ -8,7 +8,7 @@ mod spec;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
-use kube::Client;
+use kube::{Client, ResourceExt};
 
 use super::agenda::{Request, Survey};
 use super::client::{Address, Endpoint, Pod};
@@ -18,8 +18,7 @@ use super::record::{OwnPod, Run};
 use super::run::{Noise, Runner, warning};
 use crate::fleet::explain;
 use crate::model::{duration, text};
-use lifecycle::{Lifecycle, Start};
-use spec::Spec;
+use lifecycle::Lifecycle;
 
 pub const DEFAULT_IMAGE: &str = "busybox:1.37";
 /// The port on which the pod accepts connections and never reads, unless the user names another.
@@ -106,18 +105,15 @@ impl Checked<'_> {
         let mut refusal = String::new();
         for node in &self.nodes {
             pod.delete(self.progress, interrupt).await?;
-            let spec = Spec::new(image, node.as_deref(), self.request)?;
-            self.progress.note(&format!(
-                "Starting pod {namespace}/{} ({image}) on {}.",
-                spec.name,
-                place(node)
-            ));
+            let spec = spec::pod(image, node.as_deref(), self.request)?;
+            let name = spec.name_any();
+            self.progress.note(&format!("Starting pod {namespace}/{name} ({image}) on {}.", place(node)));
             // An interrupt waits for this answer. Otherwise the pod might appear after we have deleted it.
             pod.create(&spec).await.with_context(|| format!("cannot create a pod in {namespace}"))?;
-            let started = interrupt.race(pod.await_start(&spec.name, self.progress)).await;
+            let started = interrupt.race(pod.await_start(&name, self.progress)).await;
             match started.context("interrupted before the first scenario")?? {
-                Start::Running => return Ok(spec.name),
-                Start::Refused(why) => refusal = format!("{} refused the pod: {why}", place(node)),
+                None => return Ok(name),
+                Some(why) => refusal = format!("{} refused the pod: {why}", place(node)),
             }
             self.progress.note(&refusal);
         }

@@ -1,68 +1,58 @@
 //! The pod that a run makes. It passes the restricted Pod Security level.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
 use crate::load::agenda::Request;
+use crate::model::random;
 
 pub const CONTAINER: &str = "main";
 const NOBODY: u32 = 65534;
 /// The most that the pod takes to read what waits on its port, when it is deleted.
 const DRAIN_SECONDS: u32 = 30;
 
-pub struct Spec {
-    /// Chosen here and not by the apiserver, so that we can delete a pod whose creation got no answer.
-    pub name: String,
-    pub pod: Pod,
-}
-
-impl Spec {
-    pub fn new(image: &str, node: Option<&str>, request: &Request) -> Result<Self> {
-        let mut random = [0; 4];
-        aws_lc_rs::rand::fill(&mut random).ok().context("no random numbers")?;
-        let name = format!("hangup-load-{:08x}", u32::from_ne_bytes(random));
-        // If the run is killed outright, the pod ends by itself.
-        let seconds = request.longest().as_secs().min(i32::MAX as u64);
-        let pod = serde_json::from_value(json!({
-            "metadata": {
-                "name": name,
-                "labels": {"app.kubernetes.io/name": "hangup-load", "sidecar.istio.io/inject": "false"},
-                "annotations": {"linkerd.io/inject": "disabled"},
+/// The name is chosen here and not by the apiserver, so that we can delete a pod whose creation got no answer.
+pub fn pod(image: &str, node: Option<&str>, request: &Request) -> Result<Pod> {
+    // If the run is killed outright, the pod ends by itself.
+    let seconds = request.longest().as_secs().min(i32::MAX as u64);
+    Ok(serde_json::from_value(json!({
+        "metadata": {
+            "name": format!("hangup-load-{:08x}", random()),
+            "labels": {"app.kubernetes.io/name": "hangup-load", "sidecar.istio.io/inject": "false"},
+            "annotations": {"linkerd.io/inject": "disabled"},
+        },
+        "spec": {
+            "nodeName": node,
+            "nodeSelector": {"kubernetes.io/os": "linux"},
+            "restartPolicy": "Never",
+            "activeDeadlineSeconds": seconds,
+            "terminationGracePeriodSeconds": DRAIN_SECONDS,
+            "automountServiceAccountToken": false,
+            "enableServiceLinks": false,
+            "securityContext": {
+                "runAsNonRoot": true,
+                "runAsUser": NOBODY,
+                "runAsGroup": NOBODY,
+                "seccompProfile": {"type": "RuntimeDefault"},
             },
-            "spec": {
-                "nodeName": node,
-                "nodeSelector": {"kubernetes.io/os": "linux"},
-                "restartPolicy": "Never",
-                "activeDeadlineSeconds": seconds,
-                "terminationGracePeriodSeconds": DRAIN_SECONDS,
-                "automountServiceAccountToken": false,
-                "enableServiceLinks": false,
-                "securityContext": {
-                    "runAsNonRoot": true,
-                    "runAsUser": NOBODY,
-                    "runAsGroup": NOBODY,
-                    "seccompProfile": {"type": "RuntimeDefault"},
+            "containers": [{
+                "name": CONTAINER,
+                "image": image,
+                "imagePullPolicy": "IfNotPresent",
+                "command": ["sh", "-c", script(seconds, request.sizes.deaf_port)],
+                "resources": {
+                    "requests": {"cpu": "50m", "memory": "64Mi"},
+                    "limits": {"cpu": "1", "memory": "256Mi"},
                 },
-                "containers": [{
-                    "name": CONTAINER,
-                    "image": image,
-                    "imagePullPolicy": "IfNotPresent",
-                    "command": ["sh", "-c", script(seconds, request.choices.deaf_port)],
-                    "resources": {
-                        "requests": {"cpu": "50m", "memory": "64Mi"},
-                        "limits": {"cpu": "1", "memory": "256Mi"},
-                    },
-                    "securityContext": {
-                        "allowPrivilegeEscalation": false,
-                        "readOnlyRootFilesystem": true,
-                        "capabilities": {"drop": ["ALL"]},
-                    },
-                }],
-            },
-        }))?;
-        Ok(Self { name, pod })
-    }
+                "securityContext": {
+                    "allowPrivilegeEscalation": false,
+                    "readOnlyRootFilesystem": true,
+                    "capabilities": {"drop": ["ALL"]},
+                },
+            }],
+        },
+    }))?)
 }
 
 /// The pod's first process. It lasts until SIGTERM, or for `seconds`.

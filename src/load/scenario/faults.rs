@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use super::{Trial, workloads};
 use crate::load::client::{Session, Style};
 use crate::load::program::{Numbers, Program};
-use crate::load::stream::{CHUNK, Link, Protocol, Turn, ZEROS};
+use crate::load::stream::{CHUNK, Event, Link, Protocol, ZEROS};
 use crate::model::duration;
 
 pub const EXEC_LOOP_WIDTH: Option<usize> = Some(4);
@@ -59,7 +59,7 @@ pub async fn upgrade_silently(trial: &Trial<'_>) -> Result<()> {
 }
 
 async fn await_close(mut link: Link) {
-    while let Ok(Turn::Received(_) | Turn::Written) = link.turn(true).await {}
+    while link.next_event(true).await.is_ok_and(|event| event != Event::Closed) {}
 }
 
 pub async fn freeze(trial: &Trial<'_>, killed: bool) -> Result<()> {

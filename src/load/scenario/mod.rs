@@ -2,11 +2,13 @@
 
 mod faults;
 mod plan;
+mod sizes;
 mod soak;
 mod trial;
 mod workloads;
 
-pub use plan::{Choices, Plan, Scenario, UNREACHABLE_FAULTS};
+pub use plan::{Plan, Scenario, UNREACHABLE_FAULTS};
+pub use sizes::{Sizes, span};
 pub use trial::Trial;
 
 /// Runs the scenario's clients. Those that keep their socket stay in `trial`.

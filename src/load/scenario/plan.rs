@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use clap::ValueEnum;
 
+use super::Sizes;
 use crate::load::size;
 use crate::load::stream::Protocol;
 use crate::model::duration;
@@ -53,20 +54,6 @@ pub enum Scenario {
     Hold,
     /// Churn, transfers and faults together
     Soak,
-}
-
-/// What the user has set. Each scenario fills in the rest.
-#[derive(Clone, Copy, Default)]
-pub struct Choices {
-    pub sessions: Option<u64>,
-    pub size: Option<u64>,
-    pub rate: Option<f64>,
-    pub duration: Option<Duration>,
-    pub settle: Option<Duration>,
-    pub keystrokes: Option<u64>,
-    pub read_rate: Option<u64>,
-    pub idle_timeout: Option<Duration>,
-    pub deaf_port: Option<u16>,
 }
 
 /// One scenario with every number decided.
@@ -120,7 +107,7 @@ impl Scenario {
     }
 
     /// The error says why the scenario cannot run.
-    pub fn plan(self, protocol: Protocol, choices: Choices) -> Result<Plan, &'static str> {
+    pub fn plan(self, protocol: Protocol, sizes: Sizes) -> Result<Plan, &'static str> {
         // The wait to settle outlasts the default deadline with which hangup ends such sessions.
         let (sessions, size, seconds, settle) = match self {
             Self::ExecLoop => (100, 0, 0, 60),
@@ -138,26 +125,26 @@ impl Scenario {
             scenario: self,
             // WebSocket has no streams to leave unopened.
             protocol: if self == Self::SilentUpgrade { Protocol::Spdy } else { protocol },
-            sessions: choices.sessions.unwrap_or(sessions),
-            size: choices.size.unwrap_or(size),
-            rate: choices.rate.unwrap_or(if self == Self::Echo { f64::INFINITY } else { 5.0 }),
-            duration: choices.duration.unwrap_or(Duration::from_secs(seconds)),
+            sessions: sizes.sessions.unwrap_or(sessions),
+            size: sizes.size.unwrap_or(size),
+            rate: sizes.rate.unwrap_or(if self == Self::Echo { f64::INFINITY } else { 5.0 }),
+            duration: sizes.duration.unwrap_or(Duration::from_secs(seconds)),
             idle_wait: Duration::ZERO,
-            settle: choices.settle.unwrap_or(Duration::from_secs(settle)),
-            keystrokes: choices.keystrokes.unwrap_or(1000),
-            read_rate: choices.read_rate.unwrap_or(1_000_000),
+            settle: sizes.settle.unwrap_or(Duration::from_secs(settle)),
+            keystrokes: sizes.keystrokes.unwrap_or(1000),
+            read_rate: sizes.read_rate.unwrap_or(1_000_000),
             port: 0,
         };
         if matches!(self, Self::Churn | Self::Soak) {
             plan.sessions = (plan.rate * plan.duration.as_secs_f64()).ceil().max(1.0) as u64;
         } else if self == Self::IdlePings {
-            plan.duration = choices
+            plan.duration = sizes
                 .idle_timeout
                 .ok_or("the node announces no idle timeout short enough to wait for; give --idle-timeout")?;
             plan.idle_wait = plan.duration + plan.duration / 4 + IDLE_GRACE;
         } else if self == Self::BlockedForward {
             plan.port =
-                choices.deaf_port.ok_or("it needs --deaf-port, a port of the pod that is never read")?;
+                sizes.deaf_port.ok_or("it needs --deaf-port, a port of the pod that is never read")?;
         }
         Ok(plan)
     }

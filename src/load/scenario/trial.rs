@@ -31,6 +31,8 @@ pub struct Trial<'a> {
     pub progress: &'a Progress,
     pub counts: RefCell<Counts>,
     pub first_error: RefCell<Option<String>>,
+    /// How long the clients took, once they are done.
+    pub worked: Cell<Duration>,
     /// In microseconds.
     latency: RefCell<Histogram<u64>>,
     lingerers: RefCell<JoinSet<()>>,
@@ -48,6 +50,7 @@ impl<'a> Trial<'a> {
             progress,
             counts: RefCell::default(),
             first_error: RefCell::default(),
+            worked: Cell::default(),
             latency: RefCell::new(Histogram::new_with_max(3_600_000_000, 3)?),
             lingerers: RefCell::default(),
             opening: Semaphore::new(OPENING_AT_ONCE),

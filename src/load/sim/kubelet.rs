@@ -25,7 +25,7 @@ use tokio_rustls::TlsAcceptor;
 use super::runtime::Runtime;
 use super::sockets::Sockets;
 use super::{IDLE_TIMEOUT, Pki, Relay, Reply, Tasks, reply};
-use crate::load::client::go_provider;
+use crate::identity::PROVIDER;
 use crate::load::stream::CHUNK;
 use crate::load::stream::http::{Answer, exchange};
 use crate::model::{duration, lock};
@@ -160,15 +160,14 @@ async fn copy(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin)
 }
 
 fn acceptor(pki: &Pki) -> Result<TlsAcceptor> {
-    let provider = Arc::new(go_provider());
     let mut roots = RootCertStore::empty();
     for root in pem::certificates([&*pki.ca, &pki.node_ca.certificate].concat().as_bytes())? {
         roots.add(root)?;
     }
     let verifier =
-        WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone()).allow_unauthenticated();
+        WebPkiClientVerifier::builder_with_provider(roots.into(), PROVIDER.clone()).allow_unauthenticated();
     let key = pem::private_key(pki.kubelet.key.as_bytes())?;
-    let mut config = ServerConfig::builder_with_provider(provider)
+    let mut config = ServerConfig::builder_with_provider(PROVIDER.clone())
         .with_safe_default_protocol_versions()?
         .with_client_cert_verifier(verifier.build()?)
         .with_single_cert(pem::certificates(pki.kubelet.certificate.as_bytes())?, key)?;

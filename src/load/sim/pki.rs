@@ -60,7 +60,15 @@ impl Pki {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
         // A real node keeps files of the same names.
         ensure!(folder.read_dir()?.next().is_none(), "it is not empty, and nothing is overwritten");
-        for (name, pem) in self.files() {
+        for (name, pem) in [
+            ("ca.crt", &self.ca),
+            ("node-ca.crt", &self.node_ca.certificate),
+            ("node-ca.key", &self.node_ca.key),
+            ("kubelet.crt", &self.kubelet.certificate),
+            ("kubelet.key", &self.kubelet.key),
+            ("client.crt", &self.client.certificate),
+            ("client.key", &self.client.key),
+        ] {
             OpenOptions::new()
                 .write(true)
                 .create_new(true)
@@ -69,18 +77,6 @@ impl Pki {
                 .write_all(pem.as_bytes())?;
         }
         Ok(())
-    }
-
-    fn files(&self) -> [(&'static str, &str); 7] {
-        [
-            ("ca.crt", &self.ca),
-            ("node-ca.crt", &self.node_ca.certificate),
-            ("node-ca.key", &self.node_ca.key),
-            ("kubelet.crt", &self.kubelet.certificate),
-            ("kubelet.key", &self.kubelet.key),
-            ("client.crt", &self.client.certificate),
-            ("client.key", &self.client.key),
-        ]
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::future::ready;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use http::header::{
@@ -22,9 +22,10 @@ use super::process::Process;
 use super::tokens::Tokens;
 use super::{ECHO_PORT, Reply, Tasks, reply};
 use crate::load::program::Program;
-use crate::load::stream::{Codec, Event, Link, Protocol, Side, Streams, Turn};
-use crate::model::{Kind, Target};
-use crate::wire::dialect::channel;
+use crate::load::stream::{Codec, Event, Link, Protocol, Streams};
+use crate::model::{Kind, Target, lock};
+use crate::wire::codec::Side;
+use crate::wire::dialect::{PORT_FORWARD, V4, channel};
 use crate::wire::{status, websocket};
 
 const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
@@ -99,14 +100,14 @@ impl Runtime {
             }
         };
         let offered = headers.get_all(&offer).iter().filter_map(|value| value.to_str().ok());
-        let known = |name: &&str| matches!(*name, "v4.channel.k8s.io" | "portforward.k8s.io");
+        let known = |name: &&str| matches!(*name, V4 | PORT_FORWARD);
         let Some(chosen) = offered.flat_map(|list| list.split(',')).map(str::trim).find(known) else {
             return Ok(reply(StatusCode::FORBIDDEN, "unable to negotiate protocol"));
         };
         let response = response.header(offer, chosen).body(Full::default())?;
         let (upgrade, killed) = (hyper::upgrade::on(&mut request), self.join(&job.run));
         self.tasks.spawn(async move {
-            let link = Link::new(upgrade.await?, Codec::new(protocol, Side::Server, job.streams));
+            let link = Link::new(upgrade.await?, Codec::new(protocol, Side::Upstream, job.streams));
             stream(link, protocol, job, killed).await
         });
         Ok(response)
@@ -124,7 +125,7 @@ impl Runtime {
             Kind::Exec => {
                 let command: Vec<String> = values("command").collect();
                 let (program, run) = Program::recognise(&command)?;
-                let sweep = || self.runs().remove(run).map_or(0, |processes| processes.receiver_count());
+                let sweep = || lock(&self.runs).remove(run).map_or(0, |processes| processes.receiver_count());
                 Some(Job {
                     process: Process::start(program, channel::STDOUT, sweep),
                     streams: Streams::EXEC,
@@ -154,13 +155,9 @@ impl Runtime {
     }
 
     fn join(&self, run: &str) -> watch::Receiver<()> {
-        let mut runs = self.runs();
+        let mut runs = lock(&self.runs);
         runs.retain(|_, processes| !processes.is_closed());
         runs.entry(run.to_owned()).or_insert_with(|| watch::Sender::new(())).subscribe()
-    }
-
-    fn runs(&self) -> MutexGuard<'_, HashMap<String, watch::Sender<()>>> {
-        self.runs.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -172,10 +169,10 @@ async fn stream(mut link: Link, protocol: Protocol, job: Job, mut killed: watch:
         job.preamble.iter().for_each(|(channel, bytes)| link.codec.data(*channel, bytes));
     }
     while expected > 0 {
-        match link.turn(true).await? {
-            Turn::Received(Event::Opened) => expected -= 1,
-            Turn::Received(Event::Goodbye) | Turn::Closed => return Ok(()),
-            Turn::Received(_) | Turn::Written => {}
+        match link.next_event(true).await? {
+            Event::Opened => expected -= 1,
+            Event::Goodbye | Event::Closed => return Ok(()),
+            Event::Data(..) | Event::Pong | Event::Other => {}
         }
     }
     let status = loop {
@@ -188,10 +185,10 @@ async fn stream(mut link: Link, protocol: Protocol, job: Job, mut killed: watch:
         let read = process.takes_input(&link);
         tokio::select! {
             biased;
-            turn = link.turn(read) => match turn? {
-                Turn::Received(Event::Data(channel::STDIN, bytes)) => process.input(&bytes, &mut link),
-                Turn::Received(Event::Goodbye) | Turn::Closed => return Ok(()),
-                Turn::Received(_) | Turn::Written => {}
+            event = link.next_event(read) => match event? {
+                Event::Data(channel::STDIN, bytes) => process.input(&bytes, &mut link),
+                Event::Goodbye | Event::Closed => return Ok(()),
+                Event::Data(..) | Event::Opened | Event::Pong | Event::Other => {}
             },
             () = process.alarm() => {}
             _ = killed.changed() => break status::failure(KILLED, "killed"),
@@ -203,5 +200,5 @@ async fn stream(mut link: Link, protocol: Protocol, job: Job, mut killed: watch:
     }
     link.codec.goodbye();
     // The close follows at once, with the output still in the socket: a late ping resets it.
-    link.turn(false).await.map(drop)
+    link.next_event(false).await.map(drop)
 }

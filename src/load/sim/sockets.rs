@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::MetadataExt;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use tokio::net::TcpStream;
+
+use crate::model::lock;
 
 /// The inode of the socket that each descriptor last stood for; the fd limit bounds it.
 ///
@@ -16,12 +18,12 @@ pub struct Sockets(Mutex<HashMap<RawFd, u64>>);
 impl Sockets {
     pub fn adopt(&self, socket: &TcpStream) -> std::io::Result<()> {
         let inode = rustix::fs::fstat(socket)?.st_ino;
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(socket.as_raw_fd(), inode);
+        lock(&self.0).insert(socket.as_raw_fd(), inode);
         socket.set_nodelay(true)
     }
 
     pub fn count(&self) -> usize {
-        let mut sockets = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut sockets = lock(&self.0);
         sockets.retain(|fd, inode| {
             std::fs::metadata(format!("/proc/self/fd/{fd}")).is_ok_and(|file| file.ino() == *inode)
         });

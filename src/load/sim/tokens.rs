@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use http::Uri;
 
-use crate::load::client::random;
-use crate::model::lock;
+use crate::model::{lock, random};
 
 /// The real runtime's limits.
 const LIFE: Duration = Duration::from_secs(60);
@@ -21,7 +20,7 @@ impl Tokens {
     /// Stands for the kubelet's CRI call. Returns a path such as `/exec/TOKEN`.
     pub fn issue(&self, asked: Uri) -> Result<Uri> {
         let route = asked.path().split('/').nth(1).unwrap_or_default().to_lowercase();
-        let path = format!("/{route}/{:016x}", u64::from_ne_bytes(random()?));
+        let path = format!("/{route}/{:08x}{:08x}", random(), random());
         let mut unspent = lock(&self.0);
         unspent.retain(|_, (_, issued)| issued.elapsed() < LIFE);
         ensure!(unspent.len() < MAX_UNSPENT, "maximum number of in-flight requests exceeded");

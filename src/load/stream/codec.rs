@@ -4,9 +4,10 @@ use anyhow::{Result, ensure};
 use bytes::{Buf, Bytes, BytesMut};
 
 use super::Protocol;
+use crate::wire::codec::Side;
 use crate::wire::headers;
 use crate::wire::spdy::{self, Frame};
-use crate::wire::websocket::{self, Mask, Opcode};
+use crate::wire::websocket::{self, Opcode};
 
 /// The limit of Kubernetes' own WebSocket server.
 const MAX_MESSAGE: usize = 32 << 20;
@@ -20,12 +21,6 @@ impl Streams {
     pub const PORT_FORWARD: Self = Self(&["data", "error"]);
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Side {
-    Client,
-    Server,
-}
-
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event {
     /// A SPDY stream has been asked for and answered.
@@ -34,13 +29,16 @@ pub enum Event {
     Pong,
     /// GOAWAY or Close.
     Goodbye,
-    /// A frame that needs nothing more; a ping has had its answer queued.
+    /// The peer closed or reset the connection.
+    Closed,
+    /// A frame needed nothing more than an answer that is now queued, or the write queue has emptied.
     Other,
 }
 
 pub struct Codec {
     pub(super) outgoing: Vec<u8>,
     protocol: Protocol,
+    /// The end that we play.
     side: Side,
     names: Streams,
     /// The SPDY stream of each channel, or 0.
@@ -54,7 +52,6 @@ pub struct Codec {
 
 impl Codec {
     pub fn new(protocol: Protocol, side: Side, names: Streams) -> Self {
-        let deflater = headers::Writer::default();
         Self {
             outgoing: Vec::new(),
             protocol,
@@ -62,7 +59,7 @@ impl Codec {
             names,
             ids: [0; 5],
             inflater: None,
-            deflater,
+            deflater: headers::Writer::default(),
             pings: 0,
             channel: 0,
         }
@@ -120,7 +117,7 @@ impl Codec {
                 }
                 None => Event::Other,
             },
-            Frame::SynStream { stream, headers } if self.side == Side::Server => {
+            Frame::SynStream { stream, headers } if self.side == Side::Upstream => {
                 let block = self.inflater.get_or_insert_default().read(headers)?;
                 let name = block.get("streamtype");
                 if let Some(channel) = self.names.0.iter().position(|known| Some(known.as_bytes()) == name) {
@@ -174,9 +171,7 @@ impl Codec {
     }
 
     fn message(&mut self, opcode: Opcode, parts: &[&[u8]]) {
-        // Masks guard caches from hostile web pages, so ours need not be secret.
-        let mask: Option<Mask> = (self.side == Side::Client).then_some(*b"mask");
-        websocket::frame(&mut self.outgoing, opcode, mask, parts);
+        websocket::frame(&mut self.outgoing, opcode, self.side.other().mask(), parts);
     }
 
     fn last_stream(&self) -> u32 {

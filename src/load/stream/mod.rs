@@ -13,7 +13,7 @@ use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-pub use codec::{Codec, Event, Side, Streams};
+pub use codec::{Codec, Event, Streams};
 
 /// What Go's `io.Copy` moves at a time, and so the size of a real client's frames.
 pub const CHUNK: usize = 32 << 10;
@@ -35,17 +35,9 @@ impl Protocol {
     }
 }
 
-pub enum Turn {
-    Received(Event),
-    /// All that was queued has been written, or writing has failed for good.
-    Written,
-    /// The peer closed or reset the connection.
-    Closed,
-}
-
 pub struct Link {
     io: TokioIo<Upgraded>,
-    /// Queues frames; [`Link::turn`] writes them.
+    /// Queues frames; [`Link::next_event`] writes them.
     pub codec: Codec,
     incoming: BytesMut,
     written: usize,
@@ -62,11 +54,11 @@ impl Link {
     }
 
     /// Writes and, if asked to, reads until something happens. It is safe to cancel.
-    pub async fn turn(&mut self, read: bool) -> Result<Turn> {
+    pub async fn next_event(&mut self, read: bool) -> Result<Event> {
         poll_fn(|cx| {
             let written = self.backlog() > 0 && self.poll_write(cx).is_ready();
             match if read { self.poll_read(cx) } else { Poll::Pending } {
-                Poll::Pending if written => Poll::Ready(Ok(Turn::Written)),
+                Poll::Pending if written => Poll::Ready(Ok(Event::Other)),
                 other => other,
             }
         })
@@ -92,14 +84,14 @@ impl Link {
         Poll::Ready(())
     }
 
-    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<Turn>> {
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event>> {
         loop {
             if let Some(event) = self.codec.decode(&mut self.incoming)? {
-                return Poll::Ready(Ok(Turn::Received(event)));
+                return Poll::Ready(Ok(event));
             }
             self.incoming.reserve(CHUNK);
             if let Ok(0) | Err(_) = ready!(pin!(self.io.read_buf(&mut self.incoming)).poll(cx)) {
-                return Poll::Ready(Ok(Turn::Closed));
+                return Poll::Ready(Ok(Event::Closed));
             }
         }
     }
