@@ -36,7 +36,7 @@ const SCHEMES: [(SignatureScheme, AlgorithmIdentifier); 5] = [
 /// Holds the one key of all stand-ins, which is made at start-up and never leaves memory.
 pub struct Minter {
     key: Arc<dyn SigningKey>,
-    untrusted: Arc<CertifiedKey>,
+    pub untrusted: Arc<CertifiedKey>,
 }
 
 impl Minter {
@@ -50,10 +50,6 @@ impl Minter {
             .push(rcgen::DnType::CommonName, "hangup: the caller's certificate did not verify");
         let certificate = params.self_signed(&pair).map_err(Error::crypto)?;
         Ok(Self { untrusted: Arc::new(CertifiedKey::new(vec![certificate.into()], key.clone())), key })
-    }
-
-    pub fn untrusted(&self) -> Arc<CertifiedKey> {
-        self.untrusted.clone()
     }
 
     /// Times are in Unix seconds.

@@ -161,7 +161,12 @@ impl Generation {
         pins.add(&material.serving.keys);
         Ok(Self {
             anonymous: Identity::new(Caller::Anonymous, None, i64::MAX, pins)?,
-            untrusted: Identity::new(Caller::UntrustedCertificate, Some(minter.untrusted()), i64::MAX, pins)?,
+            untrusted: Identity::new(
+                Caller::UntrustedCertificate,
+                Some(minter.untrusted.clone()),
+                i64::MAX,
+                pins,
+            )?,
             verified: Mutex::new(LruCache::sparse(MAX_IDENTITIES)),
             material,
         })
@@ -176,7 +181,7 @@ impl Identity {
         pins: &Arc<Pins>,
     ) -> Result<Arc<Self>, Error> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let tls = tls::client_config(Arc::new(tls::Always(keys)), pins)?;
+        let tls = tls::client_config(PROVIDER.clone(), tls::ClientCertificate::new(keys), pins)?;
         Ok(Arc::new(Self { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), caller, tls, retire_at }))
     }
 }

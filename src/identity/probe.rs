@@ -1,29 +1,21 @@
 //! The TLS settings with which we question the kubelet. None resumes a session, so each sees its certificate.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use rustls::client::ResolvesClientCert;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::UnixTime;
-use rustls::sign::CertifiedKey;
-use rustls::{CipherSuite, ClientConfig, SignatureScheme};
+use rustls::{CipherSuite, ClientConfig};
 use yasna::models::ObjectIdentifier;
 
+use super::Store;
 use super::material::Error;
 use super::provider::PROVIDER;
-use super::{Store, tls};
+use super::tls::{self, ClientCertificate};
 
 /// A user in no group, whom no role names. Its certificate is used for one request and never leaves this process.
 const USER: &str = "hangup:trust-check";
 const LIFE_SECONDS: i64 = 60;
 const COMMON_NAME: &[u64] = &[2, 5, 4, 3];
-
-/// A stand-in that notes whether the kubelet asked for it.
-#[derive(Debug)]
-pub struct Probe {
-    keys: Arc<CertifiedKey>,
-    requested: AtomicBool,
-}
 
 impl Store {
     /// Changes whenever a certificate file does.
@@ -32,10 +24,10 @@ impl Store {
     }
 
     pub fn without_certificate(&self) -> Result<Arc<ClientConfig>, Error> {
-        tls::client_config(Arc::new(tls::Always(None)), &self.pins)
+        tls::client_config(PROVIDER.clone(), ClientCertificate::new(None), &self.pins)
     }
 
-    pub fn probe(&self, now: UnixTime) -> Result<(Arc<ClientConfig>, Arc<Probe>), Error> {
+    pub fn probe(&self, now: UnixTime) -> Result<(Arc<ClientConfig>, Arc<ClientCertificate>), Error> {
         let subject = yasna::construct_der(|der| {
             der.write_sequence(|name| {
                 name.next().write_set(|attributes| {
@@ -48,8 +40,8 @@ impl Store {
         });
         let (node_ca, now) = (&self.current.load().material.node_ca, now.as_secs() as i64);
         let keys = self.minter.stand_in(node_ca, &subject, now, now + LIFE_SECONDS)?;
-        let probe = Arc::new(Probe { keys, requested: AtomicBool::new(false) });
-        Ok((tls::client_config(probe.clone(), &self.pins)?, probe))
+        let probe = ClientCertificate::new(Some(keys));
+        Ok((tls::client_config(PROVIDER.clone(), probe.clone(), &self.pins)?, probe))
     }
 
     /// For each TLS 1.2 suite that suits the serving key, settings that speak nothing else.
@@ -58,25 +50,14 @@ impl Store {
         let suites = PROVIDER.cipher_suites.iter();
         suites
             .filter(|suite| suite.tls13().is_none() && suite.usable_for_signature_algorithm(key))
-            .map(|suite| Ok((suite.suite(), tls::single_suite_config(*suite, &self.pins)?)))
+            .map(|suite| {
+                let provider =
+                    CryptoProvider { cipher_suites: vec![*suite], ..CryptoProvider::clone(&PROVIDER) };
+                Ok((
+                    suite.suite(),
+                    tls::client_config(provider.into(), ClientCertificate::new(None), &self.pins)?,
+                ))
+            })
             .collect()
-    }
-}
-
-impl Probe {
-    /// A kubelet with no client CA asks nobody for a certificate, so stand-ins make no difference to it.
-    pub fn was_requested(&self) -> bool {
-        self.requested.load(Ordering::Relaxed)
-    }
-}
-
-impl ResolvesClientCert for Probe {
-    fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.requested.store(true, Ordering::Relaxed);
-        Some(self.keys.clone())
-    }
-
-    fn has_certs(&self) -> bool {
-        true
     }
 }

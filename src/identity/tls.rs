@@ -1,6 +1,7 @@
 //! The TLS settings of both legs.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -12,7 +13,6 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{
     CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, ServerConfig, SignatureScheme,
-    SupportedCipherSuite,
 };
 
 use super::chain;
@@ -46,32 +46,19 @@ pub fn server_config(material: &Material, offer: &Offer) -> Result<Arc<ServerCon
     Ok(Arc::new(config))
 }
 
+/// Offers only the TLS versions for which `provider` has a cipher suite.
 pub fn client_config(
-    certificate: Arc<dyn ResolvesClientCert>,
+    provider: Arc<CryptoProvider>,
+    certificate: Arc<ClientCertificate>,
     pins: &Arc<Pins>,
 ) -> Result<Arc<ClientConfig>, Error> {
-    let mut config = ClientConfig::builder_with_provider(PROVIDER.clone())
+    let mut config = ClientConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()
         .map_err(Error::crypto)?
         .dangerous()
         .with_custom_certificate_verifier(pins.clone())
         .with_client_cert_resolver(certificate);
     config.resumption = Resumption::in_memory_sessions(MAX_TLS_SESSIONS);
-    Ok(Arc::new(config))
-}
-
-/// Speaks this suite and its version alone, and shows no certificate.
-pub fn single_suite_config(
-    suite: SupportedCipherSuite,
-    pins: &Arc<Pins>,
-) -> Result<Arc<ClientConfig>, Error> {
-    let provider = CryptoProvider { cipher_suites: vec![suite], ..CryptoProvider::clone(&PROVIDER) };
-    let config = ClientConfig::builder_with_provider(Arc::new(provider))
-        .with_protocol_versions(&[suite.version()])
-        .map_err(Error::crypto)?
-        .dangerous()
-        .with_custom_certificate_verifier(pins.clone())
-        .with_no_client_auth();
     Ok(Arc::new(config))
 }
 
@@ -188,14 +175,25 @@ impl ServerCertVerifier for Pins {
 
 /// Shows this certificate, or none, whichever CAs the kubelet names.
 #[derive(Debug)]
-pub struct Always(pub Option<Arc<CertifiedKey>>);
+pub struct ClientCertificate {
+    keys: Option<Arc<CertifiedKey>>,
+    /// Whether the kubelet has sent a CertificateRequest. A kubelet with no client CA never does.
+    pub requested: AtomicBool,
+}
 
-impl ResolvesClientCert for Always {
+impl ClientCertificate {
+    pub fn new(keys: Option<Arc<CertifiedKey>>) -> Arc<Self> {
+        Arc::new(Self { keys, requested: AtomicBool::new(false) })
+    }
+}
+
+impl ResolvesClientCert for ClientCertificate {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.0.clone()
+        self.requested.store(true, Ordering::Relaxed);
+        self.keys.clone()
     }
 
     fn has_certs(&self) -> bool {
-        self.0.is_some()
+        self.keys.is_some()
     }
 }

@@ -25,17 +25,8 @@ pub struct Client {
     pub multiplexed: bool,
     pub header_bytes: usize,
     pub socket: Socket,
-    activity: Mutex<Activity>,
-    accepted: Mutex<Option<Box<Accepted>>>,
-}
-
-/// What is known of a client once TLS is complete.
-pub struct Greeting {
-    pub peer: SocketAddr,
-    pub presented: Presented,
-    pub slot: Slot,
-    pub multiplexed: bool,
-    pub header_bytes: usize,
+    pub activity: Mutex<Activity>,
+    pub accepted: Mutex<Option<Box<Accepted>>>,
 }
 
 /// A session whose kubelet has switched, waiting for our 101 to reach the client.
@@ -45,7 +36,7 @@ pub struct Accepted {
     pub record: Record,
 }
 
-struct Activity {
+pub struct Activity {
     in_flight: usize,
     served: bool,
     idle_since: Instant,
@@ -66,29 +57,20 @@ pub enum Verdict {
     Drop(&'static str),
 }
 
-impl Client {
+impl Activity {
     /// The deadline for the first request's head counts from `started`.
-    pub fn new(socket: Socket, greeting: Greeting, started: Instant) -> Self {
-        let Greeting { peer, presented, slot, multiplexed, header_bytes } = greeting;
-        let activity = Activity {
+    pub fn since(started: Instant) -> Self {
+        Self {
             in_flight: 0,
             served: false,
             idle_since: started,
             received_when_idle: 0,
             head_since: Some(started),
-        };
-        Self {
-            peer,
-            presented,
-            slot,
-            multiplexed,
-            header_bytes,
-            socket,
-            activity: Mutex::new(activity),
-            accepted: Mutex::default(),
         }
     }
+}
 
+impl Client {
     pub fn begin_request(self: &Arc<Self>) -> InFlight {
         let mut activity = lock(&self.activity);
         activity.in_flight += 1;

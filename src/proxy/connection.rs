@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::capacity::{Proof, Slot};
-use super::client::{Accepted, Client, Greeting, IDLE_TIMEOUT, Verdict};
+use super::client::{Accepted, Activity, Client, IDLE_TIMEOUT, Verdict};
 use super::raw_target::TargetExtractor;
 use super::upstream::HTTP2;
 use super::{Proxy, SMALL_HEAD, forward, within};
@@ -86,8 +86,8 @@ async fn greet(
     let header_bytes =
         proxy.limits.header_bytes.min(if verified || large_head.is_some() { usize::MAX } else { SMALL_HEAD });
     let stream = TargetExtractor::new(stream, multiplexed, header_bytes);
-    let greeting = Greeting { peer, presented, slot, multiplexed, header_bytes };
-    let client = Client::new(socket, greeting, started);
+    let (activity, accepted) = (Activity::since(started).into(), None.into());
+    let client = Client { peer, presented, slot, multiplexed, header_bytes, socket, activity, accepted };
     Ok((Arc::new(client), TokioIo::new(stream), large_head))
 }
 

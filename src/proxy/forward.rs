@@ -73,7 +73,7 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     if http1 && (last || proxy.sends_clients_away()) && response.status() != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     }
-    if http1 || !is_error(response.status()) {
+    if http1 || !(400..600).contains(&response.status().as_u16()) {
         return response;
     }
     match proxy.unread_errors.clone().try_acquire_owned() {
@@ -100,8 +100,4 @@ fn audit_run<'a>(
         protocol: "http",
         event: Some(Event::Run { status: None }),
     })
-}
-
-fn is_error(status: StatusCode) -> bool {
-    status.is_client_error() || status.is_server_error()
 }

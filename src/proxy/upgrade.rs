@@ -7,7 +7,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use bytes::Bytes;
 use http::{HeaderValue, Request, Response, StatusCode, Version, request};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -21,7 +20,7 @@ use super::handshake::{Reply, Upgrade, unasked};
 use super::raw_target::target;
 use super::{Proxy, head, takeover, translation, within};
 use crate::identity::Identity;
-use crate::model::{About, Guard, Kind, Protocol, Refusal, Target, Translation, deadlines};
+use crate::model::{About, Guard, Protocol, Refusal, Target, Translation, deadlines};
 use crate::session::{Admission, Full, Handshake, Record};
 use crate::telemetry::audit::Event;
 use crate::telemetry::catalog;
@@ -32,12 +31,8 @@ const MAX_BODY: usize = 16 << 10;
 /// An upgrade that has room, and that the kubelet has yet to answer.
 struct Admitted {
     admission: Admission,
-    kind: Kind,
-    /// What the client asked for.
-    protocol: Protocol,
     /// Yields the client's connection once our 101 has been written.
     on_upgrade: OnUpgrade,
-    body: Bytes,
     at: Instant,
 }
 
@@ -66,8 +61,8 @@ pub async fn forward(
         asked.then(|| proxy.policy.deadlines(&about.target, proxy.registry.rule_of(&about.target)));
 
     let steps = async {
-        let (admitted, head) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
-        let reply = within(proxy.policy.upgrade, ask(proxy, identity, &admitted, head)).await;
+        let (admitted, upgrade) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
+        let reply = within(proxy.policy.upgrade, ask(proxy, identity, upgrade)).await;
         let mut reply = reply.ok_or_else(Refused::silent)??;
         // Only a caller whom the kubelet has let in learns the deadlines.
         if let (Reply::Switched { response, guard, .. }, Some(mut told)) = (&mut reply, deadlines) {
@@ -76,7 +71,7 @@ pub async fn forward(
                 response.headers_mut().insert(deadlines::HEADER, value);
             }
         }
-        Ok(answer(client, admitted, reply))
+        Ok(answer(client, protocol, admitted, reply))
     };
     let result: Result<_, Refused> = steps.await;
     attempt.event = match &result {
@@ -93,9 +88,9 @@ async fn admit(
     about: Arc<About>,
     protocol: Protocol,
     mut request: Request<Incoming>,
-) -> Result<(Admitted, request::Parts), Refused> {
+) -> Result<(Admitted, Upgrade), Refused> {
     let on_upgrade = hyper::upgrade::on(&mut request);
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
     // An empty chunked body is common, and must be read or its end would be taken for the first frame.
     let body = match within(proxy.policy.upgrade, Limited::new(body, MAX_BODY).collect()).await {
         Some(Ok(body)) => body.to_bytes(),
@@ -111,24 +106,27 @@ async fn admit(
             Full::Pod => Refusal::TooManySessionsForPod,
         })
     })?;
-    Ok((Admitted { admission, kind, protocol, on_upgrade, body, at: Instant::now() }, head))
+    head::strip_framing(&mut head.headers);
+    head::address(&mut head, Version::HTTP_11);
+    Ok((Admitted { admission, on_upgrade, at: Instant::now() }, Upgrade { kind, protocol, head, body }))
 }
 
 /// Asks in SPDY where we translate, and otherwise as the client did.
-async fn ask(
-    proxy: &Proxy,
-    identity: &Identity,
-    admitted: &Admitted,
-    head: request::Parts,
-) -> Result<Reply, Refused> {
-    let Admitted { kind, protocol, .. } = *admitted;
-    let (_, query) = target::path_and_query(&head);
+async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, Refused> {
+    let Upgrade { kind, protocol, ref head, .. } = upgrade;
+    let (_, query) = target::path_and_query(head);
     let count = |outcome: Translation| catalog::TRANSLATIONS.counter([outcome.label()]).increment(1);
-    match translation::plan(kind, &head, &query, proxy.policy.translate)
+    match translation::plan(kind, head, &query, proxy.policy.translate)
         .filter(|_| protocol == Protocol::WebSocket)
     {
         Some(Ok(plan)) => {
-            match connect(proxy, identity, admitted, Protocol::Spdy, plan.request(&head)).await? {
+            let spdy = Upgrade {
+                kind,
+                protocol: Protocol::Spdy,
+                head: plan.request(head),
+                body: upgrade.body.clone(),
+            };
+            match takeover::ask(proxy, identity, spdy).await? {
                 Reply::Switched { response, upstream, guard, .. } => {
                     let (response, dialect) = plan.response(response.headers()).ok_or_else(unasked)?;
                     count(Translation::Translated);
@@ -143,32 +141,12 @@ async fn ask(
         Some(Err(why)) => count(why),
         None => {}
     }
-    connect(proxy, identity, admitted, protocol, head).await
-}
-
-/// Sends `head`, which asks for `protocol`, to the kubelet on a new connection.
-///
-/// It neither touches the client nor counts a refusal, so one admitted upgrade may make several attempts.
-async fn connect(
-    proxy: &Proxy,
-    identity: &Identity,
-    admitted: &Admitted,
-    protocol: Protocol,
-    mut head: request::Parts,
-) -> Result<Reply, Refused> {
-    head::strip_framing(&mut head.headers);
-    head::address(&mut head, Version::HTTP_11);
-    takeover::ask(
-        proxy,
-        identity,
-        Upgrade { kind: admitted.kind, protocol, head, body: admitted.body.clone() },
-    )
-    .await
+    takeover::ask(proxy, identity, upgrade).await
 }
 
 /// Makes the client's response. A 101 also opens the session, which starts once that has been written.
-fn answer(client: &Client, admitted: Admitted, reply: Reply) -> Response<Body> {
-    let Admitted { admission, protocol, on_upgrade, at, .. } = admitted;
+fn answer(client: &Client, protocol: Protocol, admitted: Admitted, reply: Reply) -> Response<Body> {
+    let Admitted { admission, on_upgrade, at } = admitted;
     match reply {
         Reply::Declined(mut response) => {
             head::strip_hop_by_hop(response.headers_mut());

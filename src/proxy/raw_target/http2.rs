@@ -1,7 +1,5 @@
 //! Finds each header block on an HTTP/2 connection. Every other frame passes unread.
 
-use std::ops::Range;
-
 use super::{Step, hpack};
 
 pub const PREFACE_LEN: u64 = 24;
@@ -44,11 +42,10 @@ impl Filter {
                 _ if end > held.len() => break,
                 _ => {}
             }
-            let payload = &held[start..end];
-            let Some(range) = unpadded(payload, first && flags & PADDED != 0) else {
+            let Some(payload) = unpadded(&held[start..end], first && flags & PADDED != 0) else {
                 return Step::Refuse("a frame has more padding than payload");
             };
-            self.payload.extend(&payload[range]);
+            self.payload.extend(payload);
             self.gathered = end;
             if flags & END_HEADERS != 0 {
                 return self.finish(held).unwrap_or(Step::Refuse("a header block cannot be decoded"));
@@ -68,12 +65,12 @@ impl Filter {
     }
 }
 
-fn unpadded(payload: &[u8], padded: bool) -> Option<Range<usize>> {
+fn unpadded(payload: &[u8], padded: bool) -> Option<&[u8]> {
     if !padded {
-        return Some(0..payload.len());
+        return Some(payload);
     }
     let end = payload.len().checked_sub(usize::from(*payload.first()?))?;
-    (end >= 1).then_some(1..end)
+    payload.get(1..end)
 }
 
 fn frames(flags: u8, stream: &[u8], payload: &[u8]) -> Vec<u8> {

@@ -104,7 +104,7 @@ impl Upstream {
     async fn is_trusted(&self) -> Option<bool> {
         let (tls, probe) = self.identity.probe(UnixTime::now()).ok()?;
         let mut stream = self.connect(&tls, &[HTTP1]).await.ok()?;
-        if !probe.was_requested() {
+        if !probe.requested.load(Ordering::Relaxed) {
             return Some(true);
         }
         stream.write_all(REQUEST.as_bytes()).await.ok()?;
