@@ -21,7 +21,7 @@ pub fn run() -> Result<ExitCode> {
     // Threads and sockets belong to the namespace in which they were made, so this comes before any.
     let isolated = namespace::enter();
     let healthy = match tokio::runtime::Runtime::new()?.block_on(perform(&mut io::stdout(), isolated)) {
-        Err(error) if error.downcast_ref().is_some_and(closed_pipe) => false,
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => false,
         outcome => outcome?,
     };
     Ok(if healthy { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -92,8 +92,4 @@ fn style(wanted: Style) -> Style {
     let plain =
         !io::stdout().is_terminal() || std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
     if plain { Style::new() } else { wanted }
-}
-
-fn closed_pipe(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::BrokenPipe
 }

@@ -34,8 +34,6 @@ pub struct Credentials {
 
 pub struct Endpoint {
     pub authority: String,
-    host: String,
-    port: u16,
     server_name: ServerName<'static>,
     tls: TlsConnector,
     base: BaseUriLayer,
@@ -98,9 +96,7 @@ impl Endpoint {
         let (host, port) = (name.trim_matches(['[', ']']).to_owned(), url.port_u16().unwrap_or(443));
         Ok(Self {
             authority: format!("{name}:{port}"),
-            server_name: config.tls_server_name.clone().unwrap_or_else(|| host.clone()).try_into()?,
-            host,
-            port,
+            server_name: config.tls_server_name.clone().unwrap_or(host).try_into()?,
             tls: Arc::new(tls).into(),
             base: config.base_uri_layer(),
             auth: config.auth_layer().map_err(unquoted).context("the credentials")?,
@@ -112,7 +108,7 @@ impl Endpoint {
     pub async fn send(&self, request: Request<()>) -> Result<Answer> {
         let request = self.sign(request).await?;
         let dial = async {
-            let tcp = TcpStream::connect((&*self.host, self.port)).await?;
+            let tcp = TcpStream::connect(&self.authority).await?;
             tcp.set_nodelay(true)?;
             // By itself rustls reads 4 KiB at a time.
             self.tls.connect(self.server_name.clone(), BufReader::with_capacity(2 * CHUNK, tcp)).await

@@ -24,7 +24,7 @@ pub struct Style {
 }
 
 pub struct Session {
-    link: Link,
+    pub link: Link,
     style: Style,
     /// `None` while a SPDY ping awaits its echo: client-go sends one at a time.
     next_ping: Option<Instant>,
@@ -53,7 +53,9 @@ impl Session {
     pub async fn open(&mut self, channel: u8, headers: &[(&str, &str)]) -> Result<()> {
         if self.style.protocol == Protocol::Spdy {
             self.link.codec.open(channel, headers);
-            while self.timed_step().await? != Event::Opened {
+            while timeout(STEP_TIMEOUT, self.step()).await.ok().context("nothing came for a minute")??
+                != Event::Opened
+            {
                 ensure!(!self.ended, "the connection closed before its streams were open");
             }
         }
@@ -127,10 +129,6 @@ impl Session {
         while !self.ended && self.step().await.is_ok() {}
     }
 
-    pub fn into_link(self) -> Link {
-        self.link
-    }
-
     pub fn exit_code(&self) -> Option<u8> {
         status::exit_code(&self.status)
     }
@@ -158,10 +156,6 @@ impl Session {
             (None, Some(message)) => anyhow!("{}", text::printable(message)),
             (None, None) => anyhow!("the session ended without a status"),
         }
-    }
-
-    async fn timed_step(&mut self) -> Result<Event> {
-        timeout(STEP_TIMEOUT, self.step()).await.ok().context("nothing came for a minute")?
     }
 
     async fn step(&mut self) -> Result<Event> {

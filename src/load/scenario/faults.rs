@@ -12,7 +12,6 @@ use crate::load::program::{Numbers, Program};
 use crate::load::stream::{CHUNK, Event, Link, Protocol, ZEROS};
 use crate::model::duration;
 
-pub const EXEC_LOOP_WIDTH: Option<usize> = Some(4);
 /// Input counts as blocked once nothing has been written for this long.
 const BLOCKED_AFTER: Duration = Duration::from_secs(2);
 /// Far more than every socket buffer on the way can hold.
@@ -22,7 +21,7 @@ pub async fn exec_and_linger(trial: &Trial<'_>) -> Result<()> {
     let start = Instant::now();
     let session = workloads::greet(trial).await?;
     trial.time(start);
-    trial.linger(await_close(session.into_link()));
+    trial.linger(await_close(session.link));
     Ok(())
 }
 
@@ -46,7 +45,7 @@ async fn flood(mut session: Session) -> Result<()> {
 }
 
 pub async fn half_close(trial: &Trial<'_>) -> Result<()> {
-    let mut link = trial.exec(trial.sleeper()).await?.into_link();
+    let mut link = trial.exec(trial.sleeper()).await?.link;
     link.half_close().await?;
     trial.linger(await_close(link));
     Ok(())

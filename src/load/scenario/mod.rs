@@ -14,7 +14,7 @@ pub use trial::Trial;
 /// Runs the scenario's clients. Those that keep their socket stay in `trial`.
 pub async fn strike(trial: &Trial<'_>) {
     match trial.plan.scenario {
-        Scenario::ExecLoop => trial.batch(faults::EXEC_LOOP_WIDTH, |_| faults::exec_and_linger(trial)).await,
+        Scenario::ExecLoop => trial.together(|_| faults::exec_and_linger(trial)).await,
         Scenario::BlockedStdin => trial.together(|_| faults::block_stdin(trial)).await,
         Scenario::BlockedForward => trial.together(|_| faults::block_forward(trial)).await,
         Scenario::HalfClose => trial.together(|_| faults::half_close(trial)).await,

@@ -10,13 +10,14 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::Plan;
+use super::{Plan, Scenario};
 use crate::load::client::{Pod, Session, Style};
 use crate::load::program::Program;
 use crate::load::progress::Progress;
 use crate::load::record::{Counts, Latency};
 use crate::model::text;
 
+const EXEC_LOOP_WIDTH: usize = 4;
 /// How many sessions may be opening at once, outside the open loop.
 const OPENING_AT_ONCE: usize = 32;
 /// An open loop fails the sessions that come due while this many are under way.
@@ -59,16 +60,9 @@ impl<'a> Trial<'a> {
         })
     }
 
+    /// Runs the plan's sessions all at once, except in `exec-loop`, which runs a few at a time.
     pub async fn together<F: Future<Output = Result<()>>>(&self, session: impl Fn(u64) -> F) {
-        self.batch(None, session).await;
-    }
-
-    /// Runs the plan's sessions, at most `width` at a time.
-    pub async fn batch<F: Future<Output = Result<()>>>(
-        &self,
-        width: Option<usize>,
-        session: impl Fn(u64) -> F,
-    ) {
+        let width = (self.plan.scenario == Scenario::ExecLoop).then_some(EXEC_LOOP_WIDTH);
         stream::iter(0..self.plan.sessions)
             .for_each_concurrent(width, |index| self.count(session(index)))
             .await;

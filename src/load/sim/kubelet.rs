@@ -40,7 +40,7 @@ pub struct Kubelet {
     pub sockets: Sockets,
     tls: TlsAcceptor,
     relay: Relay,
-    runtime: Arc<Runtime>,
+    pub runtime: Arc<Runtime>,
     runtime_address: SocketAddr,
     pub tasks: Tasks,
     /// By kind and key exchange, so that a benchmark can check what each proxy asks of us.

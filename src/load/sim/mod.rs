@@ -56,7 +56,6 @@ pub struct Node {
     pki: Arc<Pki>,
     kubelet: Arc<Kubelet>,
     kubelet_address: SocketAddr,
-    runtime: Arc<Runtime>,
     proxied: Option<Arc<Registry>>,
     tasks: Tasks,
     _stop: DropGuard,
@@ -67,10 +66,10 @@ impl Node {
         let tasks = Tasks::default();
         let runtime = Arc::new(Runtime::new(tasks.child()));
         let runtime_address = runtime.tasks.listen(ANY_PORT, &runtime, Runtime::serve)?;
-        let kubelet = Arc::new(Kubelet::new(&pki, relay, runtime.clone(), runtime_address, tasks.child())?);
+        let kubelet = Arc::new(Kubelet::new(&pki, relay, runtime, runtime_address, tasks.child())?);
         let address = kubelet.tasks.listen(listen, &kubelet, Kubelet::serve)?;
         let _stop = tasks.stop.clone().drop_guard();
-        Ok(Self { address, pki, kubelet, kubelet_address: address, runtime, proxied: None, tasks, _stop })
+        Ok(Self { address, pki, kubelet, kubelet_address: address, proxied: None, tasks, _stop })
     }
 
     /// Starts the real proxy in front of the kubelet, and sends [`Node::pod`]'s clients to it.
@@ -97,7 +96,7 @@ impl Node {
     }
 
     pub fn crash_runtime(&self) {
-        self.runtime.tasks.stop.cancel();
+        self.kubelet.runtime.tasks.stop.cancel();
     }
 
     /// Closes every socket of the kubelet, and then starts another on its port.
