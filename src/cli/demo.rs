@@ -9,7 +9,7 @@ use clap::builder::styling::{AnsiColor, Style};
 use futures_util::stream::{FuturesOrdered, StreamExt};
 
 use crate::load::demo::{ACTS, Measure, Reading};
-use crate::load::namespace;
+use crate::load::netns;
 use crate::load::sim::Pki;
 use crate::takeover::{Guards, Pacing};
 
@@ -19,7 +19,7 @@ const COLUMN_WIDTH: usize = 17;
 pub fn run() -> Result<ExitCode> {
     crate::daemon::raise_descriptor_limit();
     // Threads and sockets belong to the namespace in which they were made, so this comes before any.
-    let isolated = namespace::enter();
+    let isolated = netns::enter();
     let healthy = match tokio::runtime::Runtime::new()?.block_on(perform(&mut io::stdout(), isolated)) {
         Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => false,
         outcome => outcome?,

@@ -11,16 +11,16 @@ use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
-use crate::load::agenda::Request;
-use crate::load::client::Style;
+use crate::load::agenda::RunOptions;
+use crate::load::client::ClientStyle;
 use crate::load::interrupt::Interrupt;
-use crate::load::progress::Progress;
-use crate::load::record::Run;
+use crate::load::progress::LoadProgress;
+use crate::load::results::LoadRun;
 use crate::load::run::{Noise, Runner};
 use crate::load::scenario::{Scenario, Sizes, span};
 use crate::load::stream::Protocol;
 use crate::load::{own_pod, sim};
-use target::Target;
+use target::LoadTarget;
 
 const FAULTS: &str = "faults";
 /// Nothing in the simulated kubelet takes longer to let go.
@@ -38,9 +38,9 @@ const SIMULATED_SETTLE: Duration = Duration::from_secs(12);
     Examples:\n  hangup load faults --json before.json\n  hangup load faults --simulated\n  \
     hangup load churn --pod box --rate 10 --duration 1m\n  hangup load report before.json after.json --html report.html"
 )]
-pub struct Args {
+pub struct LoadArgs {
     #[command(subcommand)]
-    command: Option<Command>,
+    command: Option<LoadCommand>,
     /// What to run, in this order
     #[arg(value_name = "SCENARIO", required = true, value_parser = scenario_names())]
     scenarios: Vec<String>,
@@ -57,29 +57,29 @@ pub struct Args {
     #[arg(long)]
     no_metrics: bool,
     #[command(flatten)]
-    target: target::Args,
+    target: target::LoadTargetArgs,
     #[command(flatten)]
     sizes: Sizes,
     /// How often the clients ping; the default is kubectl's
     #[arg(long, value_name = "D", value_parser = span, default_value = "5s")]
     ping_interval: Duration,
     #[command(flatten)]
-    output: output::Args,
+    output: output::LoadOutputArgs,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum LoadCommand {
     /// Show one saved run, or two side by side
     Report(output::ReportArgs),
     /// Run the simulated kubelet by itself, for a proxy to stand in front of
-    Simulate(simulate::Args),
+    Simulate(simulate::SimulateArgs),
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: LoadArgs) -> Result<ExitCode> {
     crate::daemon::raise_descriptor_limit();
     let passed = match args.command {
-        Some(Command::Report(args)) => output::report(args).map(|()| true)?,
-        Some(Command::Simulate(args)) => runtime()?.block_on(simulate::run(args)).map(|()| true)?,
+        Some(LoadCommand::Report(args)) => output::report(args).map(|()| true)?,
+        Some(LoadCommand::Simulate(args)) => runtime()?.block_on(simulate::run(args)).map(|()| true)?,
         None => runtime()?.block_on(run_scenarios(args))?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -90,33 +90,33 @@ fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
-async fn run_scenarios(args: Args) -> Result<bool> {
+async fn run_scenarios(args: LoadArgs) -> Result<bool> {
     let mut sizes = args.sizes;
     args.output.check()?;
     let target = args.target.connect().await?;
     let expand = |name: &String| Scenario::named(name).map_or(Scenario::FAULTS.into(), |one| vec![one]);
     let scenarios: Vec<_> = args.scenarios.iter().flat_map(expand).collect();
     match target {
-        Target::OwnPod(_) => {
+        LoadTarget::OwnPod(_) => {
             let forwards = scenarios.contains(&Scenario::BlockedForward);
             sizes.deaf_port = forwards.then(|| sizes.deaf_port.unwrap_or(own_pod::DEAF_PORT));
         }
-        Target::Simulated(..) => {
+        LoadTarget::Simulated(..) => {
             sizes.settle = sizes.settle.or((!args.target.with_hangup).then_some(SIMULATED_SETTLE));
             sizes.deaf_port.get_or_insert(sim::DEAF_PORT);
         }
-        Target::UsersPod(_) => {}
+        LoadTarget::UsersPod(_) => {}
     }
-    let request = &Request {
+    let request = &RunOptions {
         scenarios,
         sizes,
-        style: Style {
+        style: ClientStyle {
             protocol: args.protocol,
             ping_interval: args.ping_interval,
             always_v5: args.always_v5,
         },
         metrics: !args.no_metrics,
-        own_pod: matches!(target, Target::OwnPod(_)),
+        own_pod: matches!(target, LoadTarget::OwnPod(_)),
         label: args.output.label.clone().or_else(|| args.target.label()),
     };
     let Some(run) = perform(target, request, args.dry_run).await? else { return Ok(true) };
@@ -126,10 +126,10 @@ async fn run_scenarios(args: Args) -> Result<bool> {
 }
 
 /// `None` after a dry run.
-async fn perform(target: Target, request: &Request, dry_run: bool) -> Result<Option<Run>> {
-    let progress = &Progress::on_stderr();
+async fn perform(target: LoadTarget, request: &RunOptions, dry_run: bool) -> Result<Option<LoadRun>> {
+    let progress = &LoadProgress::on_stderr();
     let (pod, noise, _node) = match target {
-        Target::OwnPod(site) => {
+        LoadTarget::OwnPod(site) => {
             let checked = site.check(request, progress).await?;
             if dry_run {
                 checked.dry_run();
@@ -137,8 +137,8 @@ async fn perform(target: Target, request: &Request, dry_run: bool) -> Result<Opt
             }
             return checked.run(&mut Interrupt::listen()?).await.map(Some);
         }
-        Target::UsersPod(pod) => (pod, Noise::REAL, None),
-        Target::Simulated(pod, node) => (pod, Noise::SIMULATED, Some(node)),
+        LoadTarget::UsersPod(pod) => (pod, Noise::REAL, None),
+        LoadTarget::Simulated(pod, node) => (pod, Noise::SIMULATED, Some(node)),
     };
     let runner = Runner { pod, request, noise, progress };
     if dry_run {

@@ -58,7 +58,7 @@ enum Command {
     /// Check a policy file
     Policy(policy::Args),
     /// Run fault and load scenarios against a cluster, a kubelet or the simulated one
-    Load(Box<load::Args>),
+    Load(Box<load::LoadArgs>),
     /// Find and reclaim a node's other leaks
     Node(Box<node::Args>),
     /// Print a completion script for a shell

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::identity::Offer;
+use crate::identity::Tls12Suites;
 use crate::session::{self, Policy};
 use crate::setup::Sources;
 use crate::takeover::{Guards, Pacing};
@@ -27,13 +27,13 @@ pub struct Config {
     pub certificates: Sources,
     pub trust: Trust,
     /// The most that callers are offered.
-    pub tls: Offer,
+    pub tls: Tls12Suites,
     pub handshake_timeout: Option<Duration>,
     pub policy: Policy,
     pub takeover: bool,
     pub pacing: Pacing,
     pub policy_file: Option<PathBuf>,
-    pub proxy_limits: proxy::Limits,
+    pub proxy_limits: proxy::ProxyLimits,
     pub session_limits: session::Limits,
     pub logs: Logs,
     /// Whether the kubelet's stranded sockets are swept.
@@ -74,8 +74,8 @@ pub struct NodeAudit {
 }
 
 impl Config {
-    pub(super) fn proxy(&self, upstream: SocketAddr, guards: Arc<Guards>) -> proxy::Config {
-        proxy::Config {
+    pub(super) fn proxy(&self, upstream: SocketAddr, guards: Arc<Guards>) -> proxy::ProxyConfig {
+        proxy::ProxyConfig {
             upstream,
             upstream_mark: self.redirect.then_some(redirect::MARK),
             handshake_timeout: self.handshake_timeout,

@@ -143,7 +143,7 @@ fn trust(store: Store, upstream: SocketAddr, located: &Located) -> anyhow::Resul
     let upstream_mark = redirect::can_mark().then_some(redirect::MARK);
     let registry = Registry::new(Limits::default(), telemetry::Audit::default());
     let proxy = Proxy::new(
-        proxy::Config { upstream_mark, ..proxy::Config::new(upstream) },
+        proxy::ProxyConfig { upstream_mark, ..proxy::ProxyConfig::new(upstream) },
         Arc::new(store),
         registry,
     );

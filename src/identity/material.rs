@@ -79,9 +79,9 @@ fn unusable(flag: &'static str, cause: impl ToString) -> Error {
 
 #[derive(Clone)]
 pub struct Material {
-    pub serving: Pair,
+    pub serving: CertifiedPair,
     pub roots: Arc<Roots>,
-    pub node_ca: Pair,
+    pub node_ca: CertifiedPair,
 }
 
 impl Material {
@@ -96,7 +96,7 @@ impl Material {
 
 /// A key, its certificate first, and whatever else was in the certificate's file.
 #[derive(Clone)]
-pub struct Pair {
+pub struct CertifiedPair {
     pub keys: Arc<CertifiedKey>,
     /// The raw subject of the key's certificate.
     pub subject: Vec<u8>,
@@ -105,11 +105,11 @@ pub struct Pair {
     may_issue: bool,
 }
 
-pub fn serving(cert: &[u8], key: &[u8]) -> Result<Pair, Error> {
+pub fn serving(cert: &[u8], key: &[u8]) -> Result<CertifiedPair, Error> {
     pair((FLAGS.tls_cert, cert), (FLAGS.tls_key, key))
 }
 
-pub fn node_ca(cert: &[u8], key: &[u8]) -> Result<Pair, Error> {
+pub fn node_ca(cert: &[u8], key: &[u8]) -> Result<CertifiedPair, Error> {
     let pair = pair((FLAGS.node_ca_cert, cert), (FLAGS.node_ca_key, key))?;
     if !pair.may_issue {
         return Err(unusable(
@@ -131,7 +131,7 @@ pub fn roots(bundle: &[u8]) -> Result<Arc<Roots>, Error> {
 fn pair(
     (cert_flag, cert): (&'static str, &[u8]),
     (key_flag, key): (&'static str, &[u8]),
-) -> Result<Pair, Error> {
+) -> Result<CertifiedPair, Error> {
     let mut chain = certificates(cert_flag, cert)?;
     let key = pem::private_key(key).map_err(|error| unusable(key_flag, error))?;
     let key = any_supported_type(&key).map_err(|_| {
@@ -152,7 +152,7 @@ fn pair(
     let (subject, issuer) = (leaf.subject().as_raw().to_vec(), leaf.issuer().as_raw().to_vec());
     let (not_after, may_issue) = (leaf.validity().not_after.timestamp(), chain::may_issue(&leaf));
     let keys = Arc::new(CertifiedKey::new(chain, key));
-    Ok(Pair { keys, self_issued: subject == issuer, subject, not_after, may_issue })
+    Ok(CertifiedPair { keys, self_issued: subject == issuer, subject, not_after, may_issue })
 }
 
 fn certificates(flag: &'static str, text: &[u8]) -> Result<Vec<CertificateDer<'static>>, Error> {

@@ -6,14 +6,14 @@
 
 pub(crate) mod chain;
 mod material;
-mod mint;
-mod offer;
 mod probe;
 mod provider;
 mod reload;
+mod stand_in;
 #[cfg(test)]
 mod tests;
 mod tls;
+mod tls12_suites;
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,13 +27,13 @@ use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ServerConfig};
 
 pub use material::{Error, Inputs, Pem};
-pub use offer::Offer;
 pub use provider::PROVIDER;
-pub use reload::{Files, Source};
+pub use reload::{Files, PemSource};
+pub use tls12_suites::Tls12Suites;
 
 use crate::model::{Caller, lock};
 use material::Material;
-use mint::Minter;
+use stand_in::Minter;
 use tls::Pins;
 
 /// Distinct client certificates whose stand-ins are kept.
@@ -73,7 +73,7 @@ pub struct Store {
     current: ArcSwap<Generation>,
     server: ArcSwap<ServerConfig>,
     /// Held while `server` is made, so that it follows from the newest files and the newest offers.
-    offers: Mutex<Offers>,
+    offers: Mutex<AllowedSuites>,
     minter: Minter,
     pins: Arc<Pins>,
     watched: Option<Mutex<reload::Watched>>,
@@ -81,9 +81,9 @@ pub struct Store {
 
 /// We offer what both allow.
 #[derive(Default)]
-struct Offers {
-    operator: Offer,
-    kubelet: Offer,
+struct AllowedSuites {
+    operator: Tls12Suites,
+    kubelet: Tls12Suites,
 }
 
 /// Everything that follows from one set of files. A change to any starts afresh, with empty caches.
@@ -98,7 +98,7 @@ impl Store {
     pub fn from_pem(pem: &Pem) -> Result<Self, Error> {
         let material = Material::parse(pem)?;
         let (minter, pins) = (Minter::new()?, Arc::default());
-        let server = ArcSwap::new(tls::server_config(&material, &Offer::default())?);
+        let server = ArcSwap::new(tls::server_config(&material, &Tls12Suites::default())?);
         let current = ArcSwap::from_pointee(Generation::new(material, &minter, &pins)?);
         Ok(Self { current, server, offers: Mutex::default(), minter, pins, watched: None })
     }
@@ -108,16 +108,16 @@ impl Store {
     }
 
     /// Offers callers no more than this, whatever the kubelet accepts.
-    pub fn restrict(&self, offer: Offer) -> Result<(), Error> {
+    pub fn restrict(&self, offer: Tls12Suites) -> Result<(), Error> {
         self.renew_server_config(|offers| offers.operator = offer)
     }
 
     /// Offers callers no more than the kubelet has been found to accept.
-    pub fn follow_kubelet(&self, offer: Offer) -> Result<(), Error> {
+    pub fn follow_kubelet(&self, offer: Tls12Suites) -> Result<(), Error> {
         self.renew_server_config(|offers| offers.kubelet = offer)
     }
 
-    fn renew_server_config(&self, change: impl FnOnce(&mut Offers)) -> Result<(), Error> {
+    fn renew_server_config(&self, change: impl FnOnce(&mut AllowedSuites)) -> Result<(), Error> {
         let mut offers = lock(&self.offers);
         change(&mut offers);
         let offer = offers.kubelet.within(&offers.operator);

@@ -14,25 +14,25 @@ pub type Files = Inputs<PathBuf>;
 
 /// Where some PEM text is.
 #[derive(Clone)]
-pub enum Source {
+pub enum PemSource {
     File(PathBuf),
     Memory(Vec<u8>),
 }
 
-impl From<Files> for Inputs<Source> {
+impl From<Files> for Inputs<PemSource> {
     fn from(files: Files) -> Self {
         Self {
-            tls_cert: Source::File(files.tls_cert),
-            tls_key: Source::File(files.tls_key),
-            client_ca: Source::File(files.client_ca),
-            node_ca_cert: Source::File(files.node_ca_cert),
-            node_ca_key: Source::File(files.node_ca_key),
+            tls_cert: PemSource::File(files.tls_cert),
+            tls_key: PemSource::File(files.tls_key),
+            client_ca: PemSource::File(files.client_ca),
+            node_ca_cert: PemSource::File(files.node_ca_cert),
+            node_ca_key: PemSource::File(files.node_ca_key),
         }
     }
 }
 
 pub struct Watched {
-    files: Inputs<Source>,
+    files: Inputs<PemSource>,
     serving: Part,
     client_ca: Part,
     node_ca: Part,
@@ -51,7 +51,7 @@ impl Store {
     }
 
     /// Reads the files now, and again at each [`Store::reload`].
-    pub fn from_sources(files: Inputs<Source>) -> Result<Self, Error> {
+    pub fn from_sources(files: Inputs<PemSource>) -> Result<Self, Error> {
         let pem = Pem {
             tls_cert: read(FLAGS.tls_cert, &files.tls_cert)?,
             tls_key: read(FLAGS.tls_key, &files.tls_key)?,
@@ -72,7 +72,7 @@ impl Store {
     }
 
     /// Reads from these, now and from now on.
-    pub fn follow(&self, files: Inputs<Source>) {
+    pub fn follow(&self, files: Inputs<PemSource>) {
         if let Some(watched) = &self.watched {
             lock(watched).files = files;
         }
@@ -116,7 +116,7 @@ impl Part {
     /// What the files now hold, if that is new and good.
     fn changed<T, const N: usize>(
         &mut self,
-        files: [(&'static str, &Source); N],
+        files: [(&'static str, &PemSource); N],
         parse: impl FnOnce(&[Vec<u8>]) -> Result<T, Error>,
     ) -> Option<T> {
         let contents: Result<Vec<_>, _> = files.iter().map(|(flag, path)| read(flag, path)).collect();
@@ -150,10 +150,10 @@ fn publish_expiry(material: &Material) {
     }
 }
 
-fn read(flag: &'static str, source: &Source) -> Result<Vec<u8>, Error> {
+fn read(flag: &'static str, source: &PemSource) -> Result<Vec<u8>, Error> {
     let path = match source {
-        Source::File(path) => path,
-        Source::Memory(text) => return Ok(text.clone()),
+        PemSource::File(path) => path,
+        PemSource::Memory(text) => return Ok(text.clone()),
     };
     file::read(path).map_err(|error| Error::Unreadable {
         flag,

@@ -17,8 +17,8 @@ use rustls::{
 
 use super::chain;
 use super::material::{Error, Material};
-use super::offer::Offer;
 use super::provider::{ALGORITHMS, PROVIDER};
+use super::tls12_suites::Tls12Suites;
 use crate::model::lock;
 
 /// A kubelet may go on serving a certificate for a while after its file has been replaced.
@@ -26,7 +26,7 @@ const MAX_PINS: usize = 4;
 /// For each identity. rustls needs more than 8 to keep any.
 const MAX_TLS_SESSIONS: usize = 16;
 
-pub fn server_config(material: &Material, offer: &Offer) -> Result<Arc<ServerConfig>, Error> {
+pub fn server_config(material: &Material, offer: &Tls12Suites) -> Result<Arc<ServerConfig>, Error> {
     let hints = material.roots.subjects().into_iter().map(DistinguishedName::from).collect();
     let mut provider = CryptoProvider::clone(&PROVIDER);
     provider.cipher_suites.retain(|suite| suite.tls13().is_some() || offer.has(suite.suite()));

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::client::Style;
-use super::scenario::{Plan, Scenario, Sizes};
+use super::client::ClientStyle;
+use super::scenario::{Scenario, ScenarioPlan, Sizes};
 use crate::model::deadlines::Deadlines;
 use crate::model::duration;
 
@@ -22,10 +22,10 @@ const STRANDED_GRACE: Duration = Duration::from_secs(30);
 const THOROUGH_IDLE: Duration = Duration::from_secs(300);
 
 /// What the user has asked for.
-pub struct Request {
+pub struct RunOptions {
     pub scenarios: Vec<Scenario>,
     pub sizes: Sizes,
-    pub style: Style,
+    pub style: ClientStyle,
     /// Whether to read the kubelet's metrics.
     pub metrics: bool,
     /// Whether the run makes its own pod. It then keeps its waits short.
@@ -44,25 +44,25 @@ pub struct Survey {
 }
 
 /// The stages, which run one after another.
-pub struct Agenda(pub Vec<Stage>);
+pub struct Agenda(pub Vec<AgendaStage>);
 
-pub enum Stage {
+pub enum AgendaStage {
     NotTried(Scenario, &'static str),
     /// Scenarios that run at once. The kubelet's gauges judge the first, and the others' clients judge those.
-    Together(Vec<Step>),
+    Together(Vec<AgendaStep>),
 }
 
-pub struct Step {
-    pub plan: Plan,
+pub struct AgendaStep {
+    pub plan: ScenarioPlan,
     /// Set where descriptors that are still open after the wait prove no leak.
-    pub settle_outlasted: Option<Pending>,
+    pub settle_outlasted: Option<PendingDeadline>,
     /// Set where a terminal that is still open after the wait has outlived no timeout.
-    pub idle_outlasted: Option<Pending>,
+    pub idle_outlasted: Option<PendingDeadline>,
 }
 
 /// A deadline that runs out later than the run waits.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Pending {
+pub struct PendingDeadline {
     pub waited: Duration,
     /// Whose deadline it is, and how long.
     pub why: String,
@@ -70,16 +70,16 @@ pub struct Pending {
     pub wait_longer: String,
 }
 
-impl Request {
+impl RunOptions {
     pub fn agenda(&self, survey: &Survey) -> Agenda {
         let mut stages = Vec::new();
         for &scenario in &self.scenarios {
             match (self.step(scenario, survey), stages.last_mut()) {
-                (Err(why), _) => stages.push(Stage::NotTried(scenario, why)),
-                (Ok(step), Some(Stage::Together(steps))) if self.may_join(scenario, steps) => {
+                (Err(why), _) => stages.push(AgendaStage::NotTried(scenario, why)),
+                (Ok(step), Some(AgendaStage::Together(steps))) if self.may_join(scenario, steps) => {
                     steps.push(step)
                 }
-                (Ok(step), _) => stages.push(Stage::Together(vec![step])),
+                (Ok(step), _) => stages.push(AgendaStage::Together(vec![step])),
             }
         }
         Agenda(stages)
@@ -97,13 +97,13 @@ impl Request {
     }
 
     /// `silent-upgrade` does nothing but wait, and these two need no gauge to find their fault.
-    fn may_join(&self, scenario: Scenario, steps: &[Step]) -> bool {
+    fn may_join(&self, scenario: Scenario, steps: &[AgendaStep]) -> bool {
         let has = |scenario| steps.iter().any(|step| step.plan.scenario == scenario);
         let judges_itself = matches!(scenario, Scenario::SlowDownload | Scenario::IdlePings);
         self.own_pod && judges_itself && has(Scenario::SilentUpgrade) && !has(scenario)
     }
 
-    fn step(&self, scenario: Scenario, survey: &Survey) -> Result<Step, &'static str> {
+    fn step(&self, scenario: Scenario, survey: &Survey) -> Result<AgendaStep, &'static str> {
         if !self.metrics && scenario.only_finds_leaks() {
             return Err("it has nothing to show with --no-metrics");
         }
@@ -118,7 +118,7 @@ impl Request {
             };
             let usable = !limit.is_zero() && (self.own_pod || limit <= THOROUGH_IDLE);
             sizes.idle_timeout = usable.then_some(limit);
-            idle_outlasted = (self.own_pod && limit > QUICK_DEADLINE).then(|| Pending {
+            idle_outlasted = (self.own_pod && limit > QUICK_DEADLINE).then(|| PendingDeadline {
                 waited: QUICK_DEADLINE,
                 why: format!("{owner} announces an idle timeout of {}", duration::format(limit)),
                 wait_longer: format!("--idle-timeout {}", duration::format(limit)),
@@ -140,13 +140,13 @@ impl Request {
         }
         let settle_outlasted =
             cure.filter(|(deadline, grace)| plan.settle < *deadline + *grace).map(|(deadline, grace)| {
-                Pending {
+                PendingDeadline {
                     waited: plan.settle,
                     why: format!("hangup's deadline for them is {}", duration::format(deadline)),
                     wait_longer: format!("--settle {}m", (deadline + grace).as_secs().div_ceil(60)),
                 }
             });
-        Ok(Step { plan, settle_outlasted, idle_outlasted })
+        Ok(AgendaStep { plan, settle_outlasted, idle_outlasted })
     }
 }
 
@@ -164,7 +164,7 @@ impl Agenda {
     /// A line for each scenario.
     pub fn describe(&self, metrics: bool) -> Vec<String> {
         let line = |scenario: Scenario, intent: String| format!("  {:<16} {intent}", scenario.name());
-        let step = |(index, Step { plan, .. }): (usize, &Step)| {
+        let step = |(index, AgendaStep { plan, .. }): (usize, &AgendaStep)| {
             let intent = match index {
                 0 if metrics => {
                     format!("{}; allow {} to settle", plan.describe(), duration::format(plan.settle))
@@ -174,9 +174,9 @@ impl Agenda {
             };
             line(plan.scenario, intent)
         };
-        let stage = |stage: &Stage| match stage {
-            Stage::NotTried(scenario, why) => vec![line(*scenario, format!("not tried: {why}"))],
-            Stage::Together(steps) => steps.iter().enumerate().map(step).collect(),
+        let stage = |stage: &AgendaStage| match stage {
+            AgendaStage::NotTried(scenario, why) => vec![line(*scenario, format!("not tried: {why}"))],
+            AgendaStage::Together(steps) => steps.iter().enumerate().map(step).collect(),
         };
         self.0.iter().flat_map(stage).collect()
     }
@@ -186,10 +186,10 @@ impl Agenda {
         self.steps().map(|step| step.plan.stranded_sessions()).sum()
     }
 
-    fn steps(&self) -> impl Iterator<Item = &Step> {
+    fn steps(&self) -> impl Iterator<Item = &AgendaStep> {
         self.0.iter().flat_map(|stage| match stage {
-            Stage::NotTried(..) => &[][..],
-            Stage::Together(steps) => steps,
+            AgendaStage::NotTried(..) => &[][..],
+            AgendaStage::Together(steps) => steps,
         })
     }
 }
@@ -201,11 +201,11 @@ mod tests {
 
     const HOURS: Option<Duration> = Some(Duration::from_secs(4 * 3600));
 
-    fn faults(own_pod: bool) -> Request {
-        Request {
+    fn faults(own_pod: bool) -> RunOptions {
+        RunOptions {
             scenarios: Scenario::FAULTS.into(),
             sizes: Sizes { deaf_port: Some(9), ..Sizes::default() },
-            style: Style {
+            style: ClientStyle {
                 protocol: Protocol::Spdy,
                 ping_interval: Duration::from_secs(5),
                 always_v5: false,
@@ -221,7 +221,7 @@ mod tests {
         Survey { hangup: Some(hangup), kubelet_idle: Some(Duration::from_secs(20)), ..Survey::default() }
     }
 
-    fn advice(request: &Request, survey: &Survey) -> Vec<String> {
+    fn advice(request: &RunOptions, survey: &Survey) -> Vec<String> {
         let agenda = request.agenda(survey);
         let pending =
             agenda.steps().flat_map(|step| step.settle_outlasted.iter().chain(&step.idle_outlasted));
@@ -249,9 +249,9 @@ mod tests {
         let (request, defaults) = (faults(false), behind("blind-stall=5m idle=4h"));
         assert!(advice(&request, &defaults).is_empty());
         let stages = request.agenda(&defaults).0;
-        assert!(matches!(stages[..], [_, _, _, _, _, _, _, Stage::NotTried(Scenario::IdlePings, _)]));
+        assert!(matches!(stages[..], [_, _, _, _, _, _, _, AgendaStage::NotTried(Scenario::IdlePings, _)]));
         assert!(
-            matches!(&faults(true).agenda(&defaults).0[5..], [Stage::Together(steps)] if steps.len() == 3)
+            matches!(&faults(true).agenda(&defaults).0[5..], [AgendaStage::Together(steps)] if steps.len() == 3)
         );
     }
 }

@@ -6,11 +6,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::client::{Pod, STEP_TIMEOUT, Style};
-use super::program::Program;
-use super::progress::Progress;
-use super::scenario::{Scenario, Sizes, Trial, strike};
-use super::sim::{ANY_PORT, DEAF_PORT, IDLE_TIMEOUT, Node, Pki, Relay};
+use super::client::{ClientStyle, STEP_TIMEOUT, TargetPod};
+use super::program::PodProgram;
+use super::progress::LoadProgress;
+use super::scenario::{Scenario, Sizes, Trial, run_clients};
+use super::sim::{ANY_PORT, DEAF_PORT, IDLE_TIMEOUT, Pki, Relay, SimNode};
 use super::size;
 use super::stream::Protocol;
 use crate::takeover::Guards;
@@ -69,21 +69,21 @@ pub static ACTS: [Act; 8] = {
 impl Act {
     /// The readings without hangup and with it.
     pub async fn play(&self, pki: &Arc<Pki>, guards: &Arc<Guards>) -> Result<[Reading; 2]> {
-        let mut direct = Node::start(ANY_PORT, self.relay, pki.clone())?;
-        let mut guarded = Node::start(ANY_PORT, self.relay, pki.clone())?;
-        guarded.guard(guards.clone())?;
+        let mut direct = SimNode::start(ANY_PORT, self.relay, pki.clone())?;
+        let mut guarded = SimNode::start(ANY_PORT, self.relay, pki.clone())?;
+        guarded.start_proxy(guards.clone())?;
         let pods = [direct.pod().await?, guarded.pod().await?];
         match self.measure {
             Measure::SocketsLeft(scenario) => {
                 // Clients that keep their socket live as long as their trial.
-                let _trials = self.strike_both(scenario, &pods).await?;
+                let _trials = self.run_on_both(scenario, &pods).await?;
                 let start = Instant::now();
                 while start.elapsed() < if left_open(&guarded).healthy { MIN_WAIT } else { PATIENCE } {
                     sleep(POLL).await;
                 }
                 Ok([left_open(&direct), left_open(&guarded)])
             }
-            Measure::OutputLost => Ok(self.strike_both(Scenario::SlowDownload, &pods).await?.map(|trial| {
+            Measure::OutputLost => Ok(self.run_on_both(Scenario::SlowDownload, &pods).await?.map(|trial| {
                 let counts = trial.counts.take();
                 Reading { text: size::format(counts.lost_bytes), healthy: counts.damaged == 0 }
             })),
@@ -96,7 +96,7 @@ impl Act {
         }
     }
 
-    async fn strike_both<'a>(&self, scenario: Scenario, pods: &'a [Pod; 2]) -> Result<[Trial<'a>; 2]> {
+    async fn run_on_both<'a>(&self, scenario: Scenario, pods: &'a [TargetPod; 2]) -> Result<[Trial<'a>; 2]> {
         let sizes = Sizes {
             sessions: Some(self.sessions),
             size: Some(3_000_000),
@@ -105,17 +105,17 @@ impl Act {
             ..Sizes::default()
         };
         let plan = scenario.plan(self.protocol, sizes).map_err(anyhow::Error::msg)?;
-        let trial = |pod| Trial::new(pod, plan, self.style(), &Progress::SILENT);
+        let trial = |pod| Trial::new(pod, plan, self.style(), &LoadProgress::SILENT);
         let trials = [trial(&pods[0])?, trial(&pods[1])?];
-        tokio::join!(strike(&trials[0]), strike(&trials[1]));
+        tokio::join!(run_clients(&trials[0]), run_clients(&trials[1]));
         if let Some(error) = trials.iter().find_map(|trial| trial.first_error.take()) {
             bail!("a client failed: {error}");
         }
         Ok(trials)
     }
 
-    async fn crash(&self, node: &Node, pod: &Pod) -> Result<Reading> {
-        let mut session = pod.exec(self.style(), Program::Cat).await?;
+    async fn crash(&self, node: &SimNode, pod: &TargetPod) -> Result<Reading> {
+        let mut session = pod.exec(self.style(), PodProgram::Cat).await?;
         session.echo(b"working").await?;
         node.crash_runtime();
         while session.read().await?.is_some() {}
@@ -129,26 +129,26 @@ impl Act {
         Ok(Reading { text: format!("{shown}, {said}"), healthy: code.is_some_and(|code| code != 0) })
     }
 
-    async fn restart(&self, node: &mut Node, pod: &Pod) -> Result<Reading> {
+    async fn restart(&self, node: &mut SimNode, pod: &TargetPod) -> Result<Reading> {
         let half = vec![0; UPLOAD / 2];
-        let mut session = pod.exec(self.style(), Program::Count { bytes: UPLOAD as u64 }).await?;
+        let mut session = pod.exec(self.style(), PodProgram::Count { bytes: UPLOAD as u64 }).await?;
         session.queue(&half);
         timeout(STEP_TIMEOUT, session.flush()).await??;
         node.restart_kubelet().await?;
         session.queue(&half);
         let whole = session.output().await.is_ok_and(|counted| counted.trim().parse() == Ok(UPLOAD));
         // The new kubelet must serve too. A command that ends could lose its output to a ping.
-        pod.exec(self.style(), Program::Cat).await?.echo(b"back").await?;
+        pod.exec(self.style(), PodProgram::Cat).await?.echo(b"back").await?;
         Ok(Reading { text: if whole { "whole, exit 0" } else { "cut" }.into(), healthy: whole })
     }
 
-    fn style(&self) -> Style {
-        Style { protocol: self.protocol, ping_interval: PING_INTERVAL, always_v5: false }
+    fn style(&self) -> ClientStyle {
+        ClientStyle { protocol: self.protocol, ping_interval: PING_INTERVAL, always_v5: false }
     }
 }
 
 /// A session that was taken over has no socket in the kubelet, but it must not stay in hangup either.
-fn left_open(node: &Node) -> Reading {
+fn left_open(node: &SimNode) -> Reading {
     match (node.sockets(), node.proxied_sessions()) {
         (0, held @ 1..) => Reading { text: format!("{held} in hangup"), healthy: false },
         (sockets, _) => Reading { text: sockets.to_string(), healthy: sockets == 0 },

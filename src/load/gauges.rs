@@ -5,9 +5,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use tokio::time::{Instant, sleep};
 
-use super::client::Pod;
-use super::progress::Progress;
-use super::record::{Gauge, Sample};
+use super::client::TargetPod;
+use super::progress::LoadProgress;
+use super::results::{Gauge, Sample};
 use super::verdict;
 
 const READINGS_AT_REST: usize = 3;
@@ -30,7 +30,7 @@ impl Noise {
 }
 
 pub struct Gauges<'a> {
-    pod: &'a Pod,
+    pod: &'a TargetPod,
     noise: Noise,
     start: Instant,
     pub samples: Vec<Sample>,
@@ -40,7 +40,7 @@ pub struct Gauges<'a> {
 }
 
 impl<'a> Gauges<'a> {
-    pub fn new(pod: &'a Pod, noise: Noise, start: Instant) -> Self {
+    pub fn new(pod: &'a TargetPod, noise: Noise, start: Instant) -> Self {
         Self { pod, noise, start, samples: Vec::new(), fds: None, goroutines: None }
     }
 
@@ -57,7 +57,7 @@ impl<'a> Gauges<'a> {
     }
 
     /// Samples until dropped. A scrape that fails under load only leaves a gap.
-    pub async fn watch(&mut self, progress: &Progress) -> std::convert::Infallible {
+    pub async fn watch(&mut self, progress: &LoadProgress) -> std::convert::Infallible {
         loop {
             sleep(self.noise.interval * 2).await;
             if let Ok(sample) = self.sample().await {
@@ -67,7 +67,7 @@ impl<'a> Gauges<'a> {
     }
 
     /// Waits until both gauges are back within their allowance and have stopped falling, or for `patience`.
-    pub async fn settle(&mut self, patience: Duration, progress: &Progress) -> Result<()> {
+    pub async fn settle(&mut self, patience: Duration, progress: &LoadProgress) -> Result<()> {
         let deadline = Instant::now() + patience;
         progress.begin("settling".into(), patience.as_millis() as u64);
         let mut calm = 0;

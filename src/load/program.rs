@@ -13,7 +13,7 @@ const TOOLS: &str = "cat dd echo grep head seq sleep wc";
 const FIRST_NUMBER: u64 = 1_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Program {
+pub enum PodProgram {
     /// Prints the names of the tools that the pod lacks.
     MissingTools,
     /// Prints the sockets that listen on a port.
@@ -45,7 +45,7 @@ pub enum Program {
     Sweep,
 }
 
-impl Program {
+impl PodProgram {
     /// In the order in which client-go opens them.
     pub fn channels(self) -> &'static [u8] {
         match self {
@@ -137,7 +137,7 @@ mod tests {
 
     use super::*;
 
-    fn shell(program: Program, run: &str) -> Command {
+    fn shell(program: PodProgram, run: &str) -> Command {
         let words = program.command(run);
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
@@ -147,25 +147,25 @@ mod tests {
     #[test]
     fn recognises_its_own_commands_and_no_others() {
         for program in [
-            Program::MissingTools,
-            Program::Probe,
-            Program::Greet,
-            Program::Sleep { seconds: 9 },
-            Program::Cat,
-            Program::Terminal,
-            Program::Zeros { blocks: 3 },
-            Program::Numbers { lines: 1 },
-            Program::Count { bytes: 70_000 },
-            Program::Sweep,
+            PodProgram::MissingTools,
+            PodProgram::Probe,
+            PodProgram::Greet,
+            PodProgram::Sleep { seconds: 9 },
+            PodProgram::Cat,
+            PodProgram::Terminal,
+            PodProgram::Zeros { blocks: 3 },
+            PodProgram::Numbers { lines: 1 },
+            PodProgram::Count { bytes: 70_000 },
+            PodProgram::Sweep,
         ] {
-            assert_eq!(Program::recognise(&program.command("r1")), Some((program, "r1")));
+            assert_eq!(PodProgram::recognise(&program.command("r1")), Some((program, "r1")));
         }
-        assert_eq!(Program::recognise(&["env", "A=b", "id"].map(String::from)), None);
+        assert_eq!(PodProgram::recognise(&["env", "A=b", "id"].map(String::from)), None);
     }
 
     #[test]
     fn numbers_are_what_a_real_shell_prints() {
-        let printed = shell(Program::Numbers { lines: 7000 }, "r2").output().unwrap().stdout;
+        let printed = shell(PodProgram::Numbers { lines: 7000 }, "r2").output().unwrap().stdout;
         assert_eq!(printed.len() as u64, 7000 * Numbers::LINE);
         assert_eq!(printed, Numbers::new(7000).collect::<String>().into_bytes());
     }
@@ -173,10 +173,10 @@ mod tests {
     #[test]
     fn the_sweep_kills_its_own_run_only() {
         let [ours, theirs] = ["a", "b"].map(|prefix| format!("{prefix}{:010}", std::process::id()));
-        let start = |run| shell(Program::Cat, run).stdin(Stdio::piped()).spawn().unwrap();
+        let start = |run| shell(PodProgram::Cat, run).stdin(Stdio::piped()).spawn().unwrap();
         let (mut victim, mut bystander) = (start(&ours), start(&theirs));
         // The mark appears only once `env` has run.
-        assert!((0..1000).any(|_| shell(Program::Sweep, &ours).output().unwrap().stdout == b"1\n"));
+        assert!((0..1000).any(|_| shell(PodProgram::Sweep, &ours).output().unwrap().stdout == b"1\n"));
         assert_eq!(victim.wait().unwrap().code(), None);
         assert_eq!(bystander.wait().unwrap().code(), Some(0));
     }

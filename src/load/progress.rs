@@ -6,9 +6,9 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 
 #[derive(Clone)]
-pub struct Progress(Option<ProgressBar>);
+pub struct LoadProgress(Option<ProgressBar>);
 
-impl Progress {
+impl LoadProgress {
     pub const SILENT: Self = Self(None);
 
     pub fn on_stderr() -> Self {

@@ -6,15 +6,15 @@ use anyhow::{Context, Result, bail, ensure};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::agenda::{Agenda, QUICK_SETTLE, Request, Stage, Step, Survey};
-use super::client::Pod;
+use super::agenda::{Agenda, AgendaStage, AgendaStep, QUICK_SETTLE, RunOptions, Survey};
+use super::client::TargetPod;
 use super::gauges::Gauges;
 pub use super::gauges::Noise;
 use super::interrupt::Interrupt;
-use super::program::{MARK, Program};
-use super::progress::Progress;
-use super::record::{Gauge, NotTried, Outcome, Run, VERSION, Verdict};
-use super::scenario::{Scenario, Trial, UNREACHABLE_FAULTS, strike};
+use super::program::{MARK, PodProgram};
+use super::progress::LoadProgress;
+use super::results::{Gauge, LoadRun, LoadVerdict, NotTried, ScenarioResult, VERSION};
+use super::scenario::{Scenario, Trial, UNREACHABLE_FAULTS, run_clients};
 use super::verdict::{self, FDS_PER_SESSION};
 use crate::model::{duration, text};
 
@@ -25,10 +25,10 @@ const MAX_SWEEPS: usize = 10;
 const RECOVERY: Duration = Duration::from_secs(3);
 
 pub struct Runner<'a> {
-    pub pod: Pod,
-    pub request: &'a Request,
+    pub pod: TargetPod,
+    pub request: &'a RunOptions,
     pub noise: Noise,
-    pub progress: &'a Progress,
+    pub progress: &'a LoadProgress,
 }
 
 impl Runner<'_> {
@@ -39,7 +39,7 @@ impl Runner<'_> {
     }
 
     /// Fails only before the first scenario. After an interrupt, it cleans up and returns.
-    pub async fn run(&self, interrupt: &mut Interrupt) -> Result<Run> {
+    pub async fn run(&self, interrupt: &mut Interrupt) -> Result<LoadRun> {
         let (start, started) = (Instant::now(), jiff::Timestamp::now());
         let mut gauges = self.request.metrics.then(|| Gauges::new(&self.pod, self.noise, start));
         let survey = interrupt.race(self.survey(&mut gauges)).await;
@@ -50,7 +50,7 @@ impl Runner<'_> {
         let all_faults = Scenario::FAULTS.iter().all(|fault| self.request.scenarios.contains(fault));
         let unreachable = UNREACHABLE_FAULTS.iter().filter(|_| all_faults);
         let presence = if survey.hangup.is_some() { "with hangup" } else { "without hangup" };
-        let mut run = Run {
+        let mut run = LoadRun {
             version: VERSION,
             hangup_version: env!("CARGO_PKG_VERSION").into(),
             label: self.request.label.clone().unwrap_or(presence.into()),
@@ -70,15 +70,15 @@ impl Runner<'_> {
         for stage in agenda.0 {
             let from_s = clock();
             let outcomes = match stage {
-                Stage::NotTried(scenario, why) => vec![Outcome {
+                AgendaStage::NotTried(scenario, why) => vec![ScenarioResult {
                     name: scenario.name(),
                     protocol: self.request.style.protocol.label().into(),
                     detail: why.into(),
-                    ..Outcome::default()
+                    ..ScenarioResult::default()
                 }],
-                Stage::Together(steps) => {
+                AgendaStage::Together(steps) => {
                     let outcomes = self.attempt(&steps, &mut gauges, interrupt).await?;
-                    run.interrupted = outcomes[0].verdict == Verdict::Interrupted;
+                    run.interrupted = outcomes[0].verdict == LoadVerdict::Interrupted;
                     let recovery = outcomes[0].verdict.fails().then(|| RECOVERY.min(steps[0].plan.settle));
                     self.tidy(&mut run, gauges.as_mut().zip(recovery), interrupt).await;
                     outcomes
@@ -92,7 +92,7 @@ impl Runner<'_> {
                     outcome.name,
                     outcome.verdict.label()
                 ));
-                run.scenarios.push(Outcome { from_s, to_s, ..outcome });
+                run.scenarios.push(ScenarioResult { from_s, to_s, ..outcome });
             }
             if run.interrupted || run.cleanup_error.is_some() {
                 break;
@@ -104,19 +104,19 @@ impl Runner<'_> {
     }
 
     /// The kubelet's descriptors now, beside those before the run's first scenario.
-    pub async fn fds_since(&self, run: &Run) -> Option<Gauge> {
+    pub async fn fds_since(&self, run: &LoadRun) -> Option<Gauge> {
         let mut gauges = Gauges::new(&self.pod, self.noise, Instant::now());
         gauges.fds = Some(run.scenarios.iter().find_map(|outcome| outcome.fds)?);
-        gauges.settle(QUICK_SETTLE, &Progress::SILENT).await.ok()?;
+        gauges.settle(QUICK_SETTLE, &LoadProgress::SILENT).await.ok()?;
         let peak = run.samples.iter().map(|sample| sample.fds).max()?;
         gauges.fds.map(|fds| Gauge { peak, ..fds })
     }
 
     /// Checks that the scenarios can run, and asks the node for its deadlines.
     async fn survey(&self, gauges: &mut Option<Gauges<'_>>) -> Result<Survey> {
-        let Request { own_pod, style, sizes, .. } = *self.request;
+        let RunOptions { own_pod, style, sizes, .. } = *self.request;
         let missing =
-            self.output(Program::MissingTools).await.context("running `env` and `sh` in the pod")?;
+            self.output(PodProgram::MissingTools).await.context("running `env` and `sh` in the pod")?;
         let missing = missing.split_whitespace().collect::<Vec<_>>().join(", ");
         ensure!(missing.is_empty(), "the pod lacks {}; use a busybox image", text::printable(&missing));
         if let Some(gauges) = gauges {
@@ -128,14 +128,14 @@ impl Runner<'_> {
             answer => answer.context("asking whether hangup is on the node")?,
         };
         let deaf_port_closed = match sizes.deaf_port.filter(|_| own_pod) {
-            Some(port) => self.output(Program::Listeners { port }).await?.is_empty(),
+            Some(port) => self.output(PodProgram::Listeners { port }).await?.is_empty(),
             None => false,
         };
         Ok(Survey { hangup, kubelet_idle: self.kubelet_idle().await, deaf_port_closed })
     }
 
     async fn kubelet_idle(&self) -> Option<Duration> {
-        let Request { scenarios, sizes, .. } = self.request;
+        let RunOptions { scenarios, sizes, .. } = self.request;
         if sizes.idle_timeout.is_some() || !scenarios.contains(&Scenario::IdlePings) {
             return None;
         }
@@ -164,14 +164,14 @@ impl Runner<'_> {
     /// An outcome for each step. No client outlives it.
     async fn attempt(
         &self,
-        steps: &[Step],
+        steps: &[AgendaStep],
         gauges: &mut Option<Gauges<'_>>,
         interrupt: &mut Interrupt,
-    ) -> Result<Vec<Outcome>> {
+    ) -> Result<Vec<ScenarioResult>> {
         // The bar follows one scenario: one that counts bytes or keys, if there is such a one.
         let shown = steps.iter().position(|step| step.plan.units().is_some()).unwrap_or(0);
-        let trial = |(index, step): (usize, &Step)| {
-            let progress = if index == shown { self.progress } else { &Progress::SILENT };
+        let trial = |(index, step): (usize, &AgendaStep)| {
+            let progress = if index == shown { self.progress } else { &LoadProgress::SILENT };
             Trial::new(&self.pod, step.plan, self.request.style, progress)
         };
         let trials = steps.iter().enumerate().map(trial).collect::<Result<Vec<_>>>()?;
@@ -183,9 +183,9 @@ impl Runner<'_> {
         let measured = interrupt.race(self.measure(&trials, gauges)).await;
 
         let mut gauges = gauges.as_ref();
-        let conclude = |(step, trial): (&Step, &Trial)| {
+        let conclude = |(step, trial): (&AgendaStep, &Trial)| {
             let gauges = gauges.take();
-            let mut outcome = Outcome {
+            let mut outcome = ScenarioResult {
                 name: step.plan.scenario.name(),
                 protocol: step.plan.protocol.label().into(),
                 work_s: trial.worked.get().as_secs_f64(),
@@ -194,11 +194,11 @@ impl Runner<'_> {
                 fds: gauges.and_then(|gauges| gauges.fds),
                 goroutines: gauges.and_then(|gauges| gauges.goroutines),
                 latency: trial.latency(),
-                ..Outcome::default()
+                ..ScenarioResult::default()
             };
             (outcome.verdict, outcome.detail) = match &measured {
-                None => (Verdict::Interrupted, "stopped before its verdict".into()),
-                Some(Err(error)) => (Verdict::Failed, text::printable(&format!("{error:#}"))),
+                None => (LoadVerdict::Interrupted, "stopped before its verdict".into()),
+                Some(Err(error)) => (LoadVerdict::Failed, text::printable(&format!("{error:#}"))),
                 Some(Ok(())) => return verdict::judge(outcome, step),
             };
             outcome
@@ -210,7 +210,7 @@ impl Runner<'_> {
     async fn measure(&self, trials: &[Trial<'_>], gauges: &mut Option<Gauges<'_>>) -> Result<()> {
         let work = join_all(trials.iter().map(async |trial| {
             let start = Instant::now();
-            strike(trial).await;
+            run_clients(trial).await;
             trial.worked.set(start.elapsed());
         }));
         let Some(gauges) = gauges else {
@@ -239,7 +239,7 @@ impl Runner<'_> {
     /// Removes a stage's processes, and gives the kubelet the time in `recovery` to come to rest.
     async fn tidy(
         &self,
-        run: &mut Run,
+        run: &mut LoadRun,
         recovery: Option<(&mut Gauges<'_>, Duration)>,
         interrupt: &mut Interrupt,
     ) {
@@ -248,7 +248,7 @@ impl Runner<'_> {
             let swept = self.sweep().await;
             if let Some((gauges, patience)) = recovery {
                 // The verdict is in; the next baseline reports a kubelet that does not answer.
-                let _ = gauges.settle(patience, &Progress::SILENT).await;
+                let _ = gauges.settle(patience, &LoadProgress::SILENT).await;
             }
             swept
         };
@@ -269,20 +269,20 @@ impl Runner<'_> {
     async fn sweep(&self) -> Result<()> {
         self.progress.begin("cleaning up".into(), 1);
         for _ in 0..MAX_SWEEPS {
-            if self.output(Program::Sweep).await?.trim() == "0" {
+            if self.output(PodProgram::Sweep).await?.trim() == "0" {
                 return Ok(());
             }
         }
         bail!("some were still there after {MAX_SWEEPS} rounds of SIGKILL")
     }
 
-    async fn output(&self, program: Program) -> Result<String> {
+    async fn output(&self, program: PodProgram) -> Result<String> {
         self.pod.exec(self.request.style, program).await?.output().await
     }
 }
 
 /// What the user must know before the agenda strands anything.
-pub fn warning(agenda: &Agenda, request: &Request) -> Option<String> {
+pub fn warning(agenda: &Agenda, request: &RunOptions) -> Option<String> {
     let fds = agenda.stranded_sessions() * FDS_PER_SESSION;
     let remedy = if request.own_pod {
         "The run frees them by deleting its pod, at the end or on Ctrl-C."

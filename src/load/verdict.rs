@@ -1,7 +1,7 @@
 //! Turns a scenario's numbers into a verdict and one line of detail.
 
-use super::agenda::{Pending, Step};
-use super::record::{Counts, Gauge, Outcome, Verdict};
+use super::agenda::{AgendaStep, PendingDeadline};
+use super::results::{Gauge, LoadVerdict, ScenarioResult, TrialCounts};
 use super::size;
 use crate::model::duration;
 
@@ -15,8 +15,9 @@ pub fn at_rest(readings: impl Iterator<Item = u64> + Clone, floor: u64) -> Optio
 }
 
 /// Fills in the verdict and the detail.
-pub fn judge(mut outcome: Outcome, step: &Step) -> Outcome {
-    let Counts { sessions, failed, damaged, overstayed, bytes, lost_bytes, hidden_cuts, .. } = outcome.counts;
+pub fn judge(mut outcome: ScenarioResult, step: &AgendaStep) -> ScenarioResult {
+    let TrialCounts { sessions, failed, damaged, overstayed, bytes, lost_bytes, hidden_cuts, .. } =
+        outcome.counts;
     let (mut findings, mut pending) = (Vec::new(), None);
     let leaked = [(outcome.fds, "fds", "stayed open"), (outcome.goroutines, "goroutines", "stayed")]
         .into_iter()
@@ -27,7 +28,7 @@ pub fn judge(mut outcome: Outcome, step: &Step) -> Outcome {
             pending = Some((format!("{overstayed} of {sessions} were not ended"), deadline));
         } else {
             findings.push((
-                Verdict::NoIdleTimeout,
+                LoadVerdict::NoIdleTimeout,
                 format!("{overstayed} of {sessions} outlived the idle timeout"),
             ));
         }
@@ -35,7 +36,7 @@ pub fn judge(mut outcome: Outcome, step: &Step) -> Outcome {
         match &step.settle_outlasted {
             Some(deadline) => pending = Some((format!("{count} {unit} were not freed"), deadline)),
             None => {
-                findings.push((Verdict::Leak, format!("{count} {unit} {verb} after {sessions} sessions")))
+                findings.push((LoadVerdict::Leak, format!("{count} {unit} {verb} after {sessions} sessions")))
             }
         }
     }
@@ -45,33 +46,33 @@ pub fn judge(mut outcome: Outcome, step: &Step) -> Outcome {
         if hidden_cuts > 0 {
             detail += &format!("; kubectl would exit 0 for {hidden_cuts}");
         }
-        findings.push((Verdict::LostOutput, detail));
+        findings.push((LoadVerdict::LostOutput, detail));
     }
     if failed > 0 {
         let error = outcome.first_error.as_deref().unwrap_or("no reason given");
-        findings.push((Verdict::Failed, format!("{failed} of {sessions} failed: {error}")));
+        findings.push((LoadVerdict::Failed, format!("{failed} of {sessions} failed: {error}")));
     }
-    if let Some((what, Pending { waited, why, wait_longer })) = pending {
+    if let Some((what, PendingDeadline { waited, why, wait_longer })) = pending {
         let waited = duration::format(*waited);
         let detail = format!("{what} within {waited}, but {why}; {wait_longer} waits long enough");
-        findings.push((Verdict::Inconclusive, detail));
+        findings.push((LoadVerdict::Inconclusive, detail));
         outcome.wait_longer = Some(wait_longer.clone());
     }
     if findings.is_empty() && step.plan.scenario.only_finds_leaks() {
         findings.extend(
-            outcome.fds.and_then(|fds| too_few(sessions, fds)).map(|why| (Verdict::Inconclusive, why)),
+            outcome.fds.and_then(|fds| too_few(sessions, fds)).map(|why| (LoadVerdict::Inconclusive, why)),
         );
     }
     if let Some((verdict, _)) = findings.first() {
         let detail = findings.iter().map(|(_, detail)| &**detail).collect::<Vec<_>>().join("; ");
-        return Outcome { verdict: *verdict, detail, ..outcome };
+        return ScenarioResult { verdict: *verdict, detail, ..outcome };
     }
     let mut detail = format!("{sessions} session{}", if sessions == 1 { "" } else { "s" });
     if bytes > 0 {
         let rate = (bytes as f64 / outcome.work_s) as u64;
         detail += &format!(", {} whole at {}/s", size::format(bytes), size::format(rate));
     }
-    Outcome { verdict: Verdict::Ok, detail, ..outcome }
+    ScenarioResult { verdict: LoadVerdict::Ok, detail, ..outcome }
 }
 
 /// Says so if a leak of every session would still pass for noise.
@@ -88,9 +89,9 @@ mod tests {
     use crate::load::scenario::{Scenario, Sizes};
     use crate::load::stream::Protocol;
 
-    fn step() -> Step {
+    fn step() -> AgendaStep {
         let plan = Scenario::ExecLoop.plan(Protocol::Spdy, Sizes::default()).unwrap();
-        Step { plan, settle_outlasted: None, idle_outlasted: None }
+        AgendaStep { plan, settle_outlasted: None, idle_outlasted: None }
     }
 
     fn gauge(after: u64) -> Option<Gauge> {
@@ -99,10 +100,10 @@ mod tests {
 
     #[test]
     fn allows_for_noise_and_no_more() {
-        for (after, verdict) in [(10, Verdict::Ok), (28, Verdict::Ok), (29, Verdict::Leak)] {
+        for (after, verdict) in [(10, LoadVerdict::Ok), (28, LoadVerdict::Ok), (29, LoadVerdict::Leak)] {
             for (fds, goroutines) in [(gauge(after), None), (gauge(22), gauge(after))] {
                 assert_eq!(
-                    judge(Outcome { fds, goroutines, ..Outcome::default() }, &step()).verdict,
+                    judge(ScenarioResult { fds, goroutines, ..ScenarioResult::default() }, &step()).verdict,
                     verdict
                 );
             }
@@ -111,14 +112,18 @@ mod tests {
 
     #[test]
     fn a_pending_deadline_excuses_open_fds_and_nothing_else() {
-        let pending =
-            Pending { waited: Duration::from_secs(15), why: "why".into(), wait_longer: "--flag".into() };
-        let step = Step { settle_outlasted: Some(pending), ..step() };
+        let pending = PendingDeadline {
+            waited: Duration::from_secs(15),
+            why: "why".into(),
+            wait_longer: "--flag".into(),
+        };
+        let step = AgendaStep { settle_outlasted: Some(pending), ..step() };
         for (after, damaged, verdict) in
-            [(22, 0, Verdict::Ok), (42, 0, Verdict::Inconclusive), (42, 1, Verdict::LostOutput)]
+            [(22, 0, LoadVerdict::Ok), (42, 0, LoadVerdict::Inconclusive), (42, 1, LoadVerdict::LostOutput)]
         {
-            let counts = Counts { damaged, ..Counts::default() };
-            let outcome = judge(Outcome { fds: gauge(after), counts, ..Outcome::default() }, &step);
+            let counts = TrialCounts { damaged, ..TrialCounts::default() };
+            let outcome =
+                judge(ScenarioResult { fds: gauge(after), counts, ..ScenarioResult::default() }, &step);
             assert_eq!((outcome.verdict, outcome.wait_longer.is_some()), (verdict, after == 42));
         }
     }
@@ -130,10 +135,13 @@ mod tests {
 
     #[test]
     fn reports_every_finding() {
-        let counts = Counts { sessions: 9, failed: 1, damaged: 2, lost_bytes: 3, ..Counts::default() };
-        let Outcome { verdict, detail, .. } =
-            judge(Outcome { counts, first_error: Some("refused".into()), ..Outcome::default() }, &step());
-        assert_eq!(verdict, Verdict::LostOutput);
+        let counts =
+            TrialCounts { sessions: 9, failed: 1, damaged: 2, lost_bytes: 3, ..TrialCounts::default() };
+        let ScenarioResult { verdict, detail, .. } = judge(
+            ScenarioResult { counts, first_error: Some("refused".into()), ..ScenarioResult::default() },
+            &step(),
+        );
+        assert_eq!(verdict, LoadVerdict::LostOutput);
         assert_eq!(detail, "2 of 9 cut short or altered, 3 B lost; 1 of 9 failed: refused");
     }
 

@@ -14,13 +14,13 @@ use crate::telemetry::catalog;
 
 #[derive(Default)]
 pub struct Body {
-    source: Source,
+    source: BodySource,
     /// Dropped with the body, which is when its request is over.
     guards: Vec<Box<dyn Send + Sync>>,
 }
 
 #[derive(Default)]
-enum Source {
+enum BodySource {
     #[default]
     Empty,
     Text(Bytes),
@@ -30,7 +30,7 @@ enum Source {
 
 impl Body {
     pub fn relaying(incoming: Incoming) -> Self {
-        Self { source: Source::Peer(incoming), guards: Vec::new() }
+        Self { source: BodySource::Peer(incoming), guards: Vec::new() }
     }
 
     pub fn holding(mut self, guard: impl Send + Sync + 'static) -> Self {
@@ -42,7 +42,7 @@ impl Body {
 impl From<Bytes> for Body {
     fn from(bytes: Bytes) -> Self {
         Self {
-            source: if bytes.is_empty() { Source::Empty } else { Source::Text(bytes) },
+            source: if bytes.is_empty() { BodySource::Empty } else { BodySource::Text(bytes) },
             guards: Vec::new(),
         }
     }
@@ -56,37 +56,37 @@ impl hyper::body::Body for Body {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
-        if let Source::Peer(incoming) = &mut self.source {
+        if let BodySource::Peer(incoming) = &mut self.source {
             let error = match ready!(Pin::new(incoming).poll_frame(cx)) {
                 Some(Err(error)) => error,
                 frame => return Poll::Ready(frame),
             };
             // hyper drops what it has buffered when a body fails, so give it a turn to flush first.
-            self.source = Source::Failed(error);
+            self.source = BodySource::Failed(error);
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
         Poll::Ready(match std::mem::take(&mut self.source) {
-            Source::Text(text) => Some(Ok(Frame::data(text))),
-            Source::Failed(error) => Some(Err(error)),
-            Source::Empty | Source::Peer(_) => None,
+            BodySource::Text(text) => Some(Ok(Frame::data(text))),
+            BodySource::Failed(error) => Some(Err(error)),
+            BodySource::Empty | BodySource::Peer(_) => None,
         })
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.source {
-            Source::Empty => true,
-            Source::Peer(incoming) => incoming.is_end_stream(),
-            Source::Text(_) | Source::Failed(_) => false,
+            BodySource::Empty => true,
+            BodySource::Peer(incoming) => incoming.is_end_stream(),
+            BodySource::Text(_) | BodySource::Failed(_) => false,
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.source {
-            Source::Empty => SizeHint::with_exact(0),
-            Source::Text(text) => SizeHint::with_exact(text.len() as u64),
-            Source::Peer(incoming) => incoming.size_hint(),
-            Source::Failed(_) => SizeHint::default(),
+            BodySource::Empty => SizeHint::with_exact(0),
+            BodySource::Text(text) => SizeHint::with_exact(text.len() as u64),
+            BodySource::Peer(incoming) => incoming.size_hint(),
+            BodySource::Failed(_) => SizeHint::default(),
         }
     }
 }
@@ -94,12 +94,12 @@ impl hyper::body::Body for Body {
 /// A request that we answer ourselves, and why.
 #[derive(Debug, thiserror::Error)]
 #[error("{detail}")]
-pub struct Refused {
+pub struct ProxyError {
     pub cause: Refusal,
     detail: String,
 }
 
-impl Refused {
+impl ProxyError {
     pub fn new(cause: Refusal, detail: impl Into<String>) -> Self {
         Self { cause, detail: detail.into() }
     }

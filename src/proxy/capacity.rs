@@ -36,7 +36,7 @@ struct Held {
 }
 
 /// Room for one connection, given back when dropped.
-pub struct Slot {
+pub struct CapacitySlot {
     capacity: Arc<Capacity>,
     serial: u64,
     shed: CancellationToken,
@@ -47,7 +47,7 @@ impl Capacity {
         Arc::new(Self { limit, held: Mutex::default() })
     }
 
-    pub fn take(self: &Arc<Self>) -> Slot {
+    pub fn take(self: &Arc<Self>) -> CapacitySlot {
         let mut held = lock(&self.held);
         if held.unproven.len() >= self.limit.saturating_sub(held.proven).max(RESERVE)
             && let Some((_, oldest)) = held.unproven.pop_first()
@@ -55,7 +55,8 @@ impl Capacity {
             oldest.cancel();
         }
         held.last_serial += 1;
-        let slot = Slot { capacity: self.clone(), serial: held.last_serial, shed: CancellationToken::new() };
+        let slot =
+            CapacitySlot { capacity: self.clone(), serial: held.last_serial, shed: CancellationToken::new() };
         held.unproven.insert(slot.serial, slot.shed.clone());
         slot
     }
@@ -66,7 +67,7 @@ impl Capacity {
     }
 }
 
-impl Slot {
+impl CapacitySlot {
     /// Keeps this connection from being shed, if the limit has room. Without room it is served all the same.
     pub fn prove(&self, proof: Proof) {
         let room = self.capacity.limit + if proof == Proof::Certificate { RESERVE } else { 0 };
@@ -86,7 +87,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for CapacitySlot {
     fn drop(&mut self) {
         let mut held = lock(&self.capacity.held);
         if held.unproven.remove(&self.serial).is_none() && !self.shed.is_cancelled() {
@@ -99,7 +100,7 @@ impl Drop for Slot {
 mod tests {
     use super::*;
 
-    fn crowd(capacity: &Arc<Capacity>, size: usize, proof: Option<Proof>) -> Vec<Slot> {
+    fn crowd(capacity: &Arc<Capacity>, size: usize, proof: Option<Proof>) -> Vec<CapacitySlot> {
         let arrive = |_| {
             let slot = capacity.take();
             proof.inspect(|proof| slot.prove(*proof));
@@ -108,7 +109,7 @@ mod tests {
         (0..size).map(arrive).collect()
     }
 
-    fn kept(slots: &[Slot]) -> Vec<usize> {
+    fn kept(slots: &[CapacitySlot]) -> Vec<usize> {
         (0..slots.len()).filter(|at| !slots[*at].shed.is_cancelled()).collect()
     }
 

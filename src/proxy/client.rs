@@ -8,7 +8,7 @@ use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
 use super::Proxy;
-use super::capacity::Slot;
+use super::capacity::CapacitySlot;
 use crate::identity::Presented;
 use crate::model::lock;
 use crate::net::Socket;
@@ -21,7 +21,7 @@ pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
 pub struct Client {
     pub peer: SocketAddr,
     pub presented: Presented,
-    pub slot: Slot,
+    pub slot: CapacitySlot,
     pub multiplexed: bool,
     pub header_bytes: usize,
     pub socket: Socket,
@@ -50,7 +50,7 @@ pub struct InFlight(Arc<Client>);
 
 /// Why a connection is being ended.
 #[derive(Clone, Copy)]
-pub enum Verdict {
+pub enum Disconnect {
     /// In good order, after what is under way.
     Retire,
     /// At once. The label is for the count of connection errors.
@@ -87,10 +87,10 @@ impl Client {
     }
 
     /// Whether the connection should end now, and how.
-    pub fn judge(&self, proxy: &Proxy) -> Option<Verdict> {
+    pub fn judge(&self, proxy: &Proxy) -> Option<Disconnect> {
         let health = self.socket.health().unwrap_or_default();
         if proxy.policy.dead_peer.is_some_and(|timeout| health.is_dead(timeout)) {
-            return Some(Verdict::Drop("dead_peer"));
+            return Some(Disconnect::Drop("dead_peer"));
         }
         let mut activity = lock(&self.activity);
         // HTTP/2 has traffic between requests, and a response that is still being read is not idleness.
@@ -104,19 +104,19 @@ impl Client {
             .zip(proxy.handshake_timeout)
             .is_some_and(|(since, timeout)| since.elapsed() >= timeout)
         {
-            return Some(Verdict::Drop("handshake_timeout"));
+            return Some(Disconnect::Drop("handshake_timeout"));
         }
         let idle = activity.idle_since.elapsed();
         // An HTTP/2 client can ignore being asked to leave.
         if idle >= IDLE_TIMEOUT * 2 {
-            return Some(Verdict::Drop("http"));
+            return Some(Disconnect::Drop("http"));
         }
         // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.
         let between_requests =
             activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
         let unwanted = proxy.sends_clients_away();
         (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (self.multiplexed || between_requests)))
-            .then_some(Verdict::Retire)
+            .then_some(Disconnect::Retire)
     }
 }
 

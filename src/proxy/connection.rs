@@ -15,8 +15,8 @@ use tokio::time::Instant;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
-use super::capacity::{Proof, Slot};
-use super::client::{Accepted, Activity, Client, IDLE_TIMEOUT, Verdict};
+use super::capacity::{CapacitySlot, Proof};
+use super::client::{Accepted, Activity, Client, Disconnect, IDLE_TIMEOUT};
 use super::raw_target::TargetExtractor;
 use super::upstream::HTTP2;
 use super::{Proxy, SMALL_HEAD, forward, within};
@@ -39,10 +39,10 @@ const STREAM_BUFFER: u32 = 128 << 10;
 
 type Transport = TokioIo<TargetExtractor<TlsStream<Socket>>>;
 
-pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, slot: Slot) {
+pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, slot: CapacitySlot) {
     let (client, transport, _large_head) =
-        match within(proxy.handshake_timeout, Box::pin(greet(proxy, socket, peer, slot))).await {
-            Some(Ok(greeted)) => greeted,
+        match within(proxy.handshake_timeout, Box::pin(accept_tls(proxy, socket, peer, slot))).await {
+            Some(Ok(accepted)) => accepted,
             Some(Err(error)) => return failed(peer, "tls", &error),
             None => return failed(peer, "handshake_timeout", &"no request"),
         };
@@ -58,11 +58,11 @@ pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, slot: S
 }
 
 /// Completes TLS, and settles what this caller is allowed.
-async fn greet(
+async fn accept_tls(
     proxy: &Proxy,
     socket: Socket,
     peer: SocketAddr,
-    slot: Slot,
+    slot: CapacitySlot,
 ) -> io::Result<(Arc<Client>, Transport, Option<SemaphorePermit<'_>>)> {
     let started = Instant::now();
     let acceptor = TlsAcceptor::from(proxy.identity.server_config());
@@ -151,12 +151,14 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
             () = proxy.draining.cancelled(), if !draining => {}
         }
         match client.judge(proxy) {
-            Some(Verdict::Drop(cause)) => {
+            Some(Disconnect::Drop(cause)) => {
                 failed(client.peer, cause, &"a deadline passed");
                 return false;
             }
-            Some(Verdict::Retire) if !std::mem::replace(&mut retiring, true) => retire(connection.as_mut()),
-            Some(Verdict::Retire) | None => {}
+            Some(Disconnect::Retire) if !std::mem::replace(&mut retiring, true) => {
+                retire(connection.as_mut())
+            }
+            Some(Disconnect::Retire) | None => {}
         }
     }
 }

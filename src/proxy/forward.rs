@@ -9,8 +9,8 @@ use hyper::body::Incoming;
 use rustls::pki_types::UnixTime;
 use tower::{Service, ServiceBuilder};
 
-use super::attempt::{self, Attempt};
-use super::body::{Body, Refused};
+use super::audit_line::{self, AuditOnDrop};
+use super::body::{Body, ProxyError};
 use super::capacity::Proof;
 use super::client::Client;
 use super::raw_target::target;
@@ -51,9 +51,9 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     let run = identity.as_ref().ok().and_then(|identity| audit_run(proxy, client, identity, &head));
     let stood_in = identity.as_ref().is_ok_and(|identity| identity.caller.name().is_some());
     let result = match (identity, upgrade) {
-        (Err(error), _) => Err(Refused::new(Refusal::Internal, error.to_string())),
+        (Err(error), _) => Err(ProxyError::new(Refusal::Internal, error.to_string())),
         (Ok(_), _) if head::has_other_encoding(&head.headers) => {
-            Err(Refused::new(Refusal::BadRequest, "the only transfer encoding is chunked"))
+            Err(ProxyError::new(Refusal::BadRequest, "the only transfer encoding is chunked"))
         }
         (Ok(identity), Some(protocol)) => {
             upgrade::forward(proxy, client, &identity, protocol, head, body).await
@@ -91,12 +91,12 @@ fn audit_run<'a>(
     client: &Client,
     identity: &Identity,
     head: &request::Parts,
-) -> Option<Attempt<'a>> {
+) -> Option<AuditOnDrop<'a>> {
     let (path, query) = target::path_and_query(head);
     let target = (head.method == Method::POST).then(|| Target::parse_run(&path, &query))??;
-    Some(Attempt {
+    Some(AuditOnDrop {
         audit: &proxy.registry.audit,
-        about: attempt::about(target, client, identity, &head.headers),
+        about: audit_line::about(target, client, identity, &head.headers),
         protocol: "http",
         event: Some(Event::Run { status: None }),
     })

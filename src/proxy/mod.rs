@@ -1,12 +1,11 @@
 //! Carries all of the kubelet's traffic, and hands each upgraded connection to a session.
 
-mod attempt;
+mod audit_line;
 mod body;
 mod capacity;
 mod client;
 mod connection;
 mod forward;
-mod handshake;
 pub(crate) mod head;
 mod plain;
 mod pool;
@@ -14,6 +13,7 @@ pub(crate) mod raw_target;
 mod takeover;
 mod translation;
 mod upgrade;
+mod upgrade_request;
 mod upstream;
 
 use std::io;
@@ -46,26 +46,26 @@ const UNREAD_ERRORS: usize = 1024;
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// How long clients get to collect their reason once the drain is over.
-const FAREWELL_TIME: Duration = Duration::from_secs(2);
+const FINAL_STATUS_TIME: Duration = Duration::from_secs(2);
 
-pub struct Config {
+pub struct ProxyConfig {
     pub upstream: SocketAddr,
     /// The firewall mark on connections to the kubelet, by which a redirect knows them for ours.
     pub upstream_mark: Option<u32>,
     pub handshake_timeout: Option<Duration>,
     pub policy: Policy,
-    pub limits: Limits,
+    pub limits: ProxyLimits,
     pub guards: Arc<Guards>,
 }
 
-impl Config {
+impl ProxyConfig {
     pub fn new(upstream: SocketAddr) -> Self {
         Self {
             upstream,
             upstream_mark: None,
             handshake_timeout: Some(HANDSHAKE_TIMEOUT),
             policy: Policy::default(),
-            limits: Limits::default(),
+            limits: ProxyLimits::default(),
             guards: Arc::new(Guards::start(false, Pacing::AsFallback)),
         }
     }
@@ -73,7 +73,7 @@ impl Config {
 
 /// Sessions count towards none of these, so that the kubelet's health and metrics outlast a flood of them.
 #[derive(Clone, Copy, Debug)]
-pub struct Limits {
+pub struct ProxyLimits {
     pub connections: usize,
     pub requests: usize,
     pub header_bytes: usize,
@@ -82,7 +82,7 @@ pub struct Limits {
     pub http2_resets: usize,
 }
 
-impl Default for Limits {
+impl Default for ProxyLimits {
     /// The header size and the stream count are the kubelet's own.
     fn default() -> Self {
         Self {
@@ -98,7 +98,7 @@ impl Default for Limits {
 pub struct Proxy {
     policy: Arc<Policy>,
     handshake_timeout: Option<Duration>,
-    limits: Limits,
+    limits: ProxyLimits,
     identity: Arc<Store>,
     registry: Arc<Registry>,
     guards: Arc<Guards>,
@@ -118,7 +118,7 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    pub fn new(config: Config, identity: Arc<Store>, registry: Arc<Registry>) -> Arc<Self> {
+    pub fn new(config: ProxyConfig, identity: Arc<Store>, registry: Arc<Registry>) -> Arc<Self> {
         Arc::new(Self {
             upstream: Upstream::new(&config, identity.clone()),
             pool: Pool::default(),
@@ -185,7 +185,7 @@ impl Proxy {
         self.tasks.wait().await;
         let sessions = self.registry.end(Reason::Shutdown, |_, _| true).len();
         tracing::warn!(sessions, "the drain is over; failing what is left");
-        let _ = tokio::time::timeout(FAREWELL_TIME, done()).await;
+        let _ = tokio::time::timeout(FINAL_STATUS_TIME, done()).await;
     }
 
     /// Whether traffic sent to us would work: the kubelet answers with our certificate and trusts the node's CA.

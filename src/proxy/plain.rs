@@ -6,11 +6,11 @@ use http::header::EXPECT;
 use http::{Method, Response, StatusCode, Version, request};
 use hyper::body::{Body as _, Incoming};
 
-use super::body::{Body, Refused};
+use super::body::{Body, ProxyError};
 use super::client::Client;
-use super::pool::Lease;
+use super::pool::PoolLease;
 use super::raw_target::target;
-use super::{Proxy, handshake, head, within};
+use super::{Proxy, head, upgrade_request, within};
 use crate::identity::Identity;
 use crate::model::Refusal;
 
@@ -20,11 +20,11 @@ pub async fn forward(
     identity: &Identity,
     head: request::Parts,
     body: Incoming,
-) -> Result<Response<Body>, Refused> {
+) -> Result<Response<Body>, ProxyError> {
     if head.method == Method::CONNECT {
-        return Err(Refused::new(Refusal::BadRequest, "CONNECT is not supported"));
+        return Err(ProxyError::new(Refusal::BadRequest, "CONNECT is not supported"));
     }
-    let full = || Refused::at_limit(Refusal::TooManyRequests);
+    let full = || ProxyError::at_limit(Refusal::TooManyRequests);
     let take_permit = || proxy.requests.clone().try_acquire_owned().ok();
     let (permit, (mut response, lease)) = if client.slot.is_proven() {
         (Some(take_permit().ok_or_else(full)?), ask(proxy, identity, head, body).await?)
@@ -41,7 +41,7 @@ pub async fn forward(
         }
     };
     if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-        return Err(handshake::unasked());
+        return Err(upgrade_request::unasked());
     }
     head::strip_hop_by_hop(response.headers_mut());
     *response.version_mut() = Version::default();
@@ -55,7 +55,7 @@ async fn ask(
     identity: &Identity,
     mut head: request::Parts,
     body: Incoming,
-) -> Result<(Response<Incoming>, Lease), Refused> {
+) -> Result<(Response<Incoming>, PoolLease), ProxyError> {
     head::strip_hop_by_hop(&mut head.headers);
     // Over HTTP/2 the kubelet never refuses an expectation, and our leg may be HTTP/1.1.
     if head.version == Version::HTTP_2 {
@@ -72,22 +72,22 @@ async fn ask(
     let body = if bodiless { Body::default() } else { Body::relaying(body) };
 
     let lease = proxy.pool.lease(&proxy.upstream, identity, &head, multiplexed);
-    let mut lease = within(dial_timeout, lease).await.ok_or_else(Refused::silent)??;
+    let mut lease = within(dial_timeout, lease).await.ok_or_else(ProxyError::silent)??;
     let mut answer = within(answer_timeout, lease.send(head, body)).await;
     // A pooled connection can turn out to be closed, for instance after a restart of the kubelet.
     if let (Some(Err(error)), Some(head), true) = (&answer, repeatable, lease.reused)
         && !is_the_clients_fault(error)
     {
         let fresh = proxy.pool.dial(&proxy.upstream, identity, &head, multiplexed);
-        lease = within(dial_timeout, fresh).await.ok_or_else(Refused::silent)??;
+        lease = within(dial_timeout, fresh).await.ok_or_else(ProxyError::silent)??;
         answer = within(answer_timeout, lease.send(head, Body::default())).await;
     }
-    match answer.ok_or_else(Refused::silent)? {
+    match answer.ok_or_else(ProxyError::silent)? {
         Ok(response) => Ok((response, lease)),
         Err(error) if is_the_clients_fault(&error) => {
-            Err(Refused::new(Refusal::BadRequest, "the request is malformed or was cut short"))
+            Err(ProxyError::new(Refusal::BadRequest, "the request is malformed or was cut short"))
         }
-        Err(error) => Err(Refused::unreachable(&error)),
+        Err(error) => Err(ProxyError::unreachable(&error)),
     }
 }
 

@@ -9,7 +9,7 @@ use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use tokio::time::Instant;
 
-use super::body::{Body, Refused};
+use super::body::{Body, ProxyError};
 use super::head;
 use super::raw_target::{TargetRestorer, target};
 use super::upstream::{HTTP1, HTTP2, Upstream};
@@ -30,12 +30,12 @@ const MAX_READ_BUFFER: usize = 32 << 10;
 
 #[derive(Default)]
 pub struct Pool {
-    connections: Mutex<Vec<Arc<Connection>>>,
+    connections: Mutex<Vec<Arc<PooledConnection>>>,
     /// A burst of HTTP/2 requests shares one new connection instead of dialling one each.
     dialling: tokio::sync::Mutex<()>,
 }
 
-struct Connection {
+struct PooledConnection {
     identity: u64,
     sender: Sender,
     idle_since: Mutex<Instant>,
@@ -47,8 +47,8 @@ enum Sender {
 }
 
 /// One request's use of a connection. The pool counts these through the `Arc`.
-pub struct Lease {
-    connection: Arc<Connection>,
+pub struct PoolLease {
+    connection: Arc<PooledConnection>,
     pub reused: bool,
 }
 
@@ -60,7 +60,7 @@ impl Pool {
         identity: &Identity,
         head: &request::Parts,
         multiplexed: bool,
-    ) -> Result<Lease, Refused> {
+    ) -> Result<PoolLease, ProxyError> {
         // Only a connection's first line can be restored.
         if target::carried(head).is_some() {
             return self.dial(upstream, identity, head, false).await;
@@ -82,10 +82,10 @@ impl Pool {
         identity: &Identity,
         head: &request::Parts,
         multiplexed: bool,
-    ) -> Result<Lease, Refused> {
+    ) -> Result<PoolLease, ProxyError> {
         let protocols: &[&[u8]] = if multiplexed { &[HTTP2, HTTP1] } else { &[HTTP1] };
         let stream = upstream.connect(&identity.tls, protocols).await?;
-        let failed = |error: hyper::Error| Refused::unreachable(&error);
+        let failed = |error: hyper::Error| ProxyError::unreachable(&error);
         // Each connection's task ends once its sender and its last response are dropped.
         let sender = if stream.get_ref().1.alpn_protocol() == Some(HTTP2) {
             let mut builder = http2::Builder::new(TokioExecutor::new());
@@ -103,11 +103,14 @@ impl Pool {
             tokio::spawn(connection);
             Sender::Http1(Mutex::new(sender))
         };
-        let connection =
-            Arc::new(Connection { identity: identity.id, sender, idle_since: Mutex::new(Instant::now()) });
+        let connection = Arc::new(PooledConnection {
+            identity: identity.id,
+            sender,
+            idle_since: Mutex::new(Instant::now()),
+        });
         lock(&self.connections).push(connection.clone());
         self.sweep();
-        Ok(Lease { connection, reused: false })
+        Ok(PoolLease { connection, reused: false })
     }
 
     /// Drops connections that are closed or idle for too long, and the oldest beyond the bound.
@@ -122,8 +125,8 @@ impl Pool {
         });
     }
 
-    fn reuse(&self, identity: &Identity, multiplexed: bool) -> Option<Lease> {
-        let usable = |connection: &&Arc<Connection>| {
+    fn reuse(&self, identity: &Identity, multiplexed: bool) -> Option<PoolLease> {
+        let usable = |connection: &&Arc<PooledConnection>| {
             let has_room = || match &connection.sender {
                 Sender::Http1(sender) => leases(connection) == 0 && lock(sender).is_ready(),
                 Sender::Http2(_) => multiplexed && leases(connection) < MAX_STREAMS,
@@ -135,15 +138,15 @@ impl Pool {
             .iter()
             .rev()
             .find(usable)
-            .map(|found| Lease { connection: found.clone(), reused: true })
+            .map(|found| PoolLease { connection: found.clone(), reused: true })
     }
 }
 
-fn leases(connection: &Arc<Connection>) -> usize {
+fn leases(connection: &Arc<PooledConnection>) -> usize {
     Arc::strong_count(connection) - 1
 }
 
-impl Connection {
+impl PooledConnection {
     fn is_stale(&self) -> bool {
         lock(&self.idle_since).elapsed() > MAX_IDLE_TIME
     }
@@ -156,7 +159,7 @@ impl Connection {
     }
 }
 
-impl Lease {
+impl PoolLease {
     pub async fn send(&self, mut head: request::Parts, body: Body) -> hyper::Result<Response<Incoming>> {
         match &self.connection.sender {
             Sender::Http1(sender) => {
@@ -172,7 +175,7 @@ impl Lease {
     }
 }
 
-impl Drop for Lease {
+impl Drop for PoolLease {
     fn drop(&mut self) {
         *lock(&self.connection.idle_since) = Instant::now();
     }

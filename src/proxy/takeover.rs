@@ -9,9 +9,9 @@ use http::header::HOST;
 use http::{Response, StatusCode};
 use hyper::ext::ReasonPhrase;
 
-use super::body::{Body, Refused};
-use super::handshake::{Reply, Upgrade};
+use super::body::{Body, ProxyError};
 use super::raw_target::target;
+use super::upgrade_request::{Reply, Upgrade};
 use super::{Proxy, head};
 use crate::identity::Identity;
 use crate::model::{Kind, TakeoverOutcome};
@@ -22,7 +22,7 @@ use crate::telemetry::catalog;
 /// The kubelet has just connected to the same address, so only a firewall that tells us apart makes us wait.
 const DIAL_PATIENCE: Duration = Duration::from_secs(2);
 
-pub async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, Refused> {
+pub async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, ProxyError> {
     let Some(takeover) = proxy.guards.takeover() else {
         return upgrade.send_to_kubelet(proxy, identity).await;
     };
@@ -56,7 +56,7 @@ async fn ask_marked(
     identity: &Identity,
     upgrade: &Upgrade,
     ticket: Ticket<'_>,
-) -> Result<Option<Reply>, Refused> {
+) -> Result<Option<Reply>, ProxyError> {
     let mut marked = upgrade.clone();
     marked.head.headers.insert(HOST, ticket.host());
     let (outcome, reply) = match marked.send_to_kubelet(proxy, identity).await? {
@@ -91,7 +91,7 @@ async fn ask_runtime(
     proxy: &Proxy,
     upgrade: &Upgrade,
     url: StreamUrl,
-) -> Result<(Option<TakeoverOutcome>, Option<Reply>), Refused> {
+) -> Result<(Option<TakeoverOutcome>, Option<Reply>), ProxyError> {
     let dial = Socket::connect(url.address, proxy.policy.dead_peer, None);
     let Ok(Ok(socket)) = tokio::time::timeout(DIAL_PATIENCE, dial).await else {
         return Ok((Some(TakeoverOutcome::RuntimeFailed), None));

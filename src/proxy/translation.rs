@@ -14,7 +14,7 @@ use crate::wire::dialect::{Dialect, PORT_FORWARD, TUNNEL_PREFIX, V4, V5};
 use crate::wire::websocket;
 
 /// A request that we can translate.
-pub struct Plan {
+pub struct TranslationPlan {
     kind: Kind,
     /// The client's subprotocol, and the SPDY one that carries the same.
     outer: String,
@@ -28,7 +28,7 @@ pub fn plan(
     head: &request::Parts,
     query: &str,
     enabled: bool,
-) -> Option<Result<Plan, Translation>> {
+) -> Option<Result<TranslationPlan, Translation>> {
     let (outer, inner) = match kind {
         // Version 5 adds only the close signal, which SPDY has of its own.
         Kind::Exec | Kind::Attach => (V5.to_owned(), V4),
@@ -44,12 +44,12 @@ pub fn plan(
     Some(match headers.get(SEC_WEBSOCKET_KEY).filter(|key| usual && !key.is_empty()) {
         _ if !enabled => Err(Translation::Off),
         _ if head::has_token_in_subprotocol(headers) => Err(Translation::Token),
-        Some(key) => Ok(Plan { kind, outer, inner, accept: websocket::accept(key.as_bytes()) }),
+        Some(key) => Ok(TranslationPlan { kind, outer, inner, accept: websocket::accept(key.as_bytes()) }),
         None => Err(Translation::Unusual),
     })
 }
 
-impl Plan {
+impl TranslationPlan {
     pub fn request(&self, original: &request::Parts) -> request::Parts {
         let mut head = original.clone();
         for name in

@@ -12,12 +12,12 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::upgrade::OnUpgrade;
 
-use super::attempt::{self, Attempt};
-use super::body::{Body, Refused};
+use super::audit_line::{self, AuditOnDrop};
+use super::body::{Body, ProxyError};
 use super::capacity::Proof;
 use super::client::{Accepted, Client};
-use super::handshake::{Reply, Upgrade, unasked};
 use super::raw_target::target;
+use super::upgrade_request::{Reply, Upgrade, unasked};
 use super::{Proxy, head, takeover, translation, within};
 use crate::identity::Identity;
 use crate::model::{About, Guard, Protocol, Refusal, Target, Translation, deadlines};
@@ -44,12 +44,12 @@ pub async fn forward(
     protocol: Protocol,
     head: request::Parts,
     body: Incoming,
-) -> Result<Response<Body>, Refused> {
+) -> Result<Response<Body>, ProxyError> {
     let (path, query) = target::path_and_query(&head);
     let target = Target::parse(&path, &query);
-    let about = attempt::about(target, client, identity, &head.headers);
+    let about = audit_line::about(target, client, identity, &head.headers);
     let refused = |reason, status| Some(Event::Refused { reason, status });
-    let mut attempt = Attempt {
+    let mut attempt = AuditOnDrop {
         audit: &proxy.registry.audit,
         about: about.clone(),
         protocol: protocol.label(),
@@ -63,7 +63,7 @@ pub async fn forward(
     let steps = async {
         let (admitted, upgrade) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
         let reply = within(proxy.policy.upgrade, ask(proxy, identity, upgrade)).await;
-        let mut reply = reply.ok_or_else(Refused::silent)??;
+        let mut reply = reply.ok_or_else(ProxyError::silent)??;
         // Only a caller whom the kubelet has let in learns the deadlines.
         if let (Reply::Switched { response, guard, .. }, Some(mut told)) = (&mut reply, deadlines) {
             told.taken_over = *guard == Guard::Takeover;
@@ -73,7 +73,7 @@ pub async fn forward(
         }
         Ok(answer(client, protocol, admitted, reply))
     };
-    let result: Result<_, Refused> = steps.await;
+    let result: Result<_, ProxyError> = steps.await;
     attempt.event = match &result {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => None,
         Ok(response) => refused("kubelet", Some(response.status().as_u16())),
@@ -88,20 +88,20 @@ async fn admit(
     about: Arc<About>,
     protocol: Protocol,
     mut request: Request<Incoming>,
-) -> Result<(Admitted, Upgrade), Refused> {
+) -> Result<(Admitted, Upgrade), ProxyError> {
     let on_upgrade = hyper::upgrade::on(&mut request);
     let (mut head, body) = request.into_parts();
     // An empty chunked body is common, and must be read or its end would be taken for the first frame.
     let body = match within(proxy.policy.upgrade, Limited::new(body, MAX_BODY).collect()).await {
         Some(Ok(body)) => body.to_bytes(),
         Some(Err(error)) => {
-            return Err(Refused::new(Refusal::BadRequest, format!("the upgrade's body: {error}")));
+            return Err(ProxyError::new(Refusal::BadRequest, format!("the upgrade's body: {error}")));
         }
-        None => return Err(Refused::new(Refusal::BadRequest, "the upgrade's body did not come in time")),
+        None => return Err(ProxyError::new(Refusal::BadRequest, "the upgrade's body did not come in time")),
     };
     let kind = about.target.kind;
     let admission = proxy.registry.admit(about).map_err(|full| {
-        Refused::at_limit(match full {
+        ProxyError::at_limit(match full {
             Full::Sessions => Refusal::TooManySessions,
             Full::Pod => Refusal::TooManySessionsForPod,
         })
@@ -112,7 +112,7 @@ async fn admit(
 }
 
 /// Asks in SPDY where we translate, and otherwise as the client did.
-async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, Refused> {
+async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, ProxyError> {
     let Upgrade { kind, protocol, ref head, .. } = upgrade;
     let (_, query) = target::path_and_query(head);
     let count = |outcome: Translation| catalog::TRANSLATIONS.counter([outcome.label()]).increment(1);

@@ -12,8 +12,8 @@ use rustls::ClientConfig;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 
-use super::Config;
-use super::body::Refused;
+use super::ProxyConfig;
+use super::body::ProxyError;
 use crate::identity::Store;
 use crate::model::Refusal;
 use crate::net::Socket;
@@ -32,7 +32,7 @@ pub struct Upstream {
 }
 
 impl Upstream {
-    pub fn new(config: &Config, identity: Arc<Store>) -> Self {
+    pub fn new(config: &ProxyConfig, identity: Arc<Store>) -> Self {
         Self {
             address: config.upstream,
             mark: config.upstream_mark,
@@ -47,7 +47,7 @@ impl Upstream {
         &self,
         tls: &Arc<ClientConfig>,
         protocols: &[&[u8]],
-    ) -> Result<TlsStream<Socket>, Refused> {
+    ) -> Result<TlsStream<Socket>, ProxyError> {
         let mut result = self.handshake(tls, protocols).await;
         if result.as_ref().is_err_and(is_unknown_certificate) {
             // The kubelet may have rotated its certificate since we last looked.
@@ -55,11 +55,11 @@ impl Upstream {
             result = self.handshake(tls, protocols).await;
         }
         result.map_err(|error| match is_unknown_certificate(&error) {
-            true => Refused::new(
+            true => ProxyError::new(
                 Refusal::KubeletUnreachable,
                 "the server at --upstream does not have the certificate of --tls-cert",
             ),
-            false => Refused::unreachable(&error),
+            false => ProxyError::unreachable(&error),
         })
     }
 

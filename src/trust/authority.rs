@@ -8,13 +8,13 @@ use anyhow::Context;
 use rcgen::{CidrSubnet, GeneralSubtree, KeyPair, NameConstraints};
 
 use super::block::Block;
-use crate::identity::Source;
+use crate::identity::PemSource;
 use crate::setup::authority;
 
 pub struct Authority {
     pub block: Block,
-    pub certificate: Source,
-    pub key: Source,
+    pub certificate: PemSource,
+    pub key: PemSource,
     /// Its name is the block's, and the kernel frees it however we end.
     _sign_of_life: UnixDatagram,
 }
@@ -26,8 +26,8 @@ impl Authority {
         let socket = address(id.as_bytes()).and_then(|address| UnixDatagram::bind_addr(&address));
         Ok(Self {
             block: Block::new(&id, &certificate).context("the CA's certificate is too long")?,
-            certificate: Source::Memory(certificate.into()),
-            key: Source::Memory(key.serialize_pem().into()),
+            certificate: PemSource::Memory(certificate.into()),
+            key: PemSource::Memory(key.serialize_pem().into()),
             _sign_of_life: socket.context("cannot open a Unix socket")?,
         })
     }

@@ -14,7 +14,7 @@ use super::ca_file;
 use super::decision::{Plan, decide};
 use super::facts::{Facts, Options};
 use crate::file;
-use crate::identity::{Inputs, Source, Store};
+use crate::identity::{Inputs, PemSource, Store};
 use crate::model::Obstacle;
 
 /// How often the node is looked at and the decision made anew,
@@ -182,7 +182,7 @@ impl<F: Fn(&Standing)> Drop for Rounds<F> {
 }
 
 impl Standing {
-    fn load(&mut self, sources: Inputs<Source>) -> anyhow::Result<()> {
+    fn load(&mut self, sources: Inputs<PemSource>) -> anyhow::Result<()> {
         match &self.identity {
             Some(identity) => identity.follow(sources),
             None => {
@@ -201,11 +201,11 @@ impl Grant {
     }
 
     /// Callers are checked against the very file that the kubelet reads.
-    fn sources(&self) -> Inputs<Source> {
+    fn sources(&self) -> Inputs<PemSource> {
         Inputs {
-            tls_cert: Source::File(self.serving.0.clone()),
-            tls_key: Source::File(self.serving.1.clone()),
-            client_ca: Source::File(self.ca_file.clone()),
+            tls_cert: PemSource::File(self.serving.0.clone()),
+            tls_key: PemSource::File(self.serving.1.clone()),
+            client_ca: PemSource::File(self.ca_file.clone()),
             node_ca_cert: self.ca.certificate.clone(),
             node_ca_key: self.ca.key.clone(),
         }

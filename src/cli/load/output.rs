@@ -6,14 +6,13 @@ use anyhow::{Context, Result, ensure};
 use rustix::fs::{Access, access};
 
 use crate::cli::print;
-use crate::load::record::Run;
 use crate::load::report;
+use crate::load::results::LoadRun;
 use crate::usage::Usage;
 
 #[derive(clap::Args)]
-#[group(id = "output")]
 #[command(next_help_heading = "Output")]
-pub struct Args {
+pub struct LoadOutputArgs {
     /// The run's name in reports, such as "before" [default: "with hangup" or "without hangup"; with --pod, its name]
     #[arg(long, value_name = "TEXT")]
     pub label: Option<String>,
@@ -43,7 +42,7 @@ struct Pictures {
     svg: Option<PathBuf>,
 }
 
-impl Args {
+impl LoadOutputArgs {
     /// Finds a path that cannot be written now, rather than after an hour's run. It changes no file.
     pub fn check(&self) -> Result<()> {
         let paths = [("--json", &self.json), ("--html", &self.pictures.html), ("--svg", &self.pictures.svg)];
@@ -57,7 +56,7 @@ impl Args {
     }
 
     /// Tries every output, even after one has failed.
-    pub fn write(&self, run: Run) -> Result<()> {
+    pub fn write(&self, run: LoadRun) -> Result<()> {
         let saved = save("--json", &self.json, || Ok(serde_json::to_string_pretty(&run)? + "\n"));
         let taken = self.json.as_deref().is_some_and(is_stdout) || self.pictures.take_stdout();
         let runs = [run];
@@ -68,9 +67,9 @@ impl Args {
 }
 
 pub fn report(args: ReportArgs) -> Result<()> {
-    let read = |path: &PathBuf| -> Result<Run> { Run::from_json(&std::fs::read(path)?) };
+    let read = |path: &PathBuf| -> Result<LoadRun> { LoadRun::from_json(&std::fs::read(path)?) };
     let runs = args.runs.iter().map(|path| read(path).with_context(|| path.display().to_string()));
-    let mut runs: Vec<Run> = runs.collect::<Result<_>>()?;
+    let mut runs: Vec<LoadRun> = runs.collect::<Result<_>>()?;
     for input in &args.runs {
         distinct([input].into_iter().chain(&args.pictures.html).chain(&args.pictures.svg))?;
     }
@@ -89,7 +88,7 @@ fn width() -> u16 {
 }
 
 impl Pictures {
-    fn write(&self, runs: &[Run]) -> Result<()> {
+    fn write(&self, runs: &[LoadRun]) -> Result<()> {
         save("--html", &self.html, || Ok(report::page(runs)))
             .and(save("--svg", &self.svg, || Ok(report::fd_plot(runs))))
     }

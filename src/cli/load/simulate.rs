@@ -8,14 +8,13 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 
 use crate::load::interrupt::Interrupt;
-use crate::load::sim::{Node, Pki, Relay};
+use crate::load::sim::{Pki, Relay, SimNode};
 
 #[derive(clap::Args)]
-#[group(id = "simulate")]
 #[command(
     after_help = "Prints its address, then serves pod default/simulated until interrupted. It runs no real command."
 )]
-pub struct Args {
+pub struct SimulateArgs {
     /// A loopback address; port 0 picks a free one
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:0", value_parser = loopback)]
     listen: SocketAddr,
@@ -27,9 +26,9 @@ pub struct Args {
     relay: Relay,
 }
 
-pub async fn run(args: Args) -> Result<()> {
+pub async fn run(args: SimulateArgs) -> Result<()> {
     let (pki, mut interrupt) = (Arc::new(Pki::generate()?), Interrupt::listen()?);
-    let node = Node::start(args.listen, args.relay, pki.clone()).context("--listen")?;
+    let node = SimNode::start(args.listen, args.relay, pki.clone()).context("--listen")?;
     pki.save(&args.pki_dir).with_context(|| format!("--pki-dir {}", args.pki_dir.display()))?;
     writeln!(std::io::stdout(), "{}", node.address)?;
     interrupt.next().await;

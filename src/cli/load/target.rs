@@ -8,17 +8,16 @@ use kube::config::KubeConfigOptions;
 
 use crate::cli::kubernetes_name;
 use crate::kubeconfig;
-use crate::load::client::{Address, Credentials, Endpoint, Pod};
+use crate::load::client::{Credentials, Dialer, PodAddress, TargetPod};
 use crate::load::own_pod::{DEFAULT_IMAGE, Site};
-use crate::load::sim::{ANY_PORT, Node, Pki, Relay};
+use crate::load::sim::{ANY_PORT, Pki, Relay, SimNode};
 use crate::setup::kubelet;
 use crate::takeover::{Guards, Pacing};
 use crate::usage::Usage;
 
 #[derive(clap::Args)]
-#[group(id = "target")]
 #[command(next_help_heading = "Target")]
-pub struct Args {
+pub struct LoadTargetArgs {
     /// The image of the run's own pod: busybox, or one with the same small tools
     #[arg(long, value_name = "IMAGE", value_parser = image, default_value = DEFAULT_IMAGE)]
     #[arg(conflicts_with_all = ["pod", "simulated"])]
@@ -78,45 +77,47 @@ pub struct Args {
 }
 
 #[expect(clippy::large_enum_variant, reason = "there is one in a run")]
-pub enum Target {
+pub enum LoadTarget {
     OwnPod(Site),
-    UsersPod(Pod),
+    UsersPod(TargetPod),
     /// The node must outlive the pod.
-    Simulated(Pod, Node),
+    Simulated(TargetPod, SimNode),
 }
 
-impl Args {
-    pub async fn connect(&self) -> Result<Target> {
+impl LoadTargetArgs {
+    pub async fn connect(&self) -> Result<LoadTarget> {
         if self.simulated {
             let mut node =
-                Node::start(ANY_PORT, self.relay.unwrap_or(Relay::Current), Arc::new(Pki::generate()?))?;
+                SimNode::start(ANY_PORT, self.relay.unwrap_or(Relay::Current), Arc::new(Pki::generate()?))?;
             if self.with_hangup {
                 // The takeover would add a rule to the machine's firewall.
-                node.guard(Arc::new(Guards::start(false, Pacing::AsFallback)))?;
+                node.start_proxy(Arc::new(Guards::start(false, Pacing::AsFallback)))?;
             }
-            return Ok(Target::Simulated(node.pod().await?, node));
+            return Ok(LoadTarget::Simulated(node.pod().await?, node));
         }
         if self.with_hangup || self.relay.is_some() {
             return Err(Usage("--with-hangup and --relay need --simulated".into()).into());
         }
         let namespace = |default: &str| self.namespace.as_deref().unwrap_or(default).to_owned();
-        let address = |pod: &str, default: &str| Address {
+        let address = |pod: &str, default: &str| PodAddress {
             namespace: namespace(default),
             pod: pod.into(),
             container: self.container.clone(),
         };
         if let (Some(kubelet), Some(pod)) = (&self.kubelet, &self.pod) {
-            let endpoint = Endpoint::kubelet(kubelet, self.credentials()?)?;
-            return Ok(Target::UsersPod(Pod::at_kubelet(endpoint, address(pod, "default")).await?));
+            let endpoint = Dialer::kubelet(kubelet, self.credentials()?)?;
+            return Ok(LoadTarget::UsersPod(TargetPod::at_kubelet(endpoint, address(pod, "default")).await?));
         }
         let choice = KubeConfigOptions { context: self.context.clone(), ..KubeConfigOptions::default() };
         let config = kubeconfig::load(self.kubeconfig.as_deref(), &choice).await?;
         Ok(match &self.pod {
             Some(pod) => {
                 let address = address(pod, &config.default_namespace);
-                Target::UsersPod(Pod::through_apiserver(Endpoint::apiserver(&config)?, address).await?)
+                LoadTarget::UsersPod(
+                    TargetPod::through_apiserver(Dialer::apiserver(&config)?, address).await?,
+                )
             }
-            None => Target::OwnPod(Site {
+            None => LoadTarget::OwnPod(Site {
                 namespace: namespace(&config.default_namespace),
                 image: self.image.clone(),
                 node: self.node.clone(),

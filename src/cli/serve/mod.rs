@@ -13,7 +13,7 @@ use super::certificates::{AutoTrust, Certificates};
 use super::values::{Switch, Timeout, unless_zero};
 use super::{AdminSocket, address};
 use crate::daemon::{self, AuditLog, Trust};
-use crate::identity::Offer;
+use crate::identity::Tls12Suites;
 use crate::model::duration;
 use crate::proxy;
 use crate::session::{self, Idle, Policy};
@@ -66,11 +66,11 @@ pub struct Args {
     #[arg(long, env = "HANGUP_OBSERVE", value_parser = BoolishValueParser::new())]
     observe: bool,
     /// As the kubelet's flag. Without it hangup offers the versions that it finds the kubelet to accept
-    #[arg(long, env = "HANGUP_TLS_MIN_VERSION", value_name = "VERSION", value_parser = Offer::of_min_version)]
-    tls_min_version: Option<Offer>,
+    #[arg(long, env = "HANGUP_TLS_MIN_VERSION", value_name = "VERSION", value_parser = Tls12Suites::of_min_version)]
+    tls_min_version: Option<Tls12Suites>,
     /// As the kubelet's flag. Without it hangup offers the suites that it finds the kubelet to accept
-    #[arg(long, env = "HANGUP_TLS_CIPHER_SUITES", value_name = "LIST", value_parser = Offer::of_suites)]
-    tls_cipher_suites: Option<Offer>,
+    #[arg(long, env = "HANGUP_TLS_CIPHER_SUITES", value_name = "LIST", value_parser = Tls12Suites::of_suites)]
+    tls_cipher_suites: Option<Tls12Suites>,
 
     #[command(flatten)]
     certificates: Certificates,
@@ -158,23 +158,23 @@ struct Limits {
     max_buffered_bytes: usize,
     /// Client connections that are not sessions; past it, the oldest that has not authenticated is closed
     #[arg(long, env = "HANGUP_MAX_CONNECTIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
-    #[arg(default_value_t = proxy::Limits::default().connections)]
+    #[arg(default_value_t = proxy::ProxyLimits::default().connections)]
     max_connections: usize,
     /// Plain requests in flight, `logs -f` among them; past it, 503
     #[arg(long, env = "HANGUP_MAX_REQUESTS", value_name = "N", value_parser = count(1, MAX_COUNT))]
-    #[arg(default_value_t = proxy::Limits::default().requests)]
+    #[arg(default_value_t = proxy::ProxyLimits::default().requests)]
     max_requests: usize,
     /// Bytes in one request's head; past it, 431
     #[arg(long, env = "HANGUP_MAX_HEADER_BYTES", value_name = "N", value_parser = count(1024, 1 << 30))]
-    #[arg(default_value_t = proxy::Limits::default().header_bytes)]
+    #[arg(default_value_t = proxy::ProxyLimits::default().header_bytes)]
     max_header_bytes: usize,
     /// Streams on one HTTP/2 connection
     #[arg(long, env = "HANGUP_MAX_HTTP2_STREAMS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    #[arg(default_value_t = proxy::Limits::default().http2_streams)]
+    #[arg(default_value_t = proxy::ProxyLimits::default().http2_streams)]
     max_http2_streams: u32,
     /// Streams that an HTTP/2 client may reset before we have read them; past it, its connection ends
     #[arg(long, env = "HANGUP_MAX_HTTP2_RESETS", value_name = "N", value_parser = count(1, MAX_COUNT))]
-    #[arg(default_value_t = proxy::Limits::default().http2_resets)]
+    #[arg(default_value_t = proxy::ProxyLimits::default().http2_resets)]
     max_http2_resets: usize,
 }
 
@@ -217,7 +217,7 @@ impl Args {
                 false => Trust::Prepared,
             },
             tls: (self.tls_min_version.iter().chain(&self.tls_cipher_suites))
-                .fold(Offer::default(), |offer, limit| offer.within(limit)),
+                .fold(Tls12Suites::default(), |offer, limit| offer.within(limit)),
             handshake_timeout: self.deadlines.handshake_timeout.0,
             policy: self.policy(),
             takeover: self.takeover == Switch::On,
@@ -264,8 +264,8 @@ impl Args {
 }
 
 impl Limits {
-    fn of_proxy(&self) -> proxy::Limits {
-        proxy::Limits {
+    fn of_proxy(&self) -> proxy::ProxyLimits {
+        proxy::ProxyLimits {
             connections: self.max_connections,
             requests: self.max_requests,
             header_bytes: self.max_header_bytes,

@@ -19,7 +19,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 use crate::identity::PROVIDER;
 use crate::kubeconfig::unquoted;
 use crate::load::stream::CHUNK;
-use crate::load::stream::http::{Answer, exchange};
+use crate::load::stream::http::{HttpReply, exchange};
 use crate::pem;
 
 /// What to trust and to show when dialling a kubelet. Certificates and keys are PEM.
@@ -32,7 +32,7 @@ pub struct Credentials {
     pub server_name: Option<String>,
 }
 
-pub struct Endpoint {
+pub struct Dialer {
     pub authority: String,
     server_name: ServerName<'static>,
     tls: TlsConnector,
@@ -41,7 +41,7 @@ pub struct Endpoint {
     extra: ExtraHeadersLayer,
 }
 
-impl Endpoint {
+impl Dialer {
     pub fn apiserver(config: &kube::Config) -> Result<Self> {
         ensure!(
             config.proxy_url.is_none(),
@@ -105,7 +105,7 @@ impl Endpoint {
     }
 
     /// Sends `request` on a new connection. Redirects are not followed.
-    pub async fn send(&self, request: Request<()>) -> Result<Answer> {
+    pub async fn send(&self, request: Request<()>) -> Result<HttpReply> {
         let request = self.sign(request).await?;
         let dial = async {
             let tcp = TcpStream::connect(&self.authority).await?;

@@ -4,9 +4,9 @@ mod endpoint;
 mod pod;
 mod session;
 
-pub use endpoint::{Credentials, Endpoint};
-pub use pod::{Address, Pod};
-pub use session::{Session, Style};
+pub use endpoint::{Credentials, Dialer};
+pub use pod::{PodAddress, TargetPod};
+pub use session::{ClientSession, ClientStyle};
 
 /// How long any one step may take before its session counts as failed.
 pub const STEP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(60);

@@ -13,10 +13,10 @@ use http::{Method, Request, Response};
 use serde_json::Value;
 use tokio::time::timeout;
 
-use super::{Endpoint, STEP_TIMEOUT, Session, Style};
-use crate::load::program::Program;
-use crate::load::stream::http::Answer;
-use crate::load::stream::{Codec, Link, Protocol, Streams};
+use super::{ClientSession, ClientStyle, Dialer, STEP_TIMEOUT};
+use crate::load::program::PodProgram;
+use crate::load::stream::http::HttpReply;
+use crate::load::stream::{ChannelCodec, ChannelLink, Protocol, StreamTypes};
 use crate::model::deadlines::{self, Deadlines};
 use crate::model::{duration, random, text};
 use crate::wire::codec::Side;
@@ -27,15 +27,15 @@ const AGENT: &str = concat!("hangup-load/", env!("CARGO_PKG_VERSION"));
 const UNREADABLE: &str = "cannot read the node's Hangup-Deadlines; use the hangup release that the node runs";
 
 /// Kubernetes names, which need no escaping in a URL.
-pub struct Address {
+pub struct PodAddress {
     pub namespace: String,
     pub pod: String,
     /// `None` means the one that kubectl would pick.
     pub container: Option<String>,
 }
 
-pub struct Pod {
-    endpoint: Endpoint,
+pub struct TargetPod {
+    endpoint: Dialer,
     namespace: String,
     name: String,
     container: String,
@@ -45,8 +45,8 @@ pub struct Pod {
     pub run: String,
 }
 
-impl Pod {
-    pub async fn through_apiserver(endpoint: Endpoint, address: Address) -> Result<Self> {
+impl TargetPod {
+    pub async fn through_apiserver(endpoint: Dialer, address: PodAddress) -> Result<Self> {
         let mut pod = Self::new(endpoint, &address);
         let object = pod.json(&pod.api_path()).await?;
         pod.choose_container(&object, address.container)?;
@@ -55,7 +55,7 @@ impl Pod {
         Ok(pod)
     }
 
-    pub async fn at_kubelet(endpoint: Endpoint, address: Address) -> Result<Self> {
+    pub async fn at_kubelet(endpoint: Dialer, address: PodAddress) -> Result<Self> {
         let mut pod = Self::new(endpoint, &address);
         if address.container.is_none() {
             let list = pod.json("/pods").await?;
@@ -70,7 +70,7 @@ impl Pod {
         Ok(pod)
     }
 
-    fn new(endpoint: Endpoint, address: &Address) -> Self {
+    fn new(endpoint: Dialer, address: &PodAddress) -> Self {
         Self {
             endpoint,
             namespace: address.namespace.clone(),
@@ -91,7 +91,7 @@ impl Pod {
     }
 
     pub fn describe(&self) -> String {
-        let Self { namespace, name, container, endpoint: Endpoint { authority, .. }, .. } = self;
+        let Self { namespace, name, container, endpoint: Dialer { authority, .. }, .. } = self;
         text::printable(&match &self.node {
             Some(node) => {
                 format!("{namespace}/{name}/{container} on {node}, through the apiserver at {authority}")
@@ -117,13 +117,13 @@ impl Pod {
     }
 
     /// The deadlines for a terminal in this pod, or `None` if no hangup stands in front of its kubelet.
-    pub async fn hangup_deadlines(&self, style: Style) -> Result<Option<Deadlines>> {
+    pub async fn hangup_deadlines(&self, style: ClientStyle) -> Result<Option<Deadlines>> {
         let probe = async |protocol| -> Result<Option<Deadlines>> {
             // An apiserver passes the node's 101 on only where it does not translate, so this asks for version 4.
             let request =
-                Request::builder().uri(self.exec_uri(Program::Probe)).header(deadlines::HEADER, "1");
-            let (response, link) = self.upgrade(request, protocol, V4, Streams::EXEC).await?;
-            open(link, Style { protocol, ..style }, Program::Probe).await?.output().await?;
+                Request::builder().uri(self.exec_uri(PodProgram::Probe)).header(deadlines::HEADER, "1");
+            let (response, link) = self.upgrade(request, protocol, V4, StreamTypes::EXEC).await?;
+            open(link, ClientStyle { protocol, ..style }, PodProgram::Probe).await?.output().await?;
             let Some(header) = response.headers().get(deadlines::HEADER) else { return Ok(None) };
             let told = header.to_str().ok().and_then(Deadlines::parse);
             told.map(Some).context(UNREADABLE)
@@ -134,14 +134,15 @@ impl Pod {
         }
     }
 
-    pub async fn exec(&self, style: Style, program: Program) -> Result<Session> {
+    pub async fn exec(&self, style: ClientStyle, program: PodProgram) -> Result<ClientSession> {
         open(self.upgrade_exec(style, program).await?, style, program).await
     }
 
     /// Goes as far as the 101 and opens no stream.
-    pub async fn upgrade_exec(&self, style: Style, program: Program) -> Result<Link> {
+    pub async fn upgrade_exec(&self, style: ClientStyle, program: PodProgram) -> Result<ChannelLink> {
         let (protocol, uri) = (style.protocol, self.exec_uri(program));
-        let upgrade = |version| self.upgrade(Request::builder().uri(&uri), protocol, version, Streams::EXEC);
+        let upgrade =
+            |version| self.upgrade(Request::builder().uri(&uri), protocol, version, StreamTypes::EXEC);
         // Like kubectl, ask an apiserver for version 5, which it translates. No runtime speaks it.
         let translated = protocol == Protocol::WebSocket && (self.node.is_some() || style.always_v5);
         if translated && let Ok((_, link)) = upgrade(V5).await {
@@ -150,7 +151,7 @@ impl Pod {
         Ok(upgrade(V4).await?.1)
     }
 
-    fn exec_uri(&self, program: Program) -> String {
+    fn exec_uri(&self, program: PodProgram) -> String {
         let Self { namespace, name, container, .. } = self;
         let (path, [stdin, stdout, stderr]) = match self.node {
             Some(_) => {
@@ -167,7 +168,7 @@ impl Pod {
     }
 
     /// Channel 0 of the session leads to `port`.
-    pub async fn forward(&self, style: Style, port: u16) -> Result<Session> {
+    pub async fn forward(&self, style: ClientStyle, port: u16) -> Result<ClientSession> {
         let uri = match self.node {
             Some(_) => format!("{}/portforward?ports={port}", self.api_path()),
             None => format!("/portForward/{}/{}?port={port}", self.namespace, self.name),
@@ -177,9 +178,9 @@ impl Pod {
             Protocol::WebSocket => V4,
         };
         let (_, link) = self
-            .upgrade(Request::builder().uri(uri), style.protocol, subprotocol, Streams::PORT_FORWARD)
+            .upgrade(Request::builder().uri(uri), style.protocol, subprotocol, StreamTypes::PORT_FORWARD)
             .await?;
-        let mut session = Session::new(link, style);
+        let mut session = ClientSession::new(link, style);
         for channel in [1, 0] {
             session.open(channel, &[("port", &port.to_string()), ("requestid", "0")]).await?;
         }
@@ -191,8 +192,8 @@ impl Pod {
         request: Builder,
         protocol: Protocol,
         subprotocol: &str,
-        streams: Streams,
-    ) -> Result<(Response<()>, Link)> {
+        streams: StreamTypes,
+    ) -> Result<(Response<()>, ChannelLink)> {
         let request = match protocol {
             Protocol::Spdy => request
                 .method(Method::POST)
@@ -206,10 +207,10 @@ impl Pod {
                 .header(SEC_WEBSOCKET_PROTOCOL, subprotocol),
         };
         match self.send(request.header(CONNECTION, "Upgrade")).await? {
-            Answer::Upgraded(response, io) => {
-                Ok((response, Link::new(io, Codec::new(protocol, Side::Client, streams))))
+            HttpReply::Upgraded(response, io) => {
+                Ok((response, ChannelLink::new(io, ChannelCodec::new(protocol, Side::Client, streams))))
             }
-            Answer::Plain(response) => bail!("the upgrade was refused: {}", refusal(&response)),
+            HttpReply::Plain(response) => bail!("the upgrade was refused: {}", refusal(&response)),
         }
     }
 
@@ -223,21 +224,21 @@ impl Pod {
 
     async fn get(&self, path: &str) -> Result<Bytes> {
         match self.send(Request::get(path)).await? {
-            Answer::Plain(response) if response.status().is_success() => Ok(response.into_body()),
-            Answer::Plain(response) => bail!("GET {path}: {}", refusal(&response)),
-            Answer::Upgraded(..) => bail!("GET {path}: an upgrade that we did not ask for"),
+            HttpReply::Plain(response) if response.status().is_success() => Ok(response.into_body()),
+            HttpReply::Plain(response) => bail!("GET {path}: {}", refusal(&response)),
+            HttpReply::Upgraded(..) => bail!("GET {path}: an upgrade that we did not ask for"),
         }
     }
 
-    async fn send(&self, request: Builder) -> Result<Answer> {
+    async fn send(&self, request: Builder) -> Result<HttpReply> {
         let request = request.header(USER_AGENT, AGENT).body(())?;
         let answer = timeout(STEP_TIMEOUT, self.endpoint.send(request)).await;
         answer.ok().with_context(|| format!("{} did not answer in time", self.endpoint.authority))?
     }
 }
 
-async fn open(link: Link, style: Style, program: Program) -> Result<Session> {
-    let mut session = Session::new(link, style);
+async fn open(link: ChannelLink, style: ClientStyle, program: PodProgram) -> Result<ClientSession> {
+    let mut session = ClientSession::new(link, style);
     for channel in program.channels() {
         session.open(*channel, &[]).await?;
     }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::STEP_TIMEOUT;
-use crate::load::stream::{CHUNK, Event, Link, Protocol};
+use crate::load::stream::{CHUNK, ChannelLink, LinkEvent, Protocol};
 use crate::model::text;
 use crate::wire::dialect::channel;
 use crate::wire::status;
@@ -16,16 +16,16 @@ use crate::wire::status;
 const MAX_KEPT: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
-pub struct Style {
+pub struct ClientStyle {
     pub protocol: Protocol,
     pub ping_interval: Duration,
     /// Offer WebSocket v5 to a kubelet too, and not only to an apiserver.
     pub always_v5: bool,
 }
 
-pub struct Session {
-    pub link: Link,
-    style: Style,
+pub struct ClientSession {
+    pub link: ChannelLink,
+    style: ClientStyle,
     /// `None` while a SPDY ping awaits its echo: client-go sends one at a time.
     next_ping: Option<Instant>,
     status: Vec<u8>,
@@ -35,8 +35,8 @@ pub struct Session {
     said_goodbye: bool,
 }
 
-impl Session {
-    pub fn new(link: Link, style: Style) -> Self {
+impl ClientSession {
+    pub fn new(link: ChannelLink, style: ClientStyle) -> Self {
         let next_ping = Some(Instant::now() + style.ping_interval);
         Self {
             link,
@@ -54,7 +54,7 @@ impl Session {
         if self.style.protocol == Protocol::Spdy {
             self.link.codec.open(channel, headers);
             while timeout(STEP_TIMEOUT, self.step()).await.ok().context("nothing came for a minute")??
-                != Event::Opened
+                != LinkEvent::Opened
             {
                 ensure!(!self.ended, "the connection closed before its streams were open");
             }
@@ -87,7 +87,7 @@ impl Session {
     pub async fn read(&mut self) -> Result<Option<Bytes>> {
         let next = async {
             while !self.ended {
-                if let Event::Data(channel::STDOUT, bytes) = self.step().await?
+                if let LinkEvent::Data(channel::STDOUT, bytes) = self.step().await?
                     && !bytes.is_empty()
                 {
                     return Ok(Some(bytes));
@@ -158,7 +158,7 @@ impl Session {
         }
     }
 
-    async fn step(&mut self) -> Result<Event> {
+    async fn step(&mut self) -> Result<LinkEvent> {
         let now = Instant::now();
         let later = Some(now + self.style.ping_interval);
         if self.next_ping.is_some_and(|due| due <= now) {
@@ -168,16 +168,16 @@ impl Session {
         let event = tokio::select! {
             biased;
             event = self.link.next_event(true) => event?,
-            () = sleep_until(self.next_ping.unwrap_or(now)), if self.next_ping.is_some() => Event::Other,
+            () = sleep_until(self.next_ping.unwrap_or(now)), if self.next_ping.is_some() => LinkEvent::Other,
         };
         let keep = |kept: &mut Vec<u8>, bytes: &[u8]| kept.extend(bytes.iter().take(MAX_KEPT - kept.len()));
         match &event {
-            Event::Data(channel::ERROR, bytes) => keep(&mut self.status, bytes),
-            Event::Data(channel::STDERR, bytes) => keep(&mut self.stderr, bytes),
-            Event::Pong => self.next_ping = self.next_ping.or(later),
-            Event::Goodbye => (self.ended, self.said_goodbye) = (true, true),
-            Event::Closed => self.ended = true,
-            Event::Data(..) | Event::Opened | Event::Other => {}
+            LinkEvent::Data(channel::ERROR, bytes) => keep(&mut self.status, bytes),
+            LinkEvent::Data(channel::STDERR, bytes) => keep(&mut self.stderr, bytes),
+            LinkEvent::Pong => self.next_ping = self.next_ping.or(later),
+            LinkEvent::Goodbye => (self.ended, self.said_goodbye) = (true, true),
+            LinkEvent::Closed => self.ended = true,
+            LinkEvent::Data(..) | LinkEvent::Opened | LinkEvent::Other => {}
         }
         Ok(event)
     }

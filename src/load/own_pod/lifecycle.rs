@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{ask, unless};
 use crate::load::interrupt::Interrupt;
-use crate::load::progress::Progress;
+use crate::load::progress::LoadProgress;
 use crate::model::{duration, text};
 
 const NOT_FOUND: u16 = 404;
@@ -52,7 +52,7 @@ impl Lifecycle {
     }
 
     /// Returns `None` once the pod runs, or the reason for which its kubelet refused it.
-    pub async fn await_start(&self, name: &str, progress: &Progress) -> Result<Option<String>> {
+    pub async fn await_start(&self, name: &str, progress: &LoadProgress) -> Result<Option<String>> {
         let deadline = Instant::now() + PATIENCE;
         progress.begin("starting".into(), PATIENCE.as_millis() as u64);
         loop {
@@ -70,7 +70,7 @@ impl Lifecycle {
     }
 
     /// Deletes the pod, if there is one, and waits until it has gone. An interrupt ends only the wait.
-    pub async fn delete(&mut self, progress: &Progress, interrupt: &mut Interrupt) -> Result<()> {
+    pub async fn delete(&mut self, progress: &LoadProgress, interrupt: &mut Interrupt) -> Result<()> {
         let Some(name) = self.created.take() else { return Ok(()) };
         let namespace = &self.namespace;
         progress.clear();

@@ -10,11 +10,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow};
 use kube::{Client, ResourceExt};
 
-use super::agenda::{Request, Survey};
-use super::client::{Address, Endpoint, Pod};
+use super::agenda::{RunOptions, Survey};
+use super::client::{Dialer, PodAddress, TargetPod};
 use super::interrupt::Interrupt;
-use super::progress::Progress;
-use super::record::{OwnPod, Run};
+use super::progress::LoadProgress;
+use super::results::{LoadRun, OwnPod};
 use super::run::{Noise, Runner, warning};
 use crate::fleet::explain;
 use crate::model::{duration, text};
@@ -39,17 +39,17 @@ pub struct Site {
 /// A site at which we have every right that the run needs. Nothing has been made yet.
 pub struct Checked<'a> {
     site: Site,
-    request: &'a Request,
-    progress: &'a Progress,
+    request: &'a RunOptions,
+    progress: &'a LoadProgress,
     client: Client,
-    endpoint: Endpoint,
+    endpoint: Dialer,
     /// The nodes to try in turn. `None` leaves the choice to the scheduler.
     nodes: Vec<Option<String>>,
 }
 
 impl Site {
-    pub async fn check<'a>(self, request: &'a Request, progress: &'a Progress) -> Result<Checked<'a>> {
-        let endpoint = Endpoint::apiserver(&self.config)?;
+    pub async fn check<'a>(self, request: &'a RunOptions, progress: &'a LoadProgress) -> Result<Checked<'a>> {
+        let endpoint = Dialer::apiserver(&self.config)?;
         let client =
             Client::try_from(self.config.clone()).map_err(explain).context("the kubeconfig's credentials")?;
         let nodes = placement::nodes(&client, self.node.as_deref()).await?;
@@ -71,17 +71,17 @@ impl Checked<'_> {
         lines.chain(warning(&agenda, self.request)).for_each(|line| self.progress.note(&line));
     }
 
-    pub async fn run(self, interrupt: &mut Interrupt) -> Result<Run> {
+    pub async fn run(self, interrupt: &mut Interrupt) -> Result<LoadRun> {
         let Self { request, progress, .. } = self;
         let mut pod = Lifecycle::new(self.client.clone(), &self.site.namespace);
         let ran = async {
             let name = self.start(&mut pod, interrupt).await?;
-            let address = Address {
+            let address = PodAddress {
                 namespace: self.site.namespace,
                 pod: name.clone(),
                 container: Some(spec::CONTAINER.into()),
             };
-            let pod = Pod::through_apiserver(self.endpoint, address).await?;
+            let pod = TargetPod::through_apiserver(self.endpoint, address).await?;
             let runner = Runner { pod, request, noise: Noise::REAL, progress };
             anyhow::Ok((runner.run(interrupt).await?, runner, name))
         };

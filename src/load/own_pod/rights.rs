@@ -9,14 +9,14 @@ use kube::api::PostParams;
 use kube::{Api, Client};
 
 use super::ask;
-use crate::load::agenda::Request;
+use crate::load::agenda::RunOptions;
 use crate::load::scenario::Scenario;
 use crate::load::stream::Protocol;
 
 const METRICS: &str = "nodes/proxy";
 
 /// The error names each right that is missing.
-pub async fn check(client: &Client, request: &Request, namespace: &str, node: Option<&str>) -> Result<()> {
+pub async fn check(client: &Client, request: &RunOptions, namespace: &str, node: Option<&str>) -> Result<()> {
     let reviews = &Api::<SelfSubjectAccessReview>::all(client.clone());
     let lack = async |(verb, path): (&str, &str)| -> Result<Option<String>> {
         let (resource, subresource) = path.split_once('/').unwrap_or((path, ""));
@@ -46,7 +46,7 @@ pub async fn check(client: &Client, request: &Request, namespace: &str, node: Op
     Ok(())
 }
 
-fn needed(request: &Request) -> Vec<(&'static str, &'static str)> {
+fn needed(request: &RunOptions) -> Vec<(&'static str, &'static str)> {
     let mut rights = vec![("create", "pods"), ("get", "pods"), ("delete", "pods")];
     let forwards = request.metrics && request.scenarios.contains(&Scenario::BlockedForward);
     for stream in ["pods/exec"].into_iter().chain(forwards.then_some("pods/portforward")) {

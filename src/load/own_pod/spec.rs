@@ -4,7 +4,7 @@ use anyhow::Result;
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::json;
 
-use crate::load::agenda::Request;
+use crate::load::agenda::RunOptions;
 use crate::model::random;
 
 pub const CONTAINER: &str = "main";
@@ -13,7 +13,7 @@ const NOBODY: u32 = 65534;
 const DRAIN_SECONDS: u32 = 30;
 
 /// The name is chosen here and not by the apiserver, so that we can delete a pod whose creation got no answer.
-pub fn pod(image: &str, node: Option<&str>, request: &Request) -> Result<Pod> {
+pub fn pod(image: &str, node: Option<&str>, request: &RunOptions) -> Result<Pod> {
     // If the run is killed outright, the pod ends by itself.
     let seconds = request.longest().as_secs().min(i32::MAX as u64);
     Ok(serde_json::from_value(json!({

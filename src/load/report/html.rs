@@ -1,16 +1,16 @@
 //! One page for one or two runs. It loads nothing and runs no script.
 
-use super::promises::{Promise, Standing, caveats, headline};
-use super::stories::story;
+use super::descriptions::description;
+use super::promises::{Promise, PromiseStatus, caveats, headline};
 use super::{Row, by_scenario, circumstances, figures, markup, not_tried, plot};
-use crate::load::record::{Outcome, Run, Verdict};
+use crate::load::results::{LoadRun, LoadVerdict, ScenarioResult};
 
 const STYLE: &str = include_str!("page.css");
 
-pub fn page(runs: &[Run]) -> String {
+pub fn page(runs: &[LoadRun]) -> String {
     let headlines: String =
         runs.iter().map(|run| format!("<span>{}</span>", markup(&headline(run, runs)))).collect();
-    let caveat = |run: &Run| {
+    let caveat = |run: &LoadRun| {
         Some(format!(
             "<p class=\"caveat\"><strong>{}</strong>: {}</p>\n",
             markup(&run.label),
@@ -24,7 +24,7 @@ pub fn page(runs: &[Run]) -> String {
 
     let rows = by_scenario(runs);
     let scenario =
-        |(name, outcomes): &Row| row(runs, name, story(name), outcomes.iter().copied().map(result));
+        |(name, outcomes): &Row| row(runs, name, description(name), outcomes.iter().copied().map(result));
     let scenarios = table(runs, "Scenario", rows.iter().map(scenario));
     let faults: String = not_tried(runs)
         .iter()
@@ -73,7 +73,7 @@ pub fn page(runs: &[Run]) -> String {
     )
 }
 
-fn table(runs: &[Run], subject: &str, rows: impl Iterator<Item = String>) -> String {
+fn table(runs: &[LoadRun], subject: &str, rows: impl Iterator<Item = String>) -> String {
     let heads: String =
         runs.iter().map(|run| format!("<th scope=\"col\">{}</th>", markup(&run.label))).collect();
     format!(
@@ -84,31 +84,33 @@ fn table(runs: &[Run], subject: &str, rows: impl Iterator<Item = String>) -> Str
 }
 
 /// On a narrow screen the cells lie one below the other, and each shows its run's label.
-fn row(runs: &[Run], name: &str, story: &str, cells: impl Iterator<Item = String>) -> String {
-    let cell = |(run, cell): (&Run, String)| match runs {
+fn row(runs: &[LoadRun], name: &str, description: &str, cells: impl Iterator<Item = String>) -> String {
+    let cell = |(run, cell): (&LoadRun, String)| match runs {
         [_] => format!("<td>{cell}</td>"),
         _ => format!("<td data-run=\"{}\">{cell}</td>", markup(&run.label)),
     };
     let cells: String = runs.iter().zip(cells).map(cell).collect();
-    format!("<tr><th scope=\"row\">{}<small>{story}</small></th>{cells}</tr>\n", markup(name))
+    format!("<tr><th scope=\"row\">{}<small>{description}</small></th>{cells}</tr>\n", markup(name))
 }
 
-fn finding(promise: Promise, run: &Run) -> String {
+fn finding(promise: Promise, run: &LoadRun) -> String {
     let finding = promise.judge(run);
     let class = match finding.standing {
-        Standing::Kept => "good",
-        Standing::Broken => "bad",
-        Standing::Inconclusive | Standing::NotTried => "",
+        PromiseStatus::Kept => "good",
+        PromiseStatus::Broken => "bad",
+        PromiseStatus::Inconclusive | PromiseStatus::NotTried => "",
     };
     format!("<b class=\"{class}\">{}</b> {}", finding.standing.label(), prose(&finding.meaning))
 }
 
-fn result(outcome: Option<&Outcome>) -> String {
+fn result(outcome: Option<&ScenarioResult>) -> String {
     let Some(outcome) = outcome else { return "not in this run".into() };
     let class = match outcome.verdict {
-        Verdict::Ok => "good",
-        Verdict::Leak | Verdict::LostOutput | Verdict::NoIdleTimeout | Verdict::Failed => "bad",
-        Verdict::Inconclusive | Verdict::Interrupted | Verdict::Skipped => "",
+        LoadVerdict::Ok => "good",
+        LoadVerdict::Leak | LoadVerdict::LostOutput | LoadVerdict::NoIdleTimeout | LoadVerdict::Failed => {
+            "bad"
+        }
+        LoadVerdict::Inconclusive | LoadVerdict::Interrupted | LoadVerdict::Skipped => "",
     };
     let figures = Vec::from_iter(figures(outcome).iter().map(|figure| markup(figure).replace(' ', "&nbsp;")));
     let (verdict, detail) = (outcome.verdict.label(), markup(&outcome.detail));

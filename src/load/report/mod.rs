@@ -2,23 +2,23 @@
 //!
 //! A saved run may come from anyone, so all its text is escaped on the way out.
 
+mod descriptions;
 mod html;
 mod plot;
 mod promises;
-mod stories;
 mod text;
 
 pub use html::page;
 pub use plot::fds as fd_plot;
 pub use text::text;
 
-use super::record::{Gauge, NotTried, Outcome, Run};
+use super::results::{Gauge, LoadRun, NotTried, ScenarioResult};
 
 /// A scenario's name, and its outcome in each run.
-type Row<'a> = (&'a str, Vec<Option<&'a Outcome>>);
+type Row<'a> = (&'a str, Vec<Option<&'a ScenarioResult>>);
 
 /// The scenarios in order of appearance.
-fn by_scenario(runs: &[Run]) -> Vec<Row<'_>> {
+fn by_scenario(runs: &[LoadRun]) -> Vec<Row<'_>> {
     let mut rows: Vec<Row> = Vec::new();
     for (column, run) in runs.iter().enumerate() {
         for outcome in &run.scenarios {
@@ -34,7 +34,7 @@ fn by_scenario(runs: &[Run]) -> Vec<Row<'_>> {
 }
 
 /// The faults that the runs list as not tried, each once.
-fn not_tried(runs: &[Run]) -> Vec<&NotTried> {
+fn not_tried(runs: &[LoadRun]) -> Vec<&NotTried> {
     let mut faults = Vec::new();
     for fault in runs.iter().flat_map(|run| &run.not_tried) {
         if !faults.contains(&fault) {
@@ -45,7 +45,7 @@ fn not_tried(runs: &[Run]) -> Vec<&NotTried> {
 }
 
 /// The protocol, and the figures behind a verdict.
-fn figures(outcome: &Outcome) -> Vec<String> {
+fn figures(outcome: &ScenarioResult) -> Vec<String> {
     let change = |name, gauge: Gauge| format!("{name} {} → {}", gauge.before, gauge.after);
     let figures = [
         (outcome.counts.sessions > 0).then(|| outcome.protocol.clone()),
@@ -58,7 +58,7 @@ fn figures(outcome: &Outcome) -> Vec<String> {
 }
 
 /// Where and when a run took place, and what it left behind.
-fn circumstances(run: &Run) -> Vec<String> {
+fn circumstances(run: &LoadRun) -> Vec<String> {
     let when = run.started.strftime("%Y-%m-%d %H:%M UTC");
     let deleted = run.own_pod.as_ref().filter(|_| run.cleanup_error.is_none()).map(|pod| match pod.fds {
         Some(Gauge { before, after, .. }) => {

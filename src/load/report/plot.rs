@@ -1,7 +1,7 @@
 //! Line plots as SVG, which stand alone or go inside the page.
 
 use super::{by_scenario, markup};
-use crate::load::record::{Latency, Outcome, Run};
+use crate::load::results::{Latency, LoadRun, ScenarioResult};
 
 const COLOURS: [&str; 2] = ["#c8452c", "#1668b8"];
 const HEIGHT: f64 = 300.0;
@@ -23,12 +23,12 @@ struct Plot<'a> {
     width: f64,
     x: Axis,
     x_title: &'a str,
-    lines: Vec<Line<'a>>,
+    lines: Vec<PlotLine<'a>>,
     /// Named stretches of the x axis.
     bands: Vec<(f64, f64, String)>,
 }
 
-struct Line<'a> {
+struct PlotLine<'a> {
     label: &'a str,
     colour: &'static str,
     /// Runs of points, which dots join where nothing was measured.
@@ -36,13 +36,13 @@ struct Line<'a> {
 }
 
 /// The kubelet's descriptors over time. Runs are lined up at the start of each scenario that they share.
-pub fn fds(runs: &[Run]) -> String {
+pub fn fds(runs: &[LoadRun]) -> String {
     let mut lines = empty_lines(runs);
     let (mut bands, mut start) = (Vec::new(), 0.0);
     for (name, outcomes) in by_scenario(runs) {
         let (mut length, mut alongside) = (0.0f64, 0);
         for ((run, line), outcome) in runs.iter().zip(&mut lines).zip(outcomes) {
-            let Some(Outcome { from_s, to_s, fds: Some(_), .. }) = outcome else { continue };
+            let Some(ScenarioResult { from_s, to_s, fds: Some(_), .. }) = outcome else { continue };
             let during = run.samples.iter().filter(|sample| *from_s < sample.at_s && sample.at_s <= *to_s);
             line.stretches
                 .push(during.map(|sample| (start + sample.at_s - from_s, sample.fds as f64)).collect());
@@ -69,7 +69,7 @@ pub fn fds(runs: &[Run]) -> String {
 }
 
 /// One scenario's latency by percentile, if any run has timed it.
-pub fn latency(runs: &[Run], name: &str, outcomes: &[Option<&Outcome>]) -> Option<String> {
+pub fn latency(runs: &[LoadRun], name: &str, outcomes: &[Option<&ScenarioResult>]) -> Option<String> {
     let mut lines = empty_lines(runs);
     for (line, outcome) in lines.iter_mut().zip(outcomes) {
         let points = outcome.and_then(|outcome| outcome.latency.as_ref()).map(Latency::points);
@@ -83,12 +83,12 @@ pub fn latency(runs: &[Run], name: &str, outcomes: &[Option<&Outcome>]) -> Optio
     Some(Plot { title, width: 432.0, x, x_title: "percentile", lines, bands: Vec::new() }.svg())
 }
 
-fn empty_lines(runs: &[Run]) -> Vec<Line<'_>> {
+fn empty_lines(runs: &[LoadRun]) -> Vec<PlotLine<'_>> {
     // A run by itself is not the bad half of a pair.
     let colours = COLOURS.into_iter().cycle().skip(runs.len() % 2);
     runs.iter()
         .zip(colours)
-        .map(|(run, colour)| Line { label: &run.label, colour, stretches: Vec::new() })
+        .map(|(run, colour)| PlotLine { label: &run.label, colour, stretches: Vec::new() })
         .collect()
 }
 
@@ -153,7 +153,7 @@ impl Plot<'_> {
         }
         parts.push(text(x(self.x.end / 2.0), HEIGHT - 9.0, "middle", self.x_title));
         let mut legend = 12.0;
-        for Line { label, colour, stretches } in &self.lines {
+        for PlotLine { label, colour, stretches } in &self.lines {
             let stroke = format!(r#"fill="none" stroke="{colour}" stroke-width="2" stroke-linejoin="round""#);
             let mut last = None;
             for stretch in stretches.iter().filter(|stretch| !stretch.is_empty()) {

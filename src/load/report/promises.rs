@@ -1,6 +1,6 @@
 //! The verdict: which promises a run found broken, and what that means for the cluster's users.
 
-use crate::load::record::{Gauge, Outcome, Run, Verdict};
+use crate::load::results::{Gauge, LoadRun, LoadVerdict, ScenarioResult};
 use crate::load::scenario::Scenario;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,7 +12,7 @@ pub enum Promise {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum PromiseStatus {
     Broken,
     Kept,
     Inconclusive,
@@ -20,8 +20,8 @@ pub enum Standing {
 }
 
 /// How one promise fared in one run.
-pub struct Finding {
-    pub standing: Standing,
+pub struct PromiseResult {
+    pub standing: PromiseStatus,
     /// What that means, or what would decide it.
     pub meaning: String,
 }
@@ -38,47 +38,53 @@ impl Promise {
         }
     }
 
-    pub fn judge(self, run: &Run) -> Finding {
-        let finding = |standing, meaning: &str| Finding { standing, meaning: meaning.into() };
+    pub fn judge(self, run: &LoadRun) -> PromiseResult {
+        let finding = |standing, meaning: &str| PromiseResult { standing, meaning: meaning.into() };
         if run.scenarios.iter().any(|outcome| self.is_broken_by(outcome)) {
-            return finding(Standing::Broken, self.when_broken());
+            return finding(PromiseStatus::Broken, self.when_broken());
         }
         let tests: Vec<_> = run.scenarios.iter().filter(|outcome| self.is_tested_by(outcome)).collect();
-        let open = |outcome: &&&Outcome| {
-            matches!(outcome.verdict, Verdict::Inconclusive | Verdict::Failed | Verdict::Interrupted)
+        let open = |outcome: &&&ScenarioResult| {
+            matches!(
+                outcome.verdict,
+                LoadVerdict::Inconclusive | LoadVerdict::Failed | LoadVerdict::Interrupted
+            )
         };
         match tests.iter().find(open) {
-            Some(Outcome { wait_longer: Some(flag), .. }) => {
+            Some(ScenarioResult { wait_longer: Some(flag), .. }) => {
                 let what = match self {
                     Self::IdleMeansIdle => {
                         "Idle shells were still open, but the idle timeout had not run out"
                     }
                     _ => "Sockets were still open, but hangup's deadline had not run out",
                 };
-                finding(Standing::Inconclusive, &format!("{what}. To wait for it, add `{flag}`."))
+                finding(PromiseStatus::Inconclusive, &format!("{what}. To wait for it, add `{flag}`."))
             }
-            Some(Outcome { name, .. }) => finding(Standing::Inconclusive, &format!("See {name} below.")),
-            None if tests.is_empty() => finding(Standing::NotTried, self.when_not_tried()),
+            Some(ScenarioResult { name, .. }) => {
+                finding(PromiseStatus::Inconclusive, &format!("See {name} below."))
+            }
+            None if tests.is_empty() => finding(PromiseStatus::NotTried, self.when_not_tried()),
             // A failed cleanup ends a run in the user's pod.
             None if run.interrupted || (run.cleanup_error.is_some() && run.own_pod.is_none()) => {
-                finding(Standing::Inconclusive, "It held as far as the run got.")
+                finding(PromiseStatus::Inconclusive, "It held as far as the run got.")
             }
-            None => finding(Standing::Kept, self.when_kept()),
+            None => finding(PromiseStatus::Kept, self.when_kept()),
         }
     }
 
-    fn is_broken_by(self, outcome: &Outcome) -> bool {
+    fn is_broken_by(self, outcome: &ScenarioResult) -> bool {
         match self {
-            Self::NoLeak => outcome.verdict == Verdict::Leak,
+            Self::NoLeak => outcome.verdict == LoadVerdict::Leak,
             Self::NoLostOutput => outcome.counts.damaged > 0,
             Self::NoFalseSuccess => outcome.counts.hidden_cuts > 0,
-            Self::IdleMeansIdle => outcome.verdict == Verdict::NoIdleTimeout,
+            Self::IdleMeansIdle => outcome.verdict == LoadVerdict::NoIdleTimeout,
         }
     }
 
     /// Healthy work keeps every promise on any cluster, so only a scenario with the fault counts for one.
-    fn is_tested_by(self, outcome: &Outcome) -> bool {
-        let Some(scenario) = Scenario::named(&outcome.name).filter(|_| outcome.verdict != Verdict::Skipped)
+    fn is_tested_by(self, outcome: &ScenarioResult) -> bool {
+        let Some(scenario) =
+            Scenario::named(&outcome.name).filter(|_| outcome.verdict != LoadVerdict::Skipped)
         else {
             return false;
         };
@@ -131,7 +137,7 @@ impl Promise {
     }
 }
 
-impl Standing {
+impl PromiseStatus {
     pub fn label(self) -> &'static str {
         match self {
             Self::Broken => "BROKEN",
@@ -143,14 +149,14 @@ impl Standing {
 }
 
 /// The verdict in one sentence. Among several runs it begins with the run's label.
-pub fn headline(run: &Run, among: &[Run]) -> String {
+pub fn headline(run: &LoadRun, among: &[LoadRun]) -> String {
     let count =
         |standing| Promise::ALL.iter().filter(|promise| promise.judge(run).standing == standing).count();
     let all = Promise::ALL.len();
     let place = if run.target.starts_with("default/simulated/") { "simulated kubelet" } else { "cluster" };
     let subject =
         if among.len() > 1 { format!("{}: the {place}", run.label) } else { format!("This {place}") };
-    match (count(Standing::Broken), count(Standing::Kept)) {
+    match (count(PromiseStatus::Broken), count(PromiseStatus::Kept)) {
         (0, kept) if kept == all => format!("{subject} keeps all {all} promises."),
         (0, 0) => format!("{subject} gets no verdict: no promise was shown broken or kept."),
         (0, kept) => format!("{subject} broke no promise, and was shown to keep {kept} of {all}."),
@@ -159,8 +165,8 @@ pub fn headline(run: &Run, among: &[Run]) -> String {
 }
 
 /// What else went wrong in the run, if anything did.
-pub fn caveats(run: &Run) -> Option<String> {
-    let failed = run.scenarios.iter().filter(|outcome| outcome.verdict == Verdict::Failed);
+pub fn caveats(run: &LoadRun) -> Option<String> {
+    let failed = run.scenarios.iter().filter(|outcome| outcome.verdict == LoadVerdict::Failed);
     let failed: Vec<_> = failed.map(|outcome| &*outcome.name).collect();
     let left = run.own_pod.as_ref().and_then(|pod| pod.fds).filter(Gauge::leaked);
     let caveats = [

@@ -2,10 +2,10 @@
 
 use comfy_table::{ColumnConstraint, Table, Width, presets};
 
+use super::descriptions::description;
 use super::promises::{Promise, caveats, headline};
-use super::stories::story;
 use super::{by_scenario, circumstances, figures, not_tried};
-use crate::load::record::{Outcome, Run};
+use crate::load::results::{LoadRun, ScenarioResult};
 use crate::model::text::escaped;
 
 /// The width of the column of names.
@@ -15,7 +15,7 @@ const GAP: u16 = 2;
 const GLUE: &str = "\u{a0}";
 
 /// `columns` is the terminal's width.
-pub fn text(runs: &[Run], columns: u16) -> String {
+pub fn text(runs: &[LoadRun], columns: u16) -> String {
     let width = columns.clamp(60, 120);
     let paragraph = |text: &str| layout(&[(escaped(text), width)]);
     let row = |name: &str, cells: Vec<Vec<String>>| {
@@ -40,8 +40,8 @@ pub fn text(runs: &[Run], columns: u16) -> String {
         out += &row(promise.name(), cells.collect());
     }
     out += &heading("SCENARIO");
-    let scenario = |(name, outcomes): (&str, Vec<Option<&Outcome>>)| {
-        row(name, vec![vec![story(name).into()]]) + &row("", outcomes.into_iter().map(result).collect())
+    let scenario = |(name, outcomes): (&str, Vec<Option<&ScenarioResult>>)| {
+        row(name, vec![vec![description(name).into()]]) + &row("", outcomes.into_iter().map(result).collect())
     };
     out += &Vec::from_iter(by_scenario(runs).into_iter().map(scenario)).join("\n");
     let faults = Vec::from_iter(not_tried(runs).iter().map(|it| format!("{}. {}", it.fault, it.reason)));
@@ -51,7 +51,7 @@ pub fn text(runs: &[Run], columns: u16) -> String {
     out + "\n" + &row("RUN", runs.iter().map(circumstances).collect())
 }
 
-fn result(outcome: Option<&Outcome>) -> Vec<String> {
+fn result(outcome: Option<&ScenarioResult>) -> Vec<String> {
     let Some(outcome) = outcome else { return vec!["not in this run".into()] };
     let figures = Some(figures(outcome).join(", ")).filter(|line| !line.is_empty());
     [format!("{}: {}", outcome.verdict.label(), outcome.detail)].into_iter().chain(figures).collect()

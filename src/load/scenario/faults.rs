@@ -7,9 +7,9 @@ use aws_lc_rs::digest::{Context, Digest, SHA256};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{Trial, workloads};
-use crate::load::client::{Session, Style};
-use crate::load::program::{Numbers, Program};
-use crate::load::stream::{CHUNK, Event, Link, Protocol, ZEROS};
+use crate::load::client::{ClientSession, ClientStyle};
+use crate::load::program::{Numbers, PodProgram};
+use crate::load::stream::{CHUNK, ChannelLink, LinkEvent, Protocol, ZEROS};
 use crate::model::duration;
 
 /// Input counts as blocked once nothing has been written for this long.
@@ -33,7 +33,7 @@ pub async fn block_forward(trial: &Trial<'_>) -> Result<()> {
     flood(trial.open(trial.pod.forward(trial.style, trial.plan.port)).await?).await
 }
 
-async fn flood(mut session: Session) -> Result<()> {
+async fn flood(mut session: ClientSession) -> Result<()> {
     for _ in 0..MAX_FLOOD / CHUNK {
         session.queue(&ZEROS);
         match timeout(BLOCKED_AFTER, session.flush()).await {
@@ -52,13 +52,14 @@ pub async fn half_close(trial: &Trial<'_>) -> Result<()> {
 }
 
 pub async fn upgrade_silently(trial: &Trial<'_>) -> Result<()> {
-    let upgrade = trial.pod.upgrade_exec(Style { protocol: Protocol::Spdy, ..trial.style }, Program::Greet);
+    let upgrade =
+        trial.pod.upgrade_exec(ClientStyle { protocol: Protocol::Spdy, ..trial.style }, PodProgram::Greet);
     trial.linger(await_close(trial.open(upgrade).await?));
     Ok(())
 }
 
-async fn await_close(mut link: Link) {
-    while link.next_event(true).await.is_ok_and(|event| event != Event::Closed) {}
+async fn await_close(mut link: ChannelLink) {
+    while link.next_event(true).await.is_ok_and(|event| event != LinkEvent::Closed) {}
 }
 
 pub async fn freeze(trial: &Trial<'_>, killed: bool) -> Result<()> {
@@ -80,7 +81,7 @@ pub async fn slow_downloads(trial: &Trial<'_>) {
 }
 
 async fn slow_download(trial: &Trial<'_>, index: u64, lines: u64, expected: &Digest) -> Result<()> {
-    let mut session = trial.exec(Program::Numbers { lines }).await?;
+    let mut session = trial.exec(PodProgram::Numbers { lines }).await?;
     session.ping_after(ping_cycle(trial).mul_f64((index as f64 + 0.5) / trial.plan.sessions as f64));
     let (mut hash, mut got, wanted, start) =
         (Context::new(&SHA256), 0, lines * Numbers::LINE, Instant::now());
@@ -108,7 +109,7 @@ fn ping_cycle(trial: &Trial<'_>) -> Duration {
 }
 
 pub async fn idle(trial: &Trial<'_>) -> Result<()> {
-    let mut session = trial.exec(Program::Terminal).await?;
+    let mut session = trial.exec(PodProgram::Terminal).await?;
     let (start, limit) = (Instant::now(), trial.plan.duration);
     session.echo(b"x").await?;
     if timeout(trial.plan.idle_wait, session.idle()).await.is_ok() {

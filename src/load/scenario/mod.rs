@@ -7,12 +7,12 @@ mod soak;
 mod trial;
 mod workloads;
 
-pub use plan::{Plan, Scenario, UNREACHABLE_FAULTS};
+pub use plan::{Scenario, ScenarioPlan, UNREACHABLE_FAULTS};
 pub use sizes::{Sizes, span};
 pub use trial::Trial;
 
 /// Runs the scenario's clients. Those that keep their socket stay in `trial`.
-pub async fn strike(trial: &Trial<'_>) {
+pub async fn run_clients(trial: &Trial<'_>) {
     match trial.plan.scenario {
         Scenario::ExecLoop => trial.together(|_| faults::exec_and_linger(trial)).await,
         Scenario::BlockedStdin => trial.together(|_| faults::block_stdin(trial)).await,

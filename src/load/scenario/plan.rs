@@ -58,7 +58,7 @@ pub enum Scenario {
 
 /// One scenario with every number decided.
 #[derive(Clone, Copy)]
-pub struct Plan {
+pub struct ScenarioPlan {
     pub scenario: Scenario,
     pub protocol: Protocol,
     pub sessions: u64,
@@ -107,7 +107,7 @@ impl Scenario {
     }
 
     /// The error says why the scenario cannot run.
-    pub fn plan(self, protocol: Protocol, sizes: Sizes) -> Result<Plan, &'static str> {
+    pub fn plan(self, protocol: Protocol, sizes: Sizes) -> Result<ScenarioPlan, &'static str> {
         // The wait to settle outlasts the default deadline with which hangup ends such sessions.
         let (sessions, size, seconds, settle) = match self {
             Self::ExecLoop => (100, 0, 0, 60),
@@ -121,7 +121,7 @@ impl Scenario {
             Self::Hold => (50, 256 << 10, 30, 60),
             Self::Soak => (0, 256 << 10, 300, 420),
         };
-        let mut plan = Plan {
+        let mut plan = ScenarioPlan {
             scenario: self,
             // WebSocket has no streams to leave unopened.
             protocol: if self == Self::SilentUpgrade { Protocol::Spdy } else { protocol },
@@ -150,7 +150,7 @@ impl Scenario {
     }
 }
 
-impl Plan {
+impl ScenarioPlan {
     /// The bytes or keys of one session, where they show progress better than sessions do.
     pub fn units(&self) -> Option<u64> {
         match self.scenario {

@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::workloads::{ask_for_zeros, download, timed_exec, upload};
 use super::{Trial, faults};
-use crate::load::program::Program;
+use crate::load::program::PodProgram;
 use crate::load::stream::ZEROS;
 
 /// More than the socket buffers on the way can hold.
@@ -27,7 +27,7 @@ pub async fn session(trial: &Trial<'_>, index: u64, due: Instant) -> Result<()> 
         }
         10 | 60 => download(trial).await,
         20 | 70 => upload(trial).await,
-        40 | 90 => trial.exec(Program::Cat).await?.echo(&ZEROS).await,
+        40 | 90 => trial.exec(PodProgram::Cat).await?.echo(&ZEROS).await,
         _ => timed_exec(trial, due).await,
     }
 }

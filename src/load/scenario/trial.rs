@@ -10,11 +10,11 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::{Plan, Scenario};
-use crate::load::client::{Pod, Session, Style};
-use crate::load::program::Program;
-use crate::load::progress::Progress;
-use crate::load::record::{Counts, Latency};
+use super::{Scenario, ScenarioPlan};
+use crate::load::client::{ClientSession, ClientStyle, TargetPod};
+use crate::load::program::PodProgram;
+use crate::load::progress::LoadProgress;
+use crate::load::results::{Latency, TrialCounts};
 use crate::model::text;
 
 const EXEC_LOOP_WIDTH: usize = 4;
@@ -26,11 +26,11 @@ const MAX_IN_FLIGHT: usize = 1000;
 const SPARE_TIME: Duration = Duration::from_secs(120);
 
 pub struct Trial<'a> {
-    pub pod: &'a Pod,
-    pub plan: Plan,
-    pub style: Style,
-    pub progress: &'a Progress,
-    pub counts: RefCell<Counts>,
+    pub pod: &'a TargetPod,
+    pub plan: ScenarioPlan,
+    pub style: ClientStyle,
+    pub progress: &'a LoadProgress,
+    pub counts: RefCell<TrialCounts>,
     pub first_error: RefCell<Option<String>>,
     /// How long the clients took, once they are done.
     pub worked: Cell<Duration>,
@@ -43,11 +43,16 @@ pub struct Trial<'a> {
 }
 
 impl<'a> Trial<'a> {
-    pub fn new(pod: &'a Pod, plan: Plan, style: Style, progress: &'a Progress) -> Result<Self> {
+    pub fn new(
+        pod: &'a TargetPod,
+        plan: ScenarioPlan,
+        style: ClientStyle,
+        progress: &'a LoadProgress,
+    ) -> Result<Self> {
         Ok(Self {
             pod,
             plan,
-            style: Style { protocol: plan.protocol, ..style },
+            style: ClientStyle { protocol: plan.protocol, ..style },
             progress,
             counts: RefCell::default(),
             first_error: RefCell::default(),
@@ -106,7 +111,7 @@ impl<'a> Trial<'a> {
         }
     }
 
-    pub async fn exec(&self, program: Program) -> Result<Session> {
+    pub async fn exec(&self, program: PodProgram) -> Result<ClientSession> {
         self.open(self.pod.exec(self.style, program)).await
     }
 
@@ -128,8 +133,8 @@ impl<'a> Trial<'a> {
     }
 
     /// A process that outlasts the verdict, yet ends by itself should the sweep never come.
-    pub fn sleeper(&self) -> Program {
-        Program::Sleep { seconds: self.lifetime().as_secs() }
+    pub fn sleeper(&self) -> PodProgram {
+        PodProgram::Sleep { seconds: self.lifetime().as_secs() }
     }
 
     /// Keeps a client running until the trial is dropped.
@@ -161,7 +166,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Notes what the user would be told of a session that ended before its command did.
-    pub fn cut(&self, session: &Session) {
+    pub fn cut(&self, session: &ClientSession) {
         let mut counts = self.counts.borrow_mut();
         counts.hidden_cuts += u64::from(session.looks_successful());
         counts.reported_cuts += u64::from(session.exit_code().is_some_and(|code| code != 0));

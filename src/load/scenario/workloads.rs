@@ -8,8 +8,8 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::Trial;
-use crate::load::client::{STEP_TIMEOUT, Session};
-use crate::load::program::{BLOCK, GREETING, Program};
+use crate::load::client::{ClientSession, STEP_TIMEOUT};
+use crate::load::program::{BLOCK, GREETING, PodProgram};
 use crate::load::stream::{CHUNK, ZEROS};
 
 /// How many held sessions move their data at once.
@@ -17,8 +17,8 @@ const WARMING_AT_ONCE: usize = 16;
 /// The most that a held session has in flight.
 const ECHO_BURST: u64 = 256 << 10;
 
-pub async fn greet(trial: &Trial<'_>) -> Result<Session> {
-    let mut session = trial.exec(Program::Greet).await?;
+pub async fn greet(trial: &Trial<'_>) -> Result<ClientSession> {
+    let mut session = trial.exec(PodProgram::Greet).await?;
     let output = session.output().await?;
     if output != GREETING {
         trial.transfer(GREETING.len() as u64, output.len() as u64, false);
@@ -39,12 +39,12 @@ pub async fn download(trial: &Trial<'_>) -> Result<()> {
     count_output(trial, session, wanted).await
 }
 
-pub async fn ask_for_zeros(trial: &Trial<'_>, size: u64) -> Result<(Session, u64)> {
+pub async fn ask_for_zeros(trial: &Trial<'_>, size: u64) -> Result<(ClientSession, u64)> {
     let blocks = size.div_ceil(BLOCK);
-    Ok((trial.exec(Program::Zeros { blocks }).await?, blocks * BLOCK))
+    Ok((trial.exec(PodProgram::Zeros { blocks }).await?, blocks * BLOCK))
 }
 
-pub async fn count_output(trial: &Trial<'_>, mut session: Session, wanted: u64) -> Result<()> {
+pub async fn count_output(trial: &Trial<'_>, mut session: ClientSession, wanted: u64) -> Result<()> {
     let mut got = 0;
     while got <= wanted
         && let Some(bytes) = session.read().await?
@@ -56,7 +56,13 @@ pub async fn count_output(trial: &Trial<'_>, mut session: Session, wanted: u64) 
 }
 
 /// A command that says that it failed has lost nothing; one that is cut off has.
-pub fn conclude(trial: &Trial<'_>, session: &Session, wanted: u64, got: u64, intact: bool) -> Result<()> {
+pub fn conclude(
+    trial: &Trial<'_>,
+    session: &ClientSession,
+    wanted: u64,
+    got: u64,
+    intact: bool,
+) -> Result<()> {
     if session.exit_code().is_some_and(|code| code != 0) {
         return Err(session.ending());
     }
@@ -69,7 +75,7 @@ pub fn conclude(trial: &Trial<'_>, session: &Session, wanted: u64, got: u64, int
 
 pub async fn upload(trial: &Trial<'_>) -> Result<()> {
     let wanted = trial.plan.size;
-    let mut session = trial.exec(Program::Count { bytes: wanted }).await?;
+    let mut session = trial.exec(PodProgram::Count { bytes: wanted }).await?;
     for offset in (0..wanted).step_by(CHUNK) {
         if offset % (4 * CHUNK as u64) == 0 {
             timeout(STEP_TIMEOUT, session.flush())
@@ -86,7 +92,7 @@ pub async fn upload(trial: &Trial<'_>) -> Result<()> {
 }
 
 pub async fn keystrokes(trial: &Trial<'_>) -> Result<()> {
-    let mut session = trial.exec(Program::Cat).await?;
+    let mut session = trial.exec(PodProgram::Cat).await?;
     // The first echo includes the start of the process.
     session.echo(b" ").await?;
     let start = Instant::now();
@@ -105,9 +111,9 @@ pub async fn keystrokes(trial: &Trial<'_>) -> Result<()> {
 pub async fn hold(trial: &Trial<'_>) {
     let (warming, all_open) = (&Semaphore::new(WARMING_AT_ONCE), &CancellationToken::new());
     let burst = &vec![b'.'; trial.plan.size.min(ECHO_BURST) as usize];
-    let open = async || -> Result<Session> {
+    let open = async || -> Result<ClientSession> {
         let _turn = warming.acquire().await?;
-        let mut session = trial.exec(Program::Cat).await?;
+        let mut session = trial.exec(PodProgram::Cat).await?;
         for offset in (0..trial.plan.size).step_by(burst.len()) {
             session.echo(&burst[..(trial.plan.size - offset).min(ECHO_BURST) as usize]).await?;
         }

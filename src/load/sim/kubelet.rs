@@ -22,12 +22,12 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, s
 use tokio::net::TcpStream;
 use tokio_rustls::TlsAcceptor;
 
-use super::runtime::Runtime;
-use super::sockets::Sockets;
-use super::{IDLE_TIMEOUT, Pki, Relay, Reply, Tasks, reply};
+use super::runtime::SimRuntime;
+use super::sockets::SocketCounter;
+use super::{IDLE_TIMEOUT, Pki, Relay, SimResponse, Tasks, reply};
 use crate::identity::PROVIDER;
 use crate::load::stream::CHUNK;
-use crate::load::stream::http::{Answer, exchange};
+use crate::load::stream::http::{HttpReply, exchange};
 use crate::model::{duration, lock};
 use crate::pem;
 
@@ -36,11 +36,11 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// What cAdvisor reports on a busy node.
 const SCRAPE_SIZE: usize = 2_000_000;
 
-pub struct Kubelet {
-    pub sockets: Sockets,
+pub struct SimKubelet {
+    pub sockets: SocketCounter,
     tls: TlsAcceptor,
     relay: Relay,
-    pub runtime: Arc<Runtime>,
+    pub runtime: Arc<SimRuntime>,
     runtime_address: SocketAddr,
     pub tasks: Tasks,
     /// By kind and key exchange, so that a benchmark can check what each proxy asks of us.
@@ -48,16 +48,16 @@ pub struct Kubelet {
     scrape: LazyLock<Bytes>,
 }
 
-impl Kubelet {
+impl SimKubelet {
     pub fn new(
         pki: &Pki,
         relay: Relay,
-        runtime: Arc<Runtime>,
+        runtime: Arc<SimRuntime>,
         runtime_address: SocketAddr,
         tasks: Tasks,
     ) -> Result<Self> {
         Ok(Self {
-            sockets: Sockets::default(),
+            sockets: SocketCounter::default(),
             tls: acceptor(pki)?,
             relay,
             runtime,
@@ -85,7 +85,7 @@ impl Kubelet {
         Ok(http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await?)
     }
 
-    async fn answer(&self, request: Request<Incoming>, known: bool) -> Result<Reply> {
+    async fn answer(&self, request: Request<Incoming>, known: bool) -> Result<SimResponse> {
         if !known {
             return Ok(reply(StatusCode::UNAUTHORIZED, "Unauthorized"));
         }
@@ -112,7 +112,7 @@ impl Kubelet {
         Ok(reply(StatusCode::OK, page))
     }
 
-    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<Reply> {
+    async fn pass_on(&self, mut request: Request<Incoming>) -> Result<SimResponse> {
         let client = hyper::upgrade::on(&mut request);
         *request.uri_mut() = self.runtime.tokens.issue(request.uri().clone())?;
         // The caller's `Host` is passed on, and Go writes it first.
@@ -122,8 +122,8 @@ impl Kubelet {
         let socket = TcpStream::connect(self.runtime_address).await?;
         self.sockets.adopt(&socket)?;
         Ok(match exchange(socket, request.map(drop)).await? {
-            Answer::Plain(response) => response.map(Full::new),
-            Answer::Upgraded(response, runtime) => {
+            HttpReply::Plain(response) => response.map(Full::new),
+            HttpReply::Upgraded(response, runtime) => {
                 let mode = self.relay;
                 self.tasks.spawn(async move { relay(client.await?, runtime, mode).await });
                 response.map(|()| Full::default())

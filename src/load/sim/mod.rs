@@ -3,10 +3,10 @@
 //! The faults are not scripted. The relay and the runtime have the structure of the real ones, and
 //! the kernel's socket buffers do the rest.
 
-mod guard;
 mod kubelet;
 mod pki;
 mod process;
+mod proxy;
 mod runtime;
 mod sockets;
 mod tokens;
@@ -23,13 +23,13 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use super::client::{Address, Endpoint, Pod};
+use super::client::{Dialer, PodAddress, TargetPod};
 use crate::session::Registry;
 use crate::takeover::Guards;
 
-use kubelet::Kubelet;
+use kubelet::SimKubelet;
 pub use pki::Pki;
-use runtime::Runtime;
+use runtime::SimRuntime;
 
 pub const ANY_PORT: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 0);
 /// The simulated pod echoes on this port, and accepts without reading on every other.
@@ -50,39 +50,43 @@ pub enum Relay {
 }
 
 /// Stops when dropped.
-pub struct Node {
+pub struct SimNode {
     /// Where clients connect: the kubelet, or the proxy in front of it.
     pub address: SocketAddr,
     pki: Arc<Pki>,
-    kubelet: Arc<Kubelet>,
+    kubelet: Arc<SimKubelet>,
     kubelet_address: SocketAddr,
     proxied: Option<Arc<Registry>>,
     tasks: Tasks,
     _stop: DropGuard,
 }
 
-impl Node {
+impl SimNode {
     pub fn start(listen: SocketAddr, relay: Relay, pki: Arc<Pki>) -> Result<Self> {
         let tasks = Tasks::default();
-        let runtime = Arc::new(Runtime::new(tasks.child()));
-        let runtime_address = runtime.tasks.listen(ANY_PORT, &runtime, Runtime::serve)?;
-        let kubelet = Arc::new(Kubelet::new(&pki, relay, runtime, runtime_address, tasks.child())?);
-        let address = kubelet.tasks.listen(listen, &kubelet, Kubelet::serve)?;
+        let runtime = Arc::new(SimRuntime::new(tasks.child()));
+        let runtime_address = runtime.tasks.listen(ANY_PORT, &runtime, SimRuntime::serve)?;
+        let kubelet = Arc::new(SimKubelet::new(&pki, relay, runtime, runtime_address, tasks.child())?);
+        let address = kubelet.tasks.listen(listen, &kubelet, SimKubelet::serve)?;
         let _stop = tasks.stop.clone().drop_guard();
         Ok(Self { address, pki, kubelet, kubelet_address: address, proxied: None, tasks, _stop })
     }
 
-    /// Starts the real proxy in front of the kubelet, and sends [`Node::pod`]'s clients to it.
-    pub fn guard(&mut self, guards: Arc<Guards>) -> Result<()> {
-        let (address, registry) = guard::start(self.kubelet_address, &self.pki, guards, &self.tasks)?;
+    /// Starts the real proxy in front of the kubelet, and sends [`SimNode::pod`]'s clients to it.
+    pub fn start_proxy(&mut self, guards: Arc<Guards>) -> Result<()> {
+        let (address, registry) = proxy::start(self.kubelet_address, &self.pki, guards, &self.tasks)?;
         (self.address, self.proxied) = (address, Some(registry));
         Ok(())
     }
 
-    pub async fn pod(&self) -> Result<Pod> {
-        let address =
-            Address { namespace: "default".into(), pod: "simulated".into(), container: Some("main".into()) };
-        Pod::at_kubelet(Endpoint::kubelet(&self.address.to_string(), self.pki.credentials())?, address).await
+    pub async fn pod(&self) -> Result<TargetPod> {
+        let address = PodAddress {
+            namespace: "default".into(),
+            pod: "simulated".into(),
+            container: Some("main".into()),
+        };
+        TargetPod::at_kubelet(Dialer::kubelet(&self.address.to_string(), self.pki.credentials())?, address)
+            .await
     }
 
     /// The kubelet's open connections, to clients and to the runtime.
@@ -103,7 +107,7 @@ impl Node {
     pub async fn restart_kubelet(&mut self) -> Result<()> {
         self.kubelet.tasks.kill().await;
         self.kubelet = Arc::new(self.kubelet.successor(&self.pki, self.tasks.child())?);
-        self.kubelet.tasks.listen(self.kubelet_address, &self.kubelet, Kubelet::serve).map(drop)
+        self.kubelet.tasks.listen(self.kubelet_address, &self.kubelet, SimKubelet::serve).map(drop)
     }
 }
 
@@ -163,9 +167,9 @@ fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
     socket.listen(4096)
 }
 
-type Reply = Response<Full<Bytes>>;
+type SimResponse = Response<Full<Bytes>>;
 
-fn reply(status: StatusCode, body: impl Into<Bytes>) -> Reply {
+fn reply(status: StatusCode, body: impl Into<Bytes>) -> SimResponse {
     let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
     response

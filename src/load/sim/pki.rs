@@ -13,7 +13,7 @@ use rcgen::{
 
 use crate::load::client::Credentials;
 
-pub struct Pair {
+pub struct PemPair {
     pub certificate: String,
     pub key: String,
 }
@@ -21,18 +21,18 @@ pub struct Pair {
 pub struct Pki {
     pub ca: String,
     /// Trusted by the kubelet alone; hangup signs its callers' stand-ins with it.
-    pub node_ca: Pair,
-    pub kubelet: Pair,
-    pub client: Pair,
+    pub node_ca: PemPair,
+    pub kubelet: PemPair,
+    pub client: PemPair,
 }
 
 impl Pki {
     pub fn generate() -> Result<Self> {
         let (ca, node_ca) = (authority("simulated-cluster-ca")?, authority("simulated-node-ca")?);
-        let leaf = |name, hosts: &[&str], usage| -> Result<Pair> {
+        let leaf = |name, hosts: &[&str], usage| -> Result<PemPair> {
             let (mut params, key) = (named(name, hosts)?, new_key()?);
             params.extended_key_usages = vec![usage];
-            Ok(Pair { certificate: params.signed_by(&key, &ca)?.pem(), key: key.serialize_pem() })
+            Ok(PemPair { certificate: params.signed_by(&key, &ca)?.pem(), key: key.serialize_pem() })
         };
         Ok(Self {
             kubelet: leaf(
@@ -41,13 +41,13 @@ impl Pki {
                 ExtendedKeyUsagePurpose::ServerAuth,
             )?,
             client: leaf("kube-apiserver-kubelet-client", &[], ExtendedKeyUsagePurpose::ClientAuth)?,
-            node_ca: Pair { certificate: node_ca.pem(), key: node_ca.key().serialize_pem() },
+            node_ca: PemPair { certificate: node_ca.pem(), key: node_ca.key().serialize_pem() },
             ca: ca.pem(),
         })
     }
 
     pub fn credentials(&self) -> Credentials {
-        let Pair { certificate, key } = &self.client;
+        let PemPair { certificate, key } = &self.client;
         Credentials {
             ca: Some(self.ca.clone().into()),
             certificate_and_key: Some((certificate.clone().into(), key.clone().into())),

@@ -18,11 +18,11 @@ use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 
-use super::process::Process;
+use super::process::SimProcess;
 use super::tokens::Tokens;
-use super::{ECHO_PORT, Reply, Tasks, reply};
-use crate::load::program::Program;
-use crate::load::stream::{Codec, Event, Link, Protocol, Streams};
+use super::{ECHO_PORT, SimResponse, Tasks, reply};
+use crate::load::program::PodProgram;
+use crate::load::stream::{ChannelCodec, ChannelLink, LinkEvent, Protocol, StreamTypes};
 use crate::model::{Kind, Target, lock};
 use crate::wire::codec::Side;
 use crate::wire::dialect::{PORT_FORWARD, V4, channel};
@@ -32,7 +32,7 @@ const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
 const KILLED: u8 = 137;
 const MALFORMED_HOST: &str = "Bad Request: malformed Host header";
 
-pub struct Runtime {
+pub struct SimRuntime {
     pub tasks: Tasks,
     pub tokens: Tokens,
     /// The runs that have processes. Dropping a sender kills them.
@@ -40,9 +40,9 @@ pub struct Runtime {
 }
 
 /// What a request asks for.
-struct Job {
-    process: Process,
-    streams: Streams,
+struct SimJob {
+    process: SimProcess,
+    streams: StreamTypes,
     /// How many SPDY streams the client opens before the process starts.
     expected: usize,
     /// The messages with which a WebSocket server begins.
@@ -52,7 +52,7 @@ struct Job {
     run: String,
 }
 
-impl Runtime {
+impl SimRuntime {
     pub fn new(tasks: Tasks) -> Self {
         Self { tasks, tokens: Tokens::default(), runs: Mutex::default() }
     }
@@ -64,7 +64,7 @@ impl Runtime {
     }
 
     /// Go's server refuses a malformed `Host` before any handler runs, so the token is not spent.
-    fn redeem(&self, mut request: Request<Incoming>) -> Result<Reply> {
+    fn redeem(&self, mut request: Request<Incoming>) -> Result<SimResponse> {
         if request.headers().get(HOST).is_some_and(|host| host.as_bytes().contains(&b' ')) {
             let mut refusal = reply(StatusCode::BAD_REQUEST, format!("400 {MALFORMED_HOST}"));
             refusal.extensions_mut().insert(ReasonPhrase::from_static(MALFORMED_HOST.as_bytes()));
@@ -77,7 +77,7 @@ impl Runtime {
         self.answer(request)
     }
 
-    pub fn answer(&self, mut request: Request<Incoming>) -> Result<Reply> {
+    pub fn answer(&self, mut request: Request<Incoming>) -> Result<SimResponse> {
         let Some(job) = self.job(&request) else {
             return Ok(reply(
                 StatusCode::NOT_FOUND,
@@ -107,13 +107,14 @@ impl Runtime {
         let response = response.header(offer, chosen).body(Full::default())?;
         let (upgrade, killed) = (hyper::upgrade::on(&mut request), self.join(&job.run));
         self.tasks.spawn(async move {
-            let link = Link::new(upgrade.await?, Codec::new(protocol, Side::Upstream, job.streams));
+            let link =
+                ChannelLink::new(upgrade.await?, ChannelCodec::new(protocol, Side::Upstream, job.streams));
             stream(link, protocol, job, killed).await
         });
         Ok(response)
     }
 
-    fn job(&self, request: &Request<Incoming>) -> Option<Job> {
+    fn job(&self, request: &Request<Incoming>) -> Option<SimJob> {
         let query = request.uri().query().unwrap_or("");
         let values = |name: &'static str| {
             form_urlencoded::parse(query.as_bytes())
@@ -124,26 +125,27 @@ impl Runtime {
         match target.kind {
             Kind::Exec => {
                 let command: Vec<String> = values("command").collect();
-                let (program, run) = Program::recognise(&command)?;
+                let (program, run) = PodProgram::recognise(&command)?;
                 let sweep = || lock(&self.runs).remove(run).map_or(0, |processes| processes.receiver_count());
-                Some(Job {
-                    process: Process::start(program, channel::STDOUT, sweep),
-                    streams: Streams::EXEC,
+                Some(SimJob {
+                    process: SimProcess::start(program, channel::STDOUT, sweep),
+                    streams: StreamTypes::EXEC,
                     expected: [true, target.stdin, target.stdout, target.stderr, target.tty]
                         .map(usize::from)
                         .iter()
                         .sum(),
                     preamble: vec![(channel::STDOUT, Vec::new())],
                     status: Some(channel::ERROR),
-                    run: if program == Program::Sweep { String::new() } else { run.to_owned() },
+                    run: if program == PodProgram::Sweep { String::new() } else { run.to_owned() },
                 })
             }
             Kind::PortForward => {
                 let port: u16 = values("port").next()?.parse().ok()?;
-                let program = if port == ECHO_PORT { Program::Cat } else { Program::Sleep { seconds: 3600 } };
-                Some(Job {
-                    process: Process::start(program, 0, || 0),
-                    streams: Streams::PORT_FORWARD,
+                let program =
+                    if port == ECHO_PORT { PodProgram::Cat } else { PodProgram::Sleep { seconds: 3600 } };
+                Some(SimJob {
+                    process: SimProcess::start(program, 0, || 0),
+                    streams: StreamTypes::PORT_FORWARD,
                     expected: 2,
                     preamble: [0, 1].map(|channel| (channel, port.to_le_bytes().to_vec())).into(),
                     status: None,
@@ -162,17 +164,22 @@ impl Runtime {
 }
 
 /// Like the real one, it has no deadline, and answers a ping only after the input before it.
-async fn stream(mut link: Link, protocol: Protocol, job: Job, mut killed: watch::Receiver<()>) -> Result<()> {
-    let Job { mut process, mut expected, .. } = job;
+async fn stream(
+    mut link: ChannelLink,
+    protocol: Protocol,
+    job: SimJob,
+    mut killed: watch::Receiver<()>,
+) -> Result<()> {
+    let SimJob { mut process, mut expected, .. } = job;
     if protocol == Protocol::WebSocket {
         expected = 0;
         job.preamble.iter().for_each(|(channel, bytes)| link.codec.data(*channel, bytes));
     }
     while expected > 0 {
         match link.next_event(true).await? {
-            Event::Opened => expected -= 1,
-            Event::Goodbye | Event::Closed => return Ok(()),
-            Event::Data(..) | Event::Pong | Event::Other => {}
+            LinkEvent::Opened => expected -= 1,
+            LinkEvent::Goodbye | LinkEvent::Closed => return Ok(()),
+            LinkEvent::Data(..) | LinkEvent::Pong | LinkEvent::Other => {}
         }
     }
     let status = loop {
@@ -186,9 +193,9 @@ async fn stream(mut link: Link, protocol: Protocol, job: Job, mut killed: watch:
         tokio::select! {
             biased;
             event = link.next_event(read) => match event? {
-                Event::Data(channel::STDIN, bytes) => process.input(&bytes, &mut link),
-                Event::Goodbye | Event::Closed => return Ok(()),
-                Event::Data(..) | Event::Opened | Event::Pong | Event::Other => {}
+                LinkEvent::Data(channel::STDIN, bytes) => process.input(&bytes, &mut link),
+                LinkEvent::Goodbye | LinkEvent::Closed => return Ok(()),
+                LinkEvent::Data(..) | LinkEvent::Opened | LinkEvent::Pong | LinkEvent::Other => {}
             },
             () = process.alarm() => {}
             _ = killed.changed() => break status::failure(KILLED, "killed"),

@@ -13,9 +13,9 @@ use crate::model::lock;
 ///
 /// Nothing here is told of a close. Only the operating system says what is still open.
 #[derive(Default)]
-pub struct Sockets(Mutex<HashMap<RawFd, u64>>);
+pub struct SocketCounter(Mutex<HashMap<RawFd, u64>>);
 
-impl Sockets {
+impl SocketCounter {
     pub fn adopt(&self, socket: &TcpStream) -> std::io::Result<()> {
         let inode = rustix::fs::fstat(socket)?.st_ino;
         lock(&self.0).insert(socket.as_raw_fd(), inode);

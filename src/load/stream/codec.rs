@@ -14,15 +14,15 @@ const MAX_MESSAGE: usize = 32 << 20;
 
 /// SPDY's name for each channel, by number.
 #[derive(Clone, Copy)]
-pub struct Streams(&'static [&'static str]);
+pub struct StreamTypes(&'static [&'static str]);
 
-impl Streams {
+impl StreamTypes {
     pub const EXEC: Self = Self(&["stdin", "stdout", "stderr", "error", "resize"]);
     pub const PORT_FORWARD: Self = Self(&["data", "error"]);
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum LinkEvent {
     /// A SPDY stream has been asked for and answered.
     Opened,
     Data(u8, Bytes),
@@ -35,12 +35,12 @@ pub enum Event {
     Other,
 }
 
-pub struct Codec {
+pub struct ChannelCodec {
     pub(super) outgoing: Vec<u8>,
     protocol: Protocol,
     /// The end that we play.
     side: Side,
-    names: Streams,
+    names: StreamTypes,
     /// The SPDY stream of each channel, or 0.
     ids: [u32; 5],
     inflater: Option<headers::Reader>,
@@ -50,8 +50,8 @@ pub struct Codec {
     channel: u8,
 }
 
-impl Codec {
-    pub fn new(protocol: Protocol, side: Side, names: Streams) -> Self {
+impl ChannelCodec {
+    pub fn new(protocol: Protocol, side: Side, names: StreamTypes) -> Self {
         Self {
             outgoing: Vec::new(),
             protocol,
@@ -98,14 +98,14 @@ impl Codec {
     }
 
     /// Takes one frame off the front of `incoming`, if all of it is there.
-    pub fn decode(&mut self, incoming: &mut BytesMut) -> Result<Option<Event>> {
+    pub fn decode(&mut self, incoming: &mut BytesMut) -> Result<Option<LinkEvent>> {
         match self.protocol {
             Protocol::Spdy => self.decode_spdy(incoming),
             Protocol::WebSocket => self.decode_websocket(incoming),
         }
     }
 
-    fn decode_spdy(&mut self, incoming: &mut BytesMut) -> Result<Option<Event>> {
+    fn decode_spdy(&mut self, incoming: &mut BytesMut) -> Result<Option<LinkEvent>> {
         let Some((frame, len)) = spdy::parse(incoming)? else {
             return Ok(None);
         };
@@ -113,9 +113,9 @@ impl Codec {
             Frame::Data { stream, .. } => match self.ids.iter().position(|id| *id == stream) {
                 Some(channel) => {
                     let payload = incoming.split_to(len).split_off(spdy::HEAD_LEN);
-                    return Ok(Some(Event::Data(channel as u8, payload.freeze())));
+                    return Ok(Some(LinkEvent::Data(channel as u8, payload.freeze())));
                 }
-                None => Event::Other,
+                None => LinkEvent::Other,
             },
             Frame::SynStream { stream, headers } if self.side == Side::Upstream => {
                 let block = self.inflater.get_or_insert_default().read(headers)?;
@@ -124,25 +124,25 @@ impl Codec {
                     self.ids[channel] = stream;
                 }
                 spdy::syn_reply(&mut self.outgoing, stream, &self.deflater.write(&[]));
-                Event::Opened
+                LinkEvent::Opened
             }
-            Frame::SynReply { .. } => Event::Opened,
+            Frame::SynReply { .. } => LinkEvent::Opened,
             // A client's pings are odd and a server's even.
-            Frame::Ping(id) if (id % 2 == 1) == (self.side == Side::Client) => Event::Pong,
+            Frame::Ping(id) if (id % 2 == 1) == (self.side == Side::Client) => LinkEvent::Pong,
             Frame::Ping(id) => {
                 spdy::ping(&mut self.outgoing, id);
-                Event::Other
+                LinkEvent::Other
             }
-            Frame::GoAway => Event::Goodbye,
+            Frame::GoAway => LinkEvent::Goodbye,
             Frame::SynStream { .. } | Frame::Headers { .. } | Frame::Reset { .. } | Frame::Other => {
-                Event::Other
+                LinkEvent::Other
             }
         };
         incoming.advance(len);
         Ok(Some(event))
     }
 
-    fn decode_websocket(&mut self, incoming: &mut BytesMut) -> Result<Option<Event>> {
+    fn decode_websocket(&mut self, incoming: &mut BytesMut) -> Result<Option<LinkEvent>> {
         let Some(head) = websocket::Head::parse(incoming)? else {
             return Ok(None);
         };
@@ -157,16 +157,16 @@ impl Codec {
         Ok(Some(match head.opcode {
             Opcode::Binary if !payload.is_empty() => {
                 self.channel = payload.get_u8();
-                Event::Data(self.channel, payload.freeze())
+                LinkEvent::Data(self.channel, payload.freeze())
             }
-            Opcode::Continuation => Event::Data(self.channel, payload.freeze()),
+            Opcode::Continuation => LinkEvent::Data(self.channel, payload.freeze()),
             Opcode::Ping => {
                 self.message(Opcode::Pong, &[&payload]);
-                Event::Other
+                LinkEvent::Other
             }
-            Opcode::Pong => Event::Pong,
-            Opcode::Close => Event::Goodbye,
-            Opcode::Binary | Opcode::Text => Event::Other,
+            Opcode::Pong => LinkEvent::Pong,
+            Opcode::Close => LinkEvent::Goodbye,
+            Opcode::Binary | Opcode::Text => LinkEvent::Other,
         }))
     }
 

@@ -14,12 +14,12 @@ use tokio::io::{AsyncRead, AsyncWrite};
 /// A busy kubelet's metrics are a few megabytes.
 const MAX_BODY: usize = 32 << 20;
 
-pub enum Answer {
+pub enum HttpReply {
     Upgraded(Response<()>, Upgraded),
     Plain(Response<Bytes>),
 }
 
-pub async fn exchange<S>(stream: S, request: Request<()>) -> Result<Answer>
+pub async fn exchange<S>(stream: S, request: Request<()>) -> Result<HttpReply>
 where
     S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
 {
@@ -30,11 +30,11 @@ where
         let mut response = sender.send_request(request.map(|()| Empty::<Bytes>::new())).await?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
             let upgraded = hyper::upgrade::on(&mut response).await?;
-            return Ok(Answer::Upgraded(response.map(drop), upgraded));
+            return Ok(HttpReply::Upgraded(response.map(drop), upgraded));
         }
         let (head, body) = response.into_parts();
         let body = Limited::new(body, MAX_BODY).collect().await.map_err(anyhow::Error::from_boxed)?;
-        Ok(Answer::Plain(Response::from_parts(head, body.to_bytes())))
+        Ok(HttpReply::Plain(Response::from_parts(head, body.to_bytes())))
     });
     tokio::select! {
         answer = &mut answer => return answer,

@@ -13,7 +13,7 @@ use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-pub use codec::{Codec, Event, Streams};
+pub use codec::{ChannelCodec, LinkEvent, StreamTypes};
 
 /// What Go's `io.Copy` moves at a time, and so the size of a real client's frames.
 pub const CHUNK: usize = 32 << 10;
@@ -35,17 +35,17 @@ impl Protocol {
     }
 }
 
-pub struct Link {
+pub struct ChannelLink {
     io: TokioIo<Upgraded>,
-    /// Queues frames; [`Link::next_event`] writes them.
-    pub codec: Codec,
+    /// Queues frames; [`ChannelLink::next_event`] writes them.
+    pub codec: ChannelCodec,
     incoming: BytesMut,
     written: usize,
     pub write_failed: bool,
 }
 
-impl Link {
-    pub fn new(io: Upgraded, codec: Codec) -> Self {
+impl ChannelLink {
+    pub fn new(io: Upgraded, codec: ChannelCodec) -> Self {
         Self { io: TokioIo::new(io), codec, incoming: BytesMut::new(), written: 0, write_failed: false }
     }
 
@@ -54,11 +54,11 @@ impl Link {
     }
 
     /// Writes and, if asked to, reads until something happens. It is safe to cancel.
-    pub async fn next_event(&mut self, read: bool) -> Result<Event> {
+    pub async fn next_event(&mut self, read: bool) -> Result<LinkEvent> {
         poll_fn(|cx| {
             let written = self.backlog() > 0 && self.poll_write(cx).is_ready();
             match if read { self.poll_read(cx) } else { Poll::Pending } {
-                Poll::Pending if written => Poll::Ready(Ok(Event::Other)),
+                Poll::Pending if written => Poll::Ready(Ok(LinkEvent::Other)),
                 other => other,
             }
         })
@@ -84,14 +84,14 @@ impl Link {
         Poll::Ready(())
     }
 
-    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<Event>> {
+    fn poll_read(&mut self, cx: &mut Context<'_>) -> Poll<Result<LinkEvent>> {
         loop {
             if let Some(event) = self.codec.decode(&mut self.incoming)? {
                 return Poll::Ready(Ok(event));
             }
             self.incoming.reserve(CHUNK);
             if let Ok(0) | Err(_) = ready!(pin!(self.io.read_buf(&mut self.incoming)).poll(cx)) {
-                return Poll::Ready(Ok(Event::Closed));
+                return Poll::Ready(Ok(LinkEvent::Closed));
             }
         }
     }

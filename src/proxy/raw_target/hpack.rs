@@ -24,13 +24,13 @@ const STATIC_PATHS: [usize; 2] = [4, 5];
 pub struct Malformed;
 
 /// What we need to know of the client's table. The newest entry comes first.
-pub struct Table {
-    entries: VecDeque<Entry>,
+pub struct HpackTable {
+    entries: VecDeque<HpackEntry>,
     size: usize,
     capacity: usize,
 }
 
-struct Entry {
+struct HpackEntry {
     name: Name,
     size: usize,
     carried_path: Option<Vec<u8>>,
@@ -42,13 +42,13 @@ struct Name {
     is_path: bool,
 }
 
-impl Default for Table {
+impl Default for HpackTable {
     fn default() -> Self {
         Self { entries: VecDeque::new(), size: 0, capacity: TABLE_SIZE }
     }
 }
 
-impl Table {
+impl HpackTable {
     /// Follows one block, and returns another to take its place if it has an awkward path.
     pub fn read(&mut self, block: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
         let (mut rest, mut rewritten, mut copied, mut path) = (block, Vec::new(), 0, None);
@@ -81,7 +81,11 @@ impl Table {
             }
             if indexed {
                 let size = name.len + value.len() + ENTRY_OVERHEAD;
-                self.entries.push_front(Entry { name, size, carried_path: awkward.then(|| value.into()) });
+                self.entries.push_front(HpackEntry {
+                    name,
+                    size,
+                    carried_path: awkward.then(|| value.into()),
+                });
                 self.size += size;
                 self.evict();
             }
@@ -100,7 +104,7 @@ impl Table {
         }))
     }
 
-    fn dynamic(&self, index: usize) -> Option<&Entry> {
+    fn dynamic(&self, index: usize) -> Option<&HpackEntry> {
         self.entries.get(index.checked_sub(STATIC_NAME_LENGTHS.len() + 1)?)
     }
 

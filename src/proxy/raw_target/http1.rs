@@ -1,24 +1,24 @@
 //! Finds each request's head on an HTTP/1 connection, and rewrites what Go takes and hyper does not.
 
-use super::Step;
+use super::FilterStep;
 use super::target::{self, CARRIER, PLACEHOLDER};
 
-pub struct Filter {
+pub struct Http1Filter {
     limit: usize,
     /// The head does not end before this.
     searched: usize,
 }
 
-impl Filter {
+impl Http1Filter {
     pub fn new(limit: usize) -> Self {
         Self { limit, searched: 0 }
     }
 
     /// `held` starts where a request may.
-    pub(super) fn step(&mut self, held: &[u8]) -> Step {
+    pub(super) fn step(&mut self, held: &[u8]) -> FilterStep {
         match held.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count() {
             0 => {}
-            blank => return Step::pass(blank as u64),
+            blank => return FilterStep::pass(blank as u64),
         }
         let end = (self.searched..held.len()).find_map(|at| match held[at..] {
             [b'\n', b'\n', ..] => Some(at + 2),
@@ -28,14 +28,14 @@ impl Filter {
         self.searched = if end.is_some() { 0 } else { held.len().saturating_sub(2) };
         // hyper refuses what is too large or malformed, and closes the connection.
         match end {
-            None if held.len() <= self.limit => Step::NeedMore,
-            Some(end) if end <= self.limit => judge(&held[..end]).unwrap_or(Step::pass(u64::MAX)),
-            None | Some(_) => Step::pass(u64::MAX),
+            None if held.len() <= self.limit => FilterStep::NeedMore,
+            Some(end) if end <= self.limit => judge(&held[..end]).unwrap_or(FilterStep::pass(u64::MAX)),
+            None | Some(_) => FilterStep::pass(u64::MAX),
         }
     }
 }
 
-fn judge(head: &[u8]) -> Option<Step> {
+fn judge(head: &[u8]) -> Option<FilterStep> {
     let (first, headers) = head.split_at(head.iter().position(|byte| *byte == b'\n')? + 1);
     let mut words = without_ending(first).splitn(3, |byte| *byte == b' ');
     let (method, target, version) = (words.next()?, words.next()?, words.next()?);
@@ -60,7 +60,7 @@ fn judge(head: &[u8]) -> Option<Step> {
         (unfolded.is_some() || known_version != version)
             .then(|| [method, b" ", target, b" ", known_version, b"\r\n", headers].concat())
     };
-    Some(Step::Take { used: head.len(), instead, then })
+    Some(FilterStep::Take { used: head.len(), instead, then })
 }
 
 /// Joins each line that starts with a blank to the one before. `None` if there is none.

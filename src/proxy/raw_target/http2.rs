@@ -1,6 +1,6 @@
 //! Finds each header block on an HTTP/2 connection. Every other frame passes unread.
 
-use super::{Step, hpack};
+use super::{FilterStep, hpack};
 
 pub const PREFACE_LEN: u64 = 24;
 const FRAME_HEADER: usize = 9;
@@ -14,54 +14,56 @@ const PADDED: u8 = 0x8;
 const PRIORITY: u8 = 0x20;
 const PRIORITY_LEN: usize = 5;
 
-pub struct Filter {
+pub struct Http2Filter {
     limit: usize,
-    table: hpack::Table,
+    table: hpack::HpackTable,
     /// Whole frames of the block that has begun, in bytes, and their payloads.
     gathered: usize,
     payload: Vec<u8>,
 }
 
-impl Filter {
+impl Http2Filter {
     pub fn new(head_limit: usize) -> Self {
         // h2 answers a block that is somewhat too large with a 431, which spares the connection.
         let limit = head_limit.saturating_add(MAX_FRAME).saturating_mul(2);
-        Self { limit, table: hpack::Table::default(), gathered: 0, payload: Vec::new() }
+        Self { limit, table: hpack::HpackTable::default(), gathered: 0, payload: Vec::new() }
     }
 
     /// `held` starts with a frame.
-    pub(super) fn step(&mut self, held: &[u8]) -> Step {
+    pub(super) fn step(&mut self, held: &[u8]) -> FilterStep {
         while let Some(&[a, b, c, kind, flags, ..]) = held[self.gathered..].first_chunk::<FRAME_HEADER>() {
             let first = self.gathered == 0;
             let start = self.gathered + FRAME_HEADER;
             let end = start + u32::from_be_bytes([0, a, b, c]) as usize;
             match kind {
-                _ if first && kind != HEADERS => return Step::pass(end as u64),
-                _ if !first && kind != CONTINUATION => return Step::Refuse("a header block was interrupted"),
-                _ if end > self.limit => return Step::Refuse("a header block is far too large"),
+                _ if first && kind != HEADERS => return FilterStep::pass(end as u64),
+                _ if !first && kind != CONTINUATION => {
+                    return FilterStep::Refuse("a header block was interrupted");
+                }
+                _ if end > self.limit => return FilterStep::Refuse("a header block is far too large"),
                 _ if end > held.len() => break,
                 _ => {}
             }
             let Some(payload) = unpadded(&held[start..end], first && flags & PADDED != 0) else {
-                return Step::Refuse("a frame has more padding than payload");
+                return FilterStep::Refuse("a frame has more padding than payload");
             };
             self.payload.extend(payload);
             self.gathered = end;
             if flags & END_HEADERS != 0 {
-                return self.finish(held).unwrap_or(Step::Refuse("a header block cannot be decoded"));
+                return self.finish(held).unwrap_or(FilterStep::Refuse("a header block cannot be decoded"));
             }
         }
-        Step::NeedMore
+        FilterStep::NeedMore
     }
 
-    fn finish(&mut self, held: &[u8]) -> Option<Step> {
+    fn finish(&mut self, held: &[u8]) -> Option<FilterStep> {
         let (used, payload) = (std::mem::take(&mut self.gathered), std::mem::take(&mut self.payload));
         let &[_, _, _, _, flags, ref stream @ ..] = held.first_chunk::<FRAME_HEADER>()?;
         let (priority, block) =
             payload.split_at_checked(if flags & PRIORITY != 0 { PRIORITY_LEN } else { 0 })?;
         let instead =
             self.table.read(block).ok()?.map(|block| frames(flags, stream, &[priority, &block].concat()));
-        Some(Step::Take { used, instead, then: 0 })
+        Some(FilterStep::Take { used, instead, then: 0 })
     }
 }
 

@@ -19,6 +19,8 @@ use std::task::{Context, Poll, ready};
 use bytes::{Buf, Bytes, BytesMut};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 
+use http1::Http1Filter;
+use http2::Http2Filter;
 pub use restorer::TargetRestorer;
 
 const READ_SIZE: usize = 2048;
@@ -26,7 +28,7 @@ const READ_SIZE: usize = 2048;
 /// A client's connection, as hyper reads it.
 pub struct TargetExtractor<T> {
     inner: T,
-    filter: Filter,
+    filter: HeadFilter,
     /// Read, and not judged yet. It stops growing at about twice the limit of a head.
     held: BytesMut,
     /// Judged, and still to be handed on.
@@ -35,13 +37,13 @@ pub struct TargetExtractor<T> {
     passing: u64,
 }
 
-enum Filter {
-    Http1(http1::Filter),
-    Http2(http2::Filter),
+enum HeadFilter {
+    Http1(Http1Filter),
+    Http2(Http2Filter),
 }
 
 /// What becomes of the bytes that are held.
-enum Step {
+enum FilterStep {
     NeedMore,
     /// The first `used` go on, or `instead` does. Then `then` more go on as they are.
     Take {
@@ -52,7 +54,7 @@ enum Step {
     Refuse(&'static str),
 }
 
-impl Step {
+impl FilterStep {
     fn pass(count: u64) -> Self {
         Self::Take { used: 0, instead: None, then: count }
     }
@@ -62,8 +64,8 @@ impl<T> TargetExtractor<T> {
     /// `limit` is that of a request's head.
     pub fn new(inner: T, multiplexed: bool, limit: usize) -> Self {
         let (filter, passing) = match multiplexed {
-            true => (Filter::Http2(http2::Filter::new(limit)), http2::PREFACE_LEN),
-            false => (Filter::Http1(http1::Filter::new(limit)), 0),
+            true => (HeadFilter::Http2(Http2Filter::new(limit)), http2::PREFACE_LEN),
+            false => (HeadFilter::Http1(Http1Filter::new(limit)), 0),
         };
         Self { inner, filter, held: BytesMut::new(), ready: Bytes::new(), passing }
     }
@@ -97,23 +99,23 @@ impl<T: AsyncRead + Unpin> AsyncRead for TargetExtractor<T> {
                 continue;
             }
             let step = match &mut this.filter {
-                _ if this.held.is_empty() => Step::NeedMore,
-                Filter::Http1(filter) => filter.step(&this.held),
-                Filter::Http2(filter) => filter.step(&this.held),
+                _ if this.held.is_empty() => FilterStep::NeedMore,
+                HeadFilter::Http1(filter) => filter.step(&this.held),
+                HeadFilter::Http2(filter) => filter.step(&this.held),
             };
             match step {
-                Step::NeedMore => {
+                FilterStep::NeedMore => {
                     this.held.reserve(READ_SIZE);
                     if ready!(pin!(this.inner.read_buf(&mut this.held)).poll(cx))? == 0 {
                         // What is held is half a head, which nobody could use.
                         return Poll::Ready(Ok(()));
                     }
                 }
-                Step::Take { used, instead, then } => {
+                FilterStep::Take { used, instead, then } => {
                     let taken = this.release(used);
                     (this.ready, this.passing) = (instead.map_or(taken, Bytes::from), then);
                 }
-                Step::Refuse(why) => {
+                FilterStep::Refuse(why) => {
                     return Poll::Ready(Err(io::Error::new(io::ErrorKind::InvalidData, why)));
                 }
             }

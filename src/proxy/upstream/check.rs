@@ -15,7 +15,7 @@ use tokio::time::timeout_at;
 
 use super::schedule::Schedule;
 use super::{HTTP1, Upstream};
-use crate::identity::Offer;
+use crate::identity::Tls12Suites;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 /// The kubelet authenticates before it authorizes, so any answer but a 401 shows trust. A 403 is the usual one.
@@ -49,12 +49,13 @@ impl Upstream {
     pub async fn check(&self) -> Result<(), String> {
         let known = &mut *self.checks.known.lock().await;
         let deadline = tokio::time::Instant::now() + PATIENCE;
-        timeout_at(deadline, self.greet(known)).await.unwrap_or_else(|_| Err(SILENT.into())).inspect_err(
-            |_| {
+        timeout_at(deadline, self.check_tls(known))
+            .await
+            .unwrap_or_else(|_| Err(SILENT.into()))
+            .inspect_err(|_| {
                 // It may come back with other settings.
                 known.schedule = Schedule::default();
-            },
-        )?;
+            })?;
         if known.schedule.request_is_due(self.checks.doubted.load(Ordering::Relaxed), Instant::now()) {
             self.checks.doubted.store(false, Ordering::Relaxed);
             // Silence is no verdict: the kubelet may be waiting for the apiserver.
@@ -69,7 +70,7 @@ impl Upstream {
         }
     }
 
-    async fn greet(&self, known: &mut Known) -> Result<(), String> {
+    async fn check_tls(&self, known: &mut Known) -> Result<(), String> {
         let tls = self.identity.without_certificate().map_err(|error| error.to_string())?;
         self.connect(&tls, &[HTTP1]).await.map_err(|refused| refused.to_string())?;
         let generation = self.identity.generation();
@@ -85,7 +86,7 @@ impl Upstream {
     }
 
     /// Tries each of our TLS 1.2 suites on the kubelet.
-    async fn survey(&self) -> io::Result<Offer> {
+    async fn survey(&self) -> io::Result<Tls12Suites> {
         let mut accepted = Vec::new();
         for (suite, tls) in self.identity.tls12_trials().map_err(io::Error::other)? {
             let Err(error) = self.handshake(&tls, &[HTTP1]).await else {
@@ -93,12 +94,12 @@ impl Upstream {
                 continue;
             };
             match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-                Some(rustls::Error::AlertReceived(ProtocolVersion)) => return Ok(Offer::TLS13_ALONE),
+                Some(rustls::Error::AlertReceived(ProtocolVersion)) => return Ok(Tls12Suites::TLS13_ALONE),
                 Some(rustls::Error::InvalidCertificate(_)) | None => return Err(error),
                 Some(_) => {}
             }
         }
-        Ok(if accepted.is_empty() { Offer::aes_gcm() } else { accepted.into_iter().collect() })
+        Ok(if accepted.is_empty() { Tls12Suites::aes_gcm() } else { accepted.into_iter().collect() })
     }
 
     async fn is_trusted(&self) -> Option<bool> {

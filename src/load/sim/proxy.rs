@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::{ANY_PORT, IDLE_TIMEOUT, Pki, Tasks, bind};
 use crate::identity::{Pem, Store};
-use crate::proxy::{Config, Proxy};
+use crate::proxy::{Proxy, ProxyConfig};
 use crate::session::{Idle, Limits, Policy, Registry};
 use crate::takeover::Guards;
 use crate::telemetry::Audit;
@@ -39,7 +39,7 @@ pub fn start(
         node_ca_key: pki.node_ca.key.clone().into(),
     })?;
     let registry = Registry::new(Limits::default(), Audit::default());
-    let config = Config { policy, guards, ..Config::new(kubelet) };
+    let config = ProxyConfig { policy, guards, ..ProxyConfig::new(kubelet) };
     let proxy = Proxy::new(config, Arc::new(identity), registry.clone());
     let listener = bind(ANY_PORT)?.into_std()?;
     let address = listener.local_addr()?;

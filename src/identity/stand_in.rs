@@ -14,7 +14,7 @@ use yasna::models::ObjectIdentifier;
 use yasna::tags::{TAG_GENERALIZEDTIME, TAG_SEQUENCE, TAG_UTCTIME};
 use yasna::{DERWriter, Tag};
 
-use super::material::{Error, Pair};
+use super::material::{CertifiedPair, Error};
 
 /// Allows for the node's clock being stepped back.
 const BACKDATE_SECONDS: i64 = 3600;
@@ -55,7 +55,7 @@ impl Minter {
     /// Times are in Unix seconds.
     pub fn stand_in(
         &self,
-        ca: &Pair,
+        ca: &CertifiedPair,
         subject: &[u8],
         now: i64,
         not_after: i64,

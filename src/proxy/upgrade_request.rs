@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::body::{Body, Refused};
+use super::body::{Body, ProxyError};
 use super::raw_target::TargetRestorer;
 use super::upstream::HTTP1;
 use super::{Proxy, head};
@@ -34,12 +34,12 @@ pub enum Reply {
     Declined(Response<Body>),
 }
 
-pub fn unasked() -> Refused {
-    Refused::new(Refusal::BadUpgrade, "the kubelet switched to a protocol that was not asked for")
+pub fn unasked() -> ProxyError {
+    ProxyError::new(Refusal::BadUpgrade, "the kubelet switched to a protocol that was not asked for")
 }
 
 impl Upgrade {
-    pub async fn send_to_kubelet(self, proxy: &Proxy, identity: &Identity) -> Result<Reply, Refused> {
+    pub async fn send_to_kubelet(self, proxy: &Proxy, identity: &Identity) -> Result<Reply, ProxyError> {
         let stream = TargetRestorer::new(proxy.upstream.connect(&identity.tls, &[HTTP1]).await?, &self.head);
         self.send(stream, |stream, early| {
             let (socket, tls) = stream.inner.into_inner();
@@ -48,7 +48,7 @@ impl Upgrade {
         .await
     }
 
-    pub async fn send_to_runtime(self, socket: Socket) -> Result<Reply, Refused> {
+    pub async fn send_to_runtime(self, socket: Socket) -> Result<Reply, ProxyError> {
         self.send(socket, |socket, early| (SocketLeg::plain(socket, early), Guard::Takeover)).await
     }
 
@@ -57,9 +57,9 @@ impl Upgrade {
         self,
         stream: S,
         into_leg: impl FnOnce(S, Vec<u8>) -> (SocketLeg, Guard),
-    ) -> Result<Reply, Refused> {
+    ) -> Result<Reply, ProxyError> {
         let Self { kind, protocol, head, body } = self;
-        let failed = |error: hyper::Error| Refused::unreachable(&error);
+        let failed = |error: hyper::Error| ProxyError::unreachable(&error);
         let mut builder = http1::Builder::new();
         let (mut sender, connection) =
             builder.title_case_headers(true).handshake(TokioIo::new(stream)).await.map_err(failed)?;
@@ -76,7 +76,7 @@ impl Upgrade {
         let upgraded = hyper::upgrade::on(&mut response).await.map_err(failed)?;
         let parts = upgraded
             .downcast::<TokioIo<S>>()
-            .map_err(|_| Refused::new(Refusal::Internal, "lost the upgraded connection"))?;
+            .map_err(|_| ProxyError::new(Refusal::Internal, "lost the upgraded connection"))?;
         let dialect = match head::subprotocol(protocol, response.headers()) {
             Some(name) => Dialect::negotiated(kind, protocol == Protocol::WebSocket, name),
             None => Dialect::unknown(protocol),

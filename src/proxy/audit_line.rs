@@ -11,7 +11,7 @@ use crate::model::{About, Target};
 use crate::telemetry::Audit;
 use crate::telemetry::audit::Event;
 
-pub struct Attempt<'a> {
+pub struct AuditOnDrop<'a> {
     pub audit: &'a Audit,
     pub about: Arc<About>,
     pub protocol: &'static str,
@@ -19,7 +19,7 @@ pub struct Attempt<'a> {
     pub event: Option<Event>,
 }
 
-impl Drop for Attempt<'_> {
+impl Drop for AuditOnDrop<'_> {
     fn drop(&mut self) {
         if let Some(event) = self.event.take() {
             self.audit.write(&self.about, self.protocol, event);

@@ -36,21 +36,21 @@ const OF_TLS13: [&str; 3] =
 
 /// A set of TLS 1.2 suites. An empty one leaves TLS 1.3 alone.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Offer(Vec<CipherSuite>);
+pub struct Tls12Suites(Vec<CipherSuite>);
 
-impl Default for Offer {
+impl Default for Tls12Suites {
     fn default() -> Self {
         SHARED.into_iter().map(|(_, suite)| suite).collect()
     }
 }
 
-impl FromIterator<CipherSuite> for Offer {
+impl FromIterator<CipherSuite> for Tls12Suites {
     fn from_iter<T: IntoIterator<Item = CipherSuite>>(suites: T) -> Self {
         Self(suites.into_iter().collect())
     }
 }
 
-impl Offer {
+impl Tls12Suites {
     pub const TLS13_ALONE: Self = Self(Vec::new());
 
     /// Stands in for a list of weaker suites alone, so that its TLS 1.2 callers are not locked out.
@@ -124,15 +124,15 @@ mod tests {
             ),
             ("TLS_AES_256_GCM_SHA384", vec![]),
         ] {
-            assert_eq!(Offer::of_suites(list), Ok(Offer(suites)), "{list}");
+            assert_eq!(Tls12Suites::of_suites(list), Ok(Tls12Suites(suites)), "{list}");
         }
-        assert_eq!(Offer::of_suites(""), Ok(Offer::default()));
+        assert_eq!(Tls12Suites::of_suites(""), Ok(Tls12Suites::default()));
     }
 
     #[test]
     fn names_a_suite_that_go_does_not_know() {
         for name in ["ECDHE-RSA-AES128-GCM-SHA256", "TLS_ECDHE_RSA_WITH_AES_128_GCM"] {
-            assert!(Offer::of_suites(name).unwrap_err().contains(name));
+            assert!(Tls12Suites::of_suites(name).unwrap_err().contains(name));
         }
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub const VERSION: u32 = 1;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Run {
+pub struct LoadRun {
     pub version: u32,
     pub hangup_version: String,
     pub label: String,
@@ -19,7 +19,7 @@ pub struct Run {
     /// Why our processes, or our own pod, may remain.
     pub cleanup_error: Option<String>,
     pub own_pod: Option<OwnPod>,
-    pub scenarios: Vec<Outcome>,
+    pub scenarios: Vec<ScenarioResult>,
     #[serde(default)]
     pub not_tried: Vec<NotTried>,
     pub samples: Vec<Sample>,
@@ -41,10 +41,10 @@ pub struct NotTried {
 }
 
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Outcome {
+pub struct ScenarioResult {
     pub name: String,
     pub protocol: String,
-    pub verdict: Verdict,
+    pub verdict: LoadVerdict,
     pub detail: String,
     /// The flag that waits long enough, where the wait ended before the node's deadline did.
     pub wait_longer: Option<String>,
@@ -54,7 +54,7 @@ pub struct Outcome {
     /// How long the clients worked, without the wait for the kubelet to let go.
     pub work_s: f64,
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: TrialCounts,
     pub first_error: Option<String>,
     pub fds: Option<Gauge>,
     pub goroutines: Option<Gauge>,
@@ -62,7 +62,7 @@ pub struct Outcome {
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Counts {
+pub struct TrialCounts {
     pub sessions: u64,
     pub failed: u64,
     /// Transfers that ended early, altered, or without their exit status.
@@ -81,7 +81,7 @@ pub struct Counts {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Verdict {
+pub enum LoadVerdict {
     Ok,
     Leak,
     LostOutput,
@@ -122,15 +122,15 @@ pub struct Sample {
     pub goroutines: Option<u64>,
 }
 
-impl Run {
+impl LoadRun {
     pub fn from_json(json: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
-        struct Head {
+        struct SavedVersion {
             version: u32,
         }
         const FOREIGN: &str = "this is not a run saved by `hangup load --json`";
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        let Head { version } = serde_json::from_slice(json).context(FOREIGN)?;
+        let SavedVersion { version } = serde_json::from_slice(json).context(FOREIGN)?;
         ensure!(
             version == VERSION,
             "its format is version {version}, and this hangup reads version {VERSION}"
@@ -141,18 +141,18 @@ impl Run {
     /// A run in which no scenario was ok has shown nothing, and does not pass.
     pub fn passed(&self) -> bool {
         // A run in its own pod cuts long waits short, which is no fault of the cluster's.
-        let excused = |outcome: &Outcome| {
+        let excused = |outcome: &ScenarioResult| {
             self.own_pod.is_some()
-                && outcome.verdict == Verdict::Inconclusive
+                && outcome.verdict == LoadVerdict::Inconclusive
                 && outcome.wait_longer.is_some()
         };
         let clean = self.scenarios.iter().all(|outcome| !outcome.verdict.fails() || excused(outcome));
-        let shown = self.scenarios.iter().any(|outcome| outcome.verdict == Verdict::Ok);
+        let shown = self.scenarios.iter().any(|outcome| outcome.verdict == LoadVerdict::Ok);
         clean && shown && !self.interrupted && self.cleanup_error.is_none()
     }
 }
 
-impl Verdict {
+impl LoadVerdict {
     pub fn fails(self) -> bool {
         !matches!(self, Self::Ok | Self::Skipped)
     }

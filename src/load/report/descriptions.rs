@@ -3,7 +3,7 @@
 use crate::load::scenario::Scenario;
 
 /// Empty for a scenario that this release does not know.
-pub fn story(name: &str) -> &'static str {
+pub fn description(name: &str) -> &'static str {
     let Some(scenario) = Scenario::named(name) else { return "" };
     match scenario {
         Scenario::ExecLoop => {
