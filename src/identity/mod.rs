@@ -53,7 +53,7 @@ pub struct Identity {
 pub struct Presented {
     chain: Vec<CertificateDer<'static>>,
     fingerprint: Vec<u8>,
-    /// The untrusted identity that it last got, and in which second. Repeating a request is cheaper than verifying.
+    /// The untrusted identity's id and the second of the last failed verification, which is retried once a second.
     refused: Mutex<Option<(u64, i64)>>,
 }
 
@@ -79,14 +79,14 @@ pub struct Store {
     watched: Option<Mutex<reload::Watched>>,
 }
 
-/// We offer what both allow.
+/// Callers are offered the TLS 1.2 suites that both the operator and the kubelet allow.
 #[derive(Default)]
 struct AllowedSuites {
     operator: Tls12Suites,
     kubelet: Tls12Suites,
 }
 
-/// Everything that follows from one set of files. A change to any starts afresh, with empty caches.
+/// Everything that follows from one set of files. A change to any file starts afresh, with empty caches.
 struct Generation {
     material: Material,
     anonymous: Arc<Identity>,

@@ -1,4 +1,4 @@
-//! The TLS settings with which we question the kubelet. None resumes a session, so each sees its certificate.
+//! The TLS settings with which we question the kubelet. Each makes a full handshake, to see its certificate.
 
 use std::sync::Arc;
 

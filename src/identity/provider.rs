@@ -6,7 +6,7 @@ use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, ring}
 
 pub static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| {
     let mut provider = aws_lc_rs::default_provider();
-    // Go's first choice as well. aws-lc's is the faster with AVX-512, but without that it uses no vector AES.
+    // Go also prefers AES-128-GCM. aws-lc's is faster than ring's with AVX-512, but has no vector AES without.
     let preferred = match has_avx512() {
         true => aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256,
         false => ring::cipher_suite::TLS13_AES_128_GCM_SHA256,

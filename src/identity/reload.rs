@@ -71,7 +71,7 @@ impl Store {
         Ok(store)
     }
 
-    /// Reads from these, now and from now on.
+    /// Switches to these sources, and reloads at once.
     pub fn follow(&self, files: Inputs<PemSource>) {
         if let Some(watched) = &self.watched {
             lock(watched).files = files;

@@ -1,4 +1,4 @@
-//! Which of TLS 1.2 we offer to callers. TLS 1.3 is always on, as it is at the kubelet.
+//! The TLS 1.2 cipher suites that we offer to callers. TLS 1.3 is always on, as it is at the kubelet.
 
 use rustls::CipherSuite::{self, *};
 
@@ -34,7 +34,7 @@ const WEAKER: [&str; 16] = [
 const OF_TLS13: [&str; 3] =
     ["TLS_AES_128_GCM_SHA256", "TLS_AES_256_GCM_SHA384", "TLS_CHACHA20_POLY1305_SHA256"];
 
-/// A set of TLS 1.2 suites. An empty one leaves TLS 1.3 alone.
+/// A set of TLS 1.2 suites. An empty set means that only TLS 1.3 is offered.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tls12Suites(Vec<CipherSuite>);
 
@@ -53,7 +53,7 @@ impl FromIterator<CipherSuite> for Tls12Suites {
 impl Tls12Suites {
     pub const TLS13_ALONE: Self = Self(Vec::new());
 
-    /// Stands in for a list of weaker suites alone, so that its TLS 1.2 callers are not locked out.
+    /// What we offer when the kubelet accepts only weaker suites, so that TLS 1.2 callers are not locked out.
     pub fn aes_gcm() -> Self {
         SHARED.chunks(3).flat_map(|family| &family[..2]).map(|(_, suite)| *suite).collect()
     }
@@ -93,7 +93,7 @@ impl Tls12Suites {
         Ok(SHARED.chunks(3).flat_map(for_one_kind_of_key).map(|(_, suite)| *suite).collect())
     }
 
-    /// What is in both.
+    /// The intersection of the two sets.
     pub fn within(&self, other: &Self) -> Self {
         self.0.iter().copied().filter(|suite| other.has(*suite)).collect()
     }

@@ -1,4 +1,4 @@
-//! Decides what a run does, and how long it waits for the kubelet to let go.
+//! Decides what a run does, and how long it waits for the kubelet to close its sockets.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::model::duration;
 
 /// The longest deadline that a run in its own pod waits for unasked, so that `faults` takes under three minutes.
 const QUICK_DEADLINE: Duration = Duration::from_secs(30);
-/// How long such a run waits where no deadline is about to end the sessions.
+/// How long a run in its own pod waits where no deadline is about to end the sessions.
 pub const QUICK_SETTLE: Duration = Duration::from_secs(15);
 /// Short execs are slow on a busy node, and this many show a leak as well as more would.
 const QUICK_EXECS: u64 = 30;
@@ -96,7 +96,7 @@ impl RunOptions {
         Duration::from_secs(3600 + 2 * seconds.sum::<f64>() as u64)
     }
 
-    /// `silent-upgrade` does nothing but wait, and these two need no gauge to find their fault.
+    /// `silent-upgrade` does nothing but wait, and the two that may join it need no gauge to find their fault.
     fn may_join(&self, scenario: Scenario, steps: &[AgendaStep]) -> bool {
         let has = |scenario| steps.iter().any(|step| step.plan.scenario == scenario);
         let judges_itself = matches!(scenario, Scenario::SlowDownload | Scenario::IdlePings);

@@ -11,7 +11,7 @@ use super::results::{Gauge, Sample};
 use super::verdict;
 
 const READINGS_AT_REST: usize = 3;
-/// Beyond this, every second sample is dropped.
+/// Beyond this many samples, every second sample is dropped.
 const MAX_SAMPLES: usize = 8192;
 
 /// How a kubelet's gauges behave when nothing leaks.
@@ -25,7 +25,7 @@ pub struct Noise {
 impl Noise {
     /// Probes, scrapes and the kubelet's own requests come and go.
     pub const REAL: Self = Self { fds: 4, goroutines: 25, interval: Duration::from_millis(500) };
-    /// Only the connection that asks.
+    /// The only noise is the connection that scrapes the metrics.
     pub const SIMULATED: Self = Self { fds: 1, goroutines: 0, interval: Duration::from_millis(100) };
 }
 
@@ -34,7 +34,7 @@ pub struct Gauges<'a> {
     noise: Noise,
     start: Instant,
     pub samples: Vec<Sample>,
-    /// Of the scenario under way.
+    /// The readings for the scenario under way.
     pub fds: Option<Gauge>,
     pub goroutines: Option<Gauge>,
 }

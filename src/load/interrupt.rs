@@ -2,7 +2,7 @@
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-/// Once this exists, those signals no longer end the process.
+/// Once an `Interrupt` exists, SIGINT, SIGTERM and SIGHUP no longer end the process.
 pub struct Interrupt([Signal; 3]);
 
 impl Interrupt {

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use netlink_sys::protocols::NETLINK_ROUTE;
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
 
-/// In every namespace.
+/// The interface index of `lo`, which is the same in every network namespace.
 const LOOPBACK_INDEX: u32 = 1;
 
 /// Moves this thread, and those that it starts later, to a new namespace that has only loopback.

@@ -41,7 +41,7 @@ impl LoadProgress {
         }
     }
 
-    /// A line that stays.
+    /// Prints a line above the bar, where it stays.
     pub fn note(&self, line: &str) {
         if let Some(bar) = &self.0 {
             // A closed stderr must not stop the cleanup.

@@ -13,7 +13,7 @@ pub struct LoadRun {
     pub label: String,
     pub started: jiff::Timestamp,
     pub target: String,
-    /// Those of the hangup that the run found in front of the kubelet.
+    /// The deadlines of the hangup that the run found in front of the kubelet.
     pub hangup_deadlines: Option<String>,
     pub interrupted: bool,
     /// Why our processes, or our own pod, may remain.
@@ -29,7 +29,7 @@ pub struct LoadRun {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OwnPod {
     pub name: String,
-    /// From before the first scenario until after the pod had gone.
+    /// The kubelet's descriptors, from before the first scenario until after the pod had gone.
     pub fds: Option<Gauge>,
 }
 

@@ -123,7 +123,7 @@ impl Runner<'_> {
             gauges.sample().await.context("leaks cannot be judged (--no-metrics runs without that)")?;
         }
         let hangup = match self.pod.hangup_deadlines(style).await {
-            // Long waits judge rightly without the answer. Short ones would take hangup's deadlines for leaks.
+            // A run in the user's pod outwaits hangup's deadlines anyway. A run in its own pod must know them.
             Err(_) if !own_pod => None,
             answer => answer.context("asking whether hangup is on the node")?,
         };
@@ -161,14 +161,14 @@ impl Runner<'_> {
         warning(agenda, self.request).filter(|_| !taken_over).iter().for_each(|line| note(line));
     }
 
-    /// An outcome for each step. No client outlives it.
+    /// Runs one stage, and returns a result for each step. Every client is closed when this returns.
     async fn attempt(
         &self,
         steps: &[AgendaStep],
         gauges: &mut Option<Gauges<'_>>,
         interrupt: &mut Interrupt,
     ) -> Result<Vec<ScenarioResult>> {
-        // The bar follows one scenario: one that counts bytes or keys, if there is such a one.
+        // The bar follows one scenario: the first that counts bytes or keys, or else the first.
         let shown = steps.iter().position(|step| step.plan.units().is_some()).unwrap_or(0);
         let trial = |(index, step): (usize, &AgendaStep)| {
             let progress = if index == shown { self.progress } else { &LoadProgress::SILENT };
@@ -253,7 +253,7 @@ impl Runner<'_> {
             swept
         };
         if self.request.own_pod {
-            // Whatever this misses goes with the pod.
+            // Any process that the sweep misses ends when the pod is deleted.
             run.interrupted = run.interrupted || interrupt.race(work).await.is_none();
             return;
         }

@@ -1,4 +1,4 @@
-//! The audit line of a request that opens no session. It is written even if the client leaves first.
+//! The audit line of a request that opens no session. The line is written even if the client leaves first.
 
 use std::sync::Arc;
 

@@ -15,7 +15,7 @@ use crate::telemetry::catalog;
 #[derive(Default)]
 pub struct Body {
     source: BodySource,
-    /// Dropped with the body, which is when its request is over.
+    /// Permits and leases that last as long as the request, and so are dropped with the body.
     guards: Vec<Box<dyn Send + Sync>>,
 }
 
@@ -104,7 +104,7 @@ impl ProxyError {
         Self { cause, detail: detail.into() }
     }
 
-    /// The flag is the cause's label.
+    /// The cause's label is also the name of the flag that sets the limit.
     pub fn at_limit(cause: Refusal) -> Self {
         Self::new(cause, format!("this node is at its limit (--{})", cause.label().replace('_', "-")))
     }
@@ -122,7 +122,7 @@ impl ProxyError {
         Self::new(Refusal::KubeletSilent, "the kubelet did not answer in time (--upgrade-timeout)")
     }
 
-    /// An upgrade is refused with a Status: client-go would read our line as YAML, and show the user nothing.
+    /// An upgrade is refused with a Status: client-go would read plain text as YAML, and show the user nothing.
     pub fn into_response(self, upgrade: bool) -> Response<Body> {
         catalog::REFUSALS.counter([self.cause.label()]).increment(1);
         tracing::debug!(cause = self.cause.label(), detail = self.detail, "refused a request");

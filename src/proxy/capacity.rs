@@ -1,7 +1,7 @@
-//! Shares out `--max-connections`, so that a crowd of strangers cannot keep a caller out.
+//! Shares out `--max-connections`, so that unauthenticated connections cannot keep a real caller out.
 //!
-//! Nobody is refused, because only a handshake tells who is calling. At the limit, a new connection takes
-//! the place of the oldest one that has proved nothing.
+//! Nobody is refused, because only a handshake tells who is calling. At the limit, a new connection closes
+//! the oldest connection that has no [`Proof`].
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -10,15 +10,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::model::lock;
 
-/// However many have proved themselves, this many newcomers get the time to do so. As many places again are
-/// kept for callers with a certificate, as the apiserver is.
+/// This many connections without a proof are kept even at the limit, so that each has time to get one.
+/// As many slots again are kept for callers with a certificate, such as the apiserver.
 const RESERVE: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proof {
-    /// The client CA has signed its certificate.
+    /// The client CA has signed the caller's certificate.
     Certificate,
-    /// The kubelet has granted one of its requests.
+    /// The kubelet has granted a request on this connection.
     Granted,
 }
 
@@ -29,7 +29,7 @@ pub struct Capacity {
 
 #[derive(Default)]
 struct Held {
-    /// By age, each with the means to close it.
+    /// The connections without a proof, oldest first, each with the token that closes it.
     unproven: BTreeMap<u64, CancellationToken>,
     proven: usize,
     last_serial: u64,

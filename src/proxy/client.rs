@@ -29,7 +29,7 @@ pub struct Client {
     pub accepted: Mutex<Option<Box<Accepted>>>,
 }
 
-/// A session whose kubelet has switched, waiting for our 101 to reach the client.
+/// A session whose upstream has answered 101. The session starts once our 101 is written to the client.
 pub struct Accepted {
     pub client: OnUpgrade,
     pub upstream: SocketLeg,
@@ -51,9 +51,9 @@ pub struct InFlight(Arc<Client>);
 /// Why a connection is being ended.
 #[derive(Clone, Copy)]
 pub enum Disconnect {
-    /// In good order, after what is under way.
+    /// Close after the requests in flight, with a GOAWAY on HTTP/2.
     Retire,
-    /// At once. The label is for the count of connection errors.
+    /// Close at once, with a RST. The label is for the count of connection errors.
     Drop(&'static str),
 }
 
@@ -107,7 +107,7 @@ impl Client {
             return Some(Disconnect::Drop("handshake_timeout"));
         }
         let idle = activity.idle_since.elapsed();
-        // An HTTP/2 client can ignore being asked to leave.
+        // An HTTP/2 client can ignore our GOAWAY.
         if idle >= IDLE_TIMEOUT * 2 {
             return Some(Disconnect::Drop("http"));
         }

@@ -27,7 +27,7 @@ use crate::redirect;
 use crate::session::{self, SocketLeg};
 use crate::telemetry::catalog;
 
-/// How long a client that is still sending gets to read our last answer before a close resets it.
+/// How long a client that is still sending gets to read our last answer before our close draws a RST.
 const LINGER: Duration = Duration::from_secs(2);
 const DRAINING_TICK: Duration = Duration::from_millis(100);
 /// hyper's default of 100 is below what the kubelet takes; the size limit bounds them anyway.
@@ -79,7 +79,7 @@ async fn accept_tls(
         slot.prove(Proof::Certificate);
     }
     if multiplexed && proxy.redirected {
-        // Without the mark its caller only waits longer for a hangup that hangs.
+        // If setting the mark fails, this client only waits longer when hangup hangs.
         let _ = socket.raw().set_mark(redirect::RESET_IF_HUNG);
     }
     let large_head = if verified { None } else { proxy.large_heads.try_acquire().ok() };
@@ -122,7 +122,7 @@ async fn serve_http2(proxy: &Arc<Proxy>, client: &Arc<Client>, transport: Transp
     supervise(proxy, client, connection, http2::Connection::graceful_shutdown).await
 }
 
-/// Drives an HTTP connection under its deadlines. Returns whether what it wrote is worth delivering.
+/// Drives an HTTP connection under its deadlines. Returns whether to close with a FIN, and not a RST.
 async fn supervise<C: Future<Output = hyper::Result<()>>>(
     proxy: &Proxy,
     client: &Client,
@@ -168,7 +168,7 @@ async fn start_session(proxy: &Proxy, accepted: Accepted) {
     let Ok(Ok(parts)) = client.await.map(|upgraded| upgraded.downcast::<Transport>()) else { return };
     let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
     let (socket, tls) = stream.into_inner();
-    // A task of its own, so that an idle session does not keep this one's HTTP state.
+    // The session gets its own task, so that this task's HTTP state is freed.
     tokio::spawn(session::run((SocketLeg::tls(socket, tls, early), upstream), proxy.policy.clone(), record));
 }
 
@@ -178,7 +178,7 @@ async fn linger(mut socket: Socket) {
     }
 }
 
-/// Anyone can cause these, so they are counted, and logged only on request.
+/// Anyone can cause a connection error, so it is counted, and logged only at debug level.
 fn failed(peer: SocketAddr, cause: &'static str, error: &dyn std::fmt::Display) {
     catalog::CONNECTION_ERRORS.counter([cause]).increment(1);
     tracing::debug!(%peer, cause, error = ?error.to_string(), "a connection failed");

@@ -40,7 +40,8 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
     let (mut head, body) = request.into_parts();
     target::receive(&mut head);
     let upgrade = head::requested_upgrade(&head);
-    // What follows a refused upgrade was meant for a tunnel. After a chunked body `raw_target` has lost track.
+    // These requests are the last on their connection. Bytes after a refused upgrade were meant for a tunnel,
+    // and `raw_target` cannot find the next head after a chunked body.
     let last = head.headers.contains_key(UPGRADE)
         || head.headers.contains_key(TRANSFER_ENCODING)
         || head.method == Method::CONNECT;

@@ -27,7 +27,7 @@ pub fn upgrade_protocol(headers: &HeaderMap) -> Option<Protocol> {
     }
 }
 
-/// hyper would decode such a body by half. The kubelet refuses it.
+/// Whether `Transfer-Encoding` is other than one `chunked`. hyper would half decode that; the kubelet refuses it.
 pub fn has_other_encoding(headers: &HeaderMap) -> bool {
     let mut encodings = headers.get_all(header::TRANSFER_ENCODING).iter();
     encodings.next().is_some_and(|first| !first.as_bytes().eq_ignore_ascii_case(b"chunked"))
@@ -79,12 +79,12 @@ pub fn has_one_valid_host(headers: &HeaderMap) -> bool {
     hosts.next().is_some_and(|host| host.as_bytes().iter().all(allowed)) && hosts.next().is_none()
 }
 
-/// The kubelet moves this word to the front of `Connection`, where the runtime then looks in vain for `upgrade`.
+/// The kubelet moves `close` to the front of `Connection`, where the runtime then looks in vain for `upgrade`.
 pub fn asks_to_close(headers: &HeaderMap) -> bool {
     headers.get_all(header::CONNECTION).iter().any(|value| contains(value, b"close"))
 }
 
-/// Drops every token. One in a subprotocol leaves its prefix, since offering nothing would ask for version 1.
+/// Drops every bearer token. A token in a subprotocol leaves its prefix, since an empty offer means version 1.
 pub fn strip_credentials(headers: &mut HeaderMap) {
     headers.remove(header::AUTHORIZATION);
     if let header::Entry::Occupied(mut lines) = headers.entry(header::SEC_WEBSOCKET_PROTOCOL) {

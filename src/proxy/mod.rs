@@ -38,14 +38,14 @@ use upstream::Upstream;
 
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Connections without a verified certificate that may send a head of the full `--max-header-bytes`.
-/// The rest get [`SMALL_HEAD`], or strangers could make us hold that much for every connection.
+/// The rest get [`SMALL_HEAD`], or anyone could make us hold that much for every connection.
 const LARGE_HEADS: usize = 64;
 const SMALL_HEAD: usize = 32 << 10;
 /// Error bodies that HTTP/2 clients have yet to take. Past this many, errors go without one.
 const UNREAD_ERRORS: usize = 1024;
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
-/// How long clients get to collect their reason once the drain is over.
+/// How long clients get to read their session's final status once the drain is over.
 const FINAL_STATUS_TIME: Duration = Duration::from_secs(2);
 
 pub struct ProxyConfig {
@@ -71,7 +71,7 @@ impl ProxyConfig {
     }
 }
 
-/// Sessions count towards none of these, so that the kubelet's health and metrics outlast a flood of them.
+/// Sessions count towards none of these limits, so that the kubelet's health and metrics outlast a flood of them.
 #[derive(Clone, Copy, Debug)]
 pub struct ProxyLimits {
     pub connections: usize,
@@ -106,7 +106,7 @@ pub struct Proxy {
     pool: Pool,
     connections: Arc<Capacity>,
     requests: Arc<Semaphore>,
-    /// Those that wait for the kubelet's answer, on connections that have proved nothing.
+    /// Requests that await the kubelet's answer, on connections that have no `Proof`.
     unproven_requests: Arc<Capacity>,
     redirected: bool,
     unread_errors: Arc<Semaphore>,
@@ -181,7 +181,7 @@ impl Proxy {
             () = deadline => {}
         }
         self.aborting.cancel();
-        // Once the connections are gone, no session can start and miss the order.
+        // Once the connections are gone, no new session can start and escape the shutdown.
         self.tasks.wait().await;
         let sessions = self.registry.end(Reason::Shutdown, |_, _| true).len();
         tracing::warn!(sessions, "the drain is over; failing what is left");
@@ -221,7 +221,7 @@ impl Proxy {
         });
     }
 
-    /// Sets the gauges that are read off rather than counted.
+    /// Sets the gauges that are sampled at each scrape.
     pub fn publish(&self) {
         catalog::CONNECTIONS.gauge([]).set(self.connections.in_use() as f64);
         self.registry.publish();

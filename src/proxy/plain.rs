@@ -29,7 +29,7 @@ pub async fn forward(
     let (permit, (mut response, lease)) = if client.slot.is_proven() {
         (Some(take_permit().ok_or_else(full)?), ask(proxy, identity, head, body).await?)
     } else {
-        // A stranger can keep the kubelet waiting for a body, and must use up nobody else's room by that.
+        // An unauthenticated client can keep the kubelet waiting for a body, so it gets no permit meanwhile.
         let (waiting, harmless) = (proxy.unproven_requests.take(), head.method.is_safe());
         let answer = tokio::select! {
             answer = ask(proxy, identity, head, body) => answer?,
@@ -45,7 +45,7 @@ pub async fn forward(
     }
     head::strip_hop_by_hop(response.headers_mut());
     *response.version_mut() = Version::default();
-    // Or a stranger could fill `--max-requests` by never reading its 401s and redirects.
+    // Otherwise anyone could fill `--max-requests` by never reading its 401s and redirects.
     let permit = permit.filter(|_| response.status().is_success());
     Ok(response.map(|body| Body::relaying(body).holding((lease, permit))))
 }
@@ -66,7 +66,7 @@ async fn ask(
     let dial_timeout = proxy.policy.upgrade;
     // With a body it may be the client that is slow.
     let answer_timeout = dial_timeout.filter(|_| !slow && bodiless);
-    // On a shared connection each unread log line would pin a whole read buffer. On its own, TCP pushes back.
+    // On a shared connection each unread log line would pin a whole read buffer. HTTP/1.1 pushes back by TCP.
     let multiplexed = head.version == Version::HTTP_2 && !slow;
     let repeatable = (bodiless && head.method.is_safe()).then(|| head.clone());
     let body = if bodiless { Body::default() } else { Body::relaying(body) };

@@ -46,7 +46,7 @@ enum Sender {
     Http2(http2::SendRequest<Body>),
 }
 
-/// One request's use of a connection. The pool counts these through the `Arc`.
+/// One request's use of a connection. The pool counts leases through the `Arc`.
 pub struct PoolLease {
     connection: Arc<PooledConnection>,
     pub reused: bool,
@@ -61,7 +61,7 @@ impl Pool {
         head: &request::Parts,
         multiplexed: bool,
     ) -> Result<PoolLease, ProxyError> {
-        // Only a connection's first line can be restored.
+        // `TargetRestorer` can rewrite only the first request line on a connection.
         if target::carried(head).is_some() {
             return self.dial(upstream, identity, head, false).await;
         }

@@ -19,7 +19,7 @@ use crate::net::Socket;
 use crate::takeover::{StreamUrl, Ticket};
 use crate::telemetry::catalog;
 
-/// The kubelet has just connected to the same address, so only a firewall that tells us apart makes us wait.
+/// The kubelet has just connected to the same address, so this runs out only if a firewall drops our SYN.
 const DIAL_PATIENCE: Duration = Duration::from_secs(2);
 
 pub async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, ProxyError> {
@@ -66,7 +66,7 @@ async fn ask_marked(
         },
         reply @ Reply::Declined(_) => (None, Some(reply)),
         // A kubelet that translates makes a request of its own, and an absolute target outranks `Host`. The
-        // caller chooses both, and must not be able to make the node pace.
+        // caller chooses both, and must not be able to turn the takeover off for the node.
         reply @ Reply::Switched { dialect, .. } => {
             let lost_its_mark =
                 dialect.kubelet_may_end_websocket() || target::carried(&upgrade.head).is_some();

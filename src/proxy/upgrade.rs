@@ -82,7 +82,7 @@ pub async fn forward(
     result
 }
 
-/// Checks the request against our limits. It comes first because a command may run from the kubelet's 101 on.
+/// Checks the request against our limits. This step comes first because a command may run from the kubelet's 101 on.
 async fn admit(
     proxy: &Proxy,
     about: Arc<About>,

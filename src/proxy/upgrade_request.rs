@@ -28,7 +28,7 @@ pub struct Upgrade {
     pub body: Bytes,
 }
 
-/// Dropping it closes the request's connection.
+/// The upstream's answer. Dropping a `Reply` closes the connection that it came on.
 pub enum Reply {
     Switched { response: Response<()>, dialect: Dialect, upstream: Box<SocketLeg>, guard: Guard },
     Declined(Response<Body>),

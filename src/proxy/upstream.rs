@@ -63,7 +63,7 @@ impl Upstream {
         })
     }
 
-    /// Reads the files on a thread that may block.
+    /// Reads the certificate files on a thread that may block.
     async fn reload(&self) {
         let (_turn, identity) = (self.reloading.lock().await, self.identity.clone());
         // A panic there has been logged.

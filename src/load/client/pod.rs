@@ -30,7 +30,7 @@ const UNREADABLE: &str = "cannot read the node's Hangup-Deadlines; use the hangu
 pub struct PodAddress {
     pub namespace: String,
     pub pod: String,
-    /// `None` means the one that kubectl would pick.
+    /// `None` means the container that kubectl would pick.
     pub container: Option<String>,
 }
 

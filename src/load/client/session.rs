@@ -31,8 +31,8 @@ pub struct ClientSession {
     status: Vec<u8>,
     stderr: Vec<u8>,
     ended: bool,
-    /// Whether it ended with a GOAWAY or Close, and not with a broken connection.
-    said_goodbye: bool,
+    /// Whether the session ended with a GOAWAY or Close, and not with a broken connection.
+    ended_in_order: bool,
 }
 
 impl ClientSession {
@@ -45,7 +45,7 @@ impl ClientSession {
             status: Vec::new(),
             stderr: Vec::new(),
             ended: false,
-            said_goodbye: false,
+            ended_in_order: false,
         }
     }
 
@@ -140,7 +140,7 @@ impl ClientSession {
 
     /// Whether kubectl would exit 0. Over SPDY it takes even a broken connection for a success.
     pub fn looks_successful(&self) -> bool {
-        let orderly = self.said_goodbye || self.style.protocol == Protocol::Spdy;
+        let orderly = self.ended_in_order || self.style.protocol == Protocol::Spdy;
         self.exit_code() == Some(0) || (orderly && !self.status_began())
     }
 
@@ -175,7 +175,7 @@ impl ClientSession {
             LinkEvent::Data(channel::ERROR, bytes) => keep(&mut self.status, bytes),
             LinkEvent::Data(channel::STDERR, bytes) => keep(&mut self.stderr, bytes),
             LinkEvent::Pong => self.next_ping = self.next_ping.or(later),
-            LinkEvent::Goodbye => (self.ended, self.said_goodbye) = (true, true),
+            LinkEvent::Goodbye => (self.ended, self.ended_in_order) = (true, true),
             LinkEvent::Closed => self.ended = true,
             LinkEvent::Data(..) | LinkEvent::Opened | LinkEvent::Other => {}
         }

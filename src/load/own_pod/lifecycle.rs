@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(90);
 pub struct Lifecycle {
     api: Api<Pod>,
     namespace: String,
-    /// The pod that may exist.
+    /// The name of the pod, from the moment at which it may exist.
     created: Option<String>,
 }
 

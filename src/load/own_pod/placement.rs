@@ -1,4 +1,4 @@
-//! Chooses the node. It goes by name, so that the runs before and after an install meet the same kubelet.
+//! Chooses the node. Nodes are tried in order of name, so that the runs before and after an install meet the same kubelet.
 
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Node;

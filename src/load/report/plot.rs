@@ -84,7 +84,7 @@ pub fn latency(runs: &[LoadRun], name: &str, outcomes: &[Option<&ScenarioResult>
 }
 
 fn empty_lines(runs: &[LoadRun]) -> Vec<PlotLine<'_>> {
-    // A run by itself is not the bad half of a pair.
+    // A single run is drawn in blue. Red is for the first of two, which is usually the run without hangup.
     let colours = COLOURS.into_iter().cycle().skip(runs.len() % 2);
     runs.iter()
         .zip(colours)

@@ -96,12 +96,12 @@ impl Scenario {
         self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 
-    /// Whether the kubelet's gauges are all that it has to show.
+    /// Whether the kubelet's gauges are all that the scenario measures.
     pub fn only_finds_leaks(self) -> bool {
         matches!(self, Self::BlockedStdin | Self::BlockedForward | Self::HalfClose | Self::SilentUpgrade)
     }
 
-    /// Whether it leaves sessions that a stock kubelet keeps until their pod is deleted.
+    /// Whether the scenario leaves sessions that a stock kubelet keeps until their pod is deleted.
     pub fn strands(self) -> bool {
         matches!(self, Self::BlockedStdin | Self::BlockedForward | Self::Soak)
     }

@@ -115,10 +115,10 @@ impl<'a> Trial<'a> {
         self.open(self.pod.exec(self.style, program)).await
     }
 
-    /// Spares the kubelet a stampede, except in an open loop, which must wait for nothing.
+    /// Limits how many sessions open at once, except in an open loop, whose sessions must start when due.
     pub async fn open<T>(&self, opening: impl Future<Output = Result<T>>) -> Result<T> {
         let _turn = if self.open_loop.get() { None } else { Some(self.opening.acquire().await?) };
-        // Boxed, so that a session that is open no longer pays for it.
+        // Boxed, so that the future's memory is freed once the session is open.
         Box::pin(opening).await
     }
 

@@ -100,7 +100,7 @@ impl SimProcess {
         }
     }
 
-    /// Ends when a sleep does.
+    /// Completes when the process's `sleep` is over, and never for another program.
     pub async fn alarm(&self) {
         match self.state {
             ProgramState::Sleep(until) => sleep_until(until).await,

@@ -163,7 +163,7 @@ impl SimRuntime {
     }
 }
 
-/// Like the real one, it has no deadline, and answers a ping only after the input before it.
+/// Serves one session. Like a real runtime, it has no deadline, and answers a PING only after earlier input.
 async fn stream(
     mut link: ChannelLink,
     protocol: Protocol,
@@ -206,6 +206,6 @@ async fn stream(
         link.codec.data(channel, &status);
     }
     link.codec.goodbye();
-    // The close follows at once, with the output still in the socket: a late ping resets it.
+    // The close follows at once, with the output still in the socket: a late PING draws a RST.
     link.next_event(false).await.map(drop)
 }

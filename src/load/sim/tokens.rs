@@ -28,7 +28,7 @@ impl Tokens {
         Ok(path.parse()?)
     }
 
-    /// What the kubelet was asked for.
+    /// Uses up the token in `path`, and returns the URI that the kubelet was asked for.
     pub fn spend(&self, path: &str) -> Option<Uri> {
         lock(&self.0).remove(path).filter(|(_, issued)| issued.elapsed() < LIFE).map(|(asked, _)| asked)
     }

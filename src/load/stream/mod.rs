@@ -70,7 +70,7 @@ impl ChannelLink {
         Ok(self.io.shutdown().await?)
     }
 
-    /// A failure is only noted, since there may still be output to read.
+    /// A failed write only sets `write_failed`, since there may still be output to read.
     fn poll_write(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while !self.write_failed && self.written < self.backlog() {
             match ready!(Pin::new(&mut self.io).poll_write(cx, &self.codec.outgoing[self.written..])) {

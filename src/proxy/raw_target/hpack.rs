@@ -49,7 +49,7 @@ impl Default for HpackTable {
 }
 
 impl HpackTable {
-    /// Follows one block, and returns another to take its place if it has an awkward path.
+    /// Applies one header block to the table. Returns a rewritten block if its `:path` must be carried.
     pub fn read(&mut self, block: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
         let (mut rest, mut rewritten, mut copied, mut path) = (block, Vec::new(), 0, None);
         while let Some(&first) = rest.first() {
@@ -71,10 +71,10 @@ impl HpackTable {
                 continue;
             }
             let value = value.decode()?;
-            let awkward = name.is_path && value.starts_with(b"/") && target::needs_carrying(&value);
-            if awkward {
+            let carried = name.is_path && value.starts_with(b"/") && target::needs_carrying(&value);
+            if carried {
                 rewritten.extend(&block[copied..value_at]);
-                // Anything of the table's size or more just empties it.
+                // Any entry of the table's size or more empties the table, so longer filler would change nothing.
                 write_literal(&mut rewritten, &[b'/'; TABLE_SIZE][..value.len().min(TABLE_SIZE)]);
                 copied = block.len() - rest.len();
                 path.get_or_insert_with(|| value.to_vec());
@@ -84,7 +84,7 @@ impl HpackTable {
                 self.entries.push_front(HpackEntry {
                     name,
                     size,
-                    carried_path: awkward.then(|| value.into()),
+                    carried_path: carried.then(|| value.into()),
                 });
                 self.size += size;
                 self.evict();

@@ -5,7 +5,7 @@ use super::target::{self, CARRIER, PLACEHOLDER};
 
 pub struct Http1Filter {
     limit: usize,
-    /// The head does not end before this.
+    /// How many bytes have been searched for the end of the head.
     searched: usize,
 }
 

@@ -2,7 +2,7 @@
 //!
 //! An exec's command line is in its URL. The kubelet takes 1 MiB, and CI jobs do pass whole scripts
 //! that way, but hyper stops at 64 KiB. It also refuses some raw punctuation, and silently drops all
-//! that follows a `#`. So such a target is moved into a header before they read it, and
+//! that follows a `#`. So [`TargetExtractor`] moves such a target into a header before hyper reads it, and
 //! [`TargetRestorer`] puts it back into the first line that the kubelet gets.
 
 mod hpack;
@@ -29,11 +29,11 @@ const READ_SIZE: usize = 2048;
 pub struct TargetExtractor<T> {
     inner: T,
     filter: HeadFilter,
-    /// Read, and not judged yet. It stops growing at about twice the limit of a head.
+    /// Bytes that the filter has not passed yet: at most about twice the limit of a head.
     held: BytesMut,
-    /// Judged, and still to be handed on.
+    /// Bytes that the filter has passed, and that hyper has yet to read.
     ready: Bytes,
-    /// How many bytes after those need no look.
+    /// How many further bytes pass unfiltered, such as a body.
     passing: u64,
 }
 
@@ -45,7 +45,7 @@ enum HeadFilter {
 /// What becomes of the bytes that are held.
 enum FilterStep {
     NeedMore,
-    /// The first `used` go on, or `instead` does. Then `then` more go on as they are.
+    /// Pass on the first `used` bytes, or `instead` in their place, and after that `then` bytes unfiltered.
     Take {
         used: usize,
         instead: Option<Vec<u8>>,
@@ -61,7 +61,7 @@ impl FilterStep {
 }
 
 impl<T> TargetExtractor<T> {
-    /// `limit` is that of a request's head.
+    /// `limit` is the largest request head, in bytes.
     pub fn new(inner: T, multiplexed: bool, limit: usize) -> Self {
         let (filter, passing) = match multiplexed {
             true => (HeadFilter::Http2(Http2Filter::new(limit)), http2::PREFACE_LEN),

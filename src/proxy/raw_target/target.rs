@@ -18,7 +18,7 @@ pub(super) static CARRIER: LazyLock<HeaderName> = LazyLock::new(|| {
     HeaderName::try_from(format!("x-{:032x}", u128::from_ne_bytes(secret))).expect("a valid name")
 });
 
-/// Among a request's extensions, in place of its URI. It holds no space or control character.
+/// A request extension that holds the real target, which has no space or control character.
 #[derive(Clone)]
 struct Carried(Bytes);
 
@@ -29,7 +29,7 @@ pub(super) fn needs_carrying(target: &[u8]) -> bool {
         && (target.contains(&b'#') || Uri::try_from(target).is_err())
 }
 
-/// Moves a carried target out of the headers. It must come before any other look at the request.
+/// Moves a carried target out of the headers. Call this before anything else reads the request.
 pub fn receive(head: &mut request::Parts) {
     if let Some(target) = head.headers.remove(&*CARRIER) {
         head.uri = Uri::from_static(PLACEHOLDER);

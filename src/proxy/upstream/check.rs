@@ -32,7 +32,7 @@ pub struct Checks {
 
 #[derive(Default)]
 struct Known {
-    /// Of the certificate files to which the schedule applies.
+    /// The generation of the certificate files to which the schedule applies.
     generation: u64,
     schedule: Schedule,
     /// The kubelet's latest answer.
@@ -53,7 +53,7 @@ impl Upstream {
             .await
             .unwrap_or_else(|_| Err(SILENT.into()))
             .inspect_err(|_| {
-                // It may come back with other settings.
+                // The kubelet may come back with other settings.
                 known.schedule = Schedule::default();
             })?;
         if known.schedule.request_is_due(self.checks.doubted.load(Ordering::Relaxed), Instant::now()) {

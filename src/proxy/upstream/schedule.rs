@@ -5,13 +5,13 @@
 
 use std::time::{Duration, Instant};
 
-/// For a change that nothing has told us of.
+/// How often to ask with no cause, in order to find a change that nothing announced.
 const ROUTINE: Duration = Duration::from_secs(15 * 60);
 /// The kubelet reads a changed file by itself, and perhaps after we have.
 const CONFIRMATION: Duration = Duration::from_secs(2);
 const FIRST_RETRY: Duration = Duration::from_millis(250);
 const LAST_RETRY: Duration = Duration::from_secs(30);
-/// Some certificates get a 401 on any node, and their holders must not set our pace.
+/// Some certificates get a 401 on any node, and their holders must not make us ask more often than this.
 const DOUBT_SPACING: Duration = Duration::from_secs(1);
 
 /// What has been learned since the kubelet started or a certificate file changed.
