@@ -385,6 +385,9 @@ fn only_a_successor_may_have_a_taken_port() {
     });
     assert_eq!(new.logs("listening")["address"], address);
     assert_eq!(node.succeeds("sessions -o json"), "{\"version\":1,\"sessions\":[]}\n");
+    let missed = node.run("kill 7 -o json");
+    assert_eq!(missed.stdout, "{\"version\":1,\"killed\":[],\"unknown\":[7],\"unanswered\":[]}\n");
+    assert_eq!(missed.code, Some(1));
     new.stop();
     node.fails("sessions", 1, "no `hangup serve` is listening");
 }

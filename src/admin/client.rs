@@ -120,7 +120,7 @@ fn ask(stream: io::Result<UnixStream>, request: &Request) -> anyhow::Result<Resp
         if matches!(request, Request::Kill { .. }) {
             stream.set_read_timeout(Some(KILL_PATIENCE))?;
         }
-        stream.write_all(&protocol::encode(request)?)?;
+        stream.write_all(protocol::encode(request)?.as_bytes())?;
         BufReader::new(stream.take(MAX_RESPONSE)).read_until(b'\n', &mut line)
     });
     match exchange {

@@ -52,7 +52,7 @@ impl Offer {
     ) -> io::Result<()> {
         if (wanted.listen, wanted.upstream) != (self.addresses.listen, self.addresses.upstream) {
             let refusal = Response::Error("this process has another --listen or --upstream".into());
-            return stream.write_all(&protocol::encode(refusal)?).await;
+            return stream.write_all(protocol::encode(refusal)?.as_bytes()).await;
         }
         let metrics = self.metrics.as_ref().filter(|_| wanted.metrics == self.addresses.metrics);
         // Probes and scrapes must all reach one process, and the newest is the one in question.
@@ -93,7 +93,7 @@ impl Inheritance {
     }
 
     fn ask(&mut self, mut stream: std::os::unix::net::UnixStream, wanted: Addresses) -> io::Result<()> {
-        stream.write_all(&protocol::encode(Request::Takeover(wanted))?)?;
+        stream.write_all(protocol::encode(Request::Takeover(wanted))?.as_bytes())?;
         let (line, sockets) = receive(stream.as_fd())?;
         stream.set_nonblocking(true)?;
         let stream = UnixStream::from_std(stream)?;
@@ -133,7 +133,7 @@ fn send(stream: BorrowedFd<'_>, listen: Option<&Socket>, metrics: Option<&Socket
     let mut space = [MaybeUninit::uninit(); CONTROL_BYTES];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&sockets));
-    sendmsg(stream, &[IoSlice::new(&line)], &mut control, SendFlags::NOSIGNAL)?;
+    sendmsg(stream, &[IoSlice::new(line.as_bytes())], &mut control, SendFlags::NOSIGNAL)?;
     Ok(())
 }
 

@@ -3,8 +3,8 @@
 pub mod client;
 pub mod endpoint;
 pub mod handover;
-pub mod kill;
-mod killing;
+pub mod kill_client;
+pub mod kill_server;
 pub mod protocol;
 pub mod server;
 pub mod socket;

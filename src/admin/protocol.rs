@@ -48,14 +48,22 @@ pub enum Response {
 pub struct Ended {
     pub id: u64,
     /// Absent for a port-forward.
-    pub command: Option<Command>,
+    pub command: Option<CommandStatus>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Command {
+pub struct CommandStatus {
     pub stopped: bool,
-    /// Why it may run on.
+    /// Why the command may run on. Absent if it was stopped.
     pub why: Option<String>,
+}
+
+impl CommandStatus {
+    pub fn describe(&self) -> String {
+        self.why
+            .as_ref()
+            .map_or("its command was stopped".into(), |why| format!("its command may run on: {why}"))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -199,10 +207,8 @@ impl Session {
     }
 }
 
-pub fn encode(body: impl Serialize) -> serde_json::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(&Versioned { version: VERSION, body })?;
-    line.push(b'\n');
-    Ok(line)
+pub fn encode(body: impl Serialize) -> serde_json::Result<String> {
+    Ok(serde_json::to_string(&Versioned { version: VERSION, body })? + "\n")
 }
 
 pub fn decode<T: serde::de::DeserializeOwned>(line: &[u8]) -> Result<T, String> {

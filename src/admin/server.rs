@@ -13,7 +13,7 @@ use tokio::time::timeout;
 
 use super::endpoint::Status;
 use super::handover::Offer;
-use super::killing;
+use super::kill_server;
 use super::protocol::{self, Handling, Process, Request, Response, Session};
 use super::socket::Slot;
 use crate::model::lock;
@@ -70,7 +70,7 @@ impl Server {
             Ok(Request::Kill { ids, hang_up }) => {
                 let ids: HashSet<_> = ids.into_iter().collect();
                 tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");
-                Response::Ended(killing::kill(&self.registry, |id| ids.contains(&id), hang_up).await)
+                Response::Ended(kill_server::kill(&self.registry, |id| ids.contains(&id), hang_up).await)
             }
             Ok(Request::Status) => Response::Status(Box::new(Process {
                 addresses: self.offer.addresses,
@@ -86,7 +86,7 @@ impl Server {
             Ok(Request::Takeover(wanted)) => return self.offer.hand_over(stream, wanted, &self.status).await,
             Err(why) => Response::Error(why),
         };
-        timeout(PATIENCE, stream.write_all(&protocol::encode(response)?)).await?
+        timeout(PATIENCE, stream.write_all(protocol::encode(response)?.as_bytes())).await?
     }
 
     fn handling(&self) -> Handling {

@@ -2,8 +2,10 @@
 
 use std::process::ExitCode;
 
-use super::{AdminSocket, complain, print};
-use crate::admin::kill::{self, FATE_PREFIX, Killed};
+use anyhow::anyhow;
+
+use super::{AdminSocket, Output, exit_code, print};
+use crate::admin::{kill_client, protocol};
 use crate::model::text;
 
 // Which sessions to end, and how. `kubectl hangup kill` takes the same.
@@ -30,6 +32,9 @@ pub struct Order {
 pub struct Args {
     #[command(flatten)]
     order: Order,
+    /// How to print the result
+    #[arg(short, long, value_name = "FORMAT", default_value = "table")]
+    output: Output,
     #[command(flatten)]
     admin_socket: AdminSocket,
 }
@@ -37,20 +42,22 @@ pub struct Args {
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let path = args.admin_socket.path()?;
     let Order { ids, pod, all, hang_up } = &args.order;
-    let Killed { sessions, failures } = match pod {
-        Some(pod) => kill::in_pod(&path, pod, *hang_up)?,
-        None if *all => kill::all(&path, *hang_up)?,
-        None => kill::by_id(&path, ids, *hang_up)?,
+    let report = match *all || pod.is_some() {
+        true => kill_client::listed(&path, pod.as_deref(), *hang_up)?,
+        false => kill_client::by_id(&path, ids, *hang_up)?,
     };
-    print(&sessions.keys().map(|id| format!("killed {id}\n")).collect::<String>())?;
-    for (id, command) in sessions.iter().filter_map(|(id, command)| Some((id, command.as_ref()?))) {
-        if command.stopped {
-            eprintln!("{FATE_PREFIX}{id}: its command was stopped");
-        } else {
-            let why = text::escaped(command.why.as_deref().unwrap_or("no reason was given"));
-            eprintln!("{FATE_PREFIX}{id}: its command may run on: {why}");
+    if args.output == Output::Json {
+        print(&protocol::encode(&report)?)?;
+    } else {
+        // The plugin of 0.2.0 parses these lines and the complaint below, so their words must stay.
+        for protocol::Ended { id, command } in &report.killed {
+            print(&format!("killed {id}\n"))?;
+            command
+                .iter()
+                .for_each(|it| eprintln!("hangup: session {id}: {}", text::escaped(&it.describe())));
         }
     }
-    failures.iter().for_each(complain);
-    Ok(ExitCode::from(u8::from(!failures.is_empty())))
+    let unknown =
+        report.unknown.iter().map(|id| anyhow!("no session has the id {id}; see `hangup sessions`"));
+    Ok(exit_code(&Vec::from_iter(report.unanswered.into_iter().map(anyhow::Error::msg).chain(unknown))))
 }

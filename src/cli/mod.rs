@@ -128,6 +128,12 @@ fn complain(error: &anyhow::Error) {
     eprintln!("hangup: {}", text::escaped(&format!("{error:#}")));
 }
 
+/// Prints each failure. An answer with a process missing must not pass for the whole, so any failure exits 1.
+fn exit_code(failures: &[anyhow::Error]) -> ExitCode {
+    failures.iter().for_each(complain);
+    ExitCode::from(u8::from(!failures.is_empty()))
+}
+
 /// Returns whether anyone still reads: `hangup sessions | head` is no failure.
 fn print(text: &str) -> anyhow::Result<bool> {
     let mut stdout = io::stdout().lock();

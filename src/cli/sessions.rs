@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::table::{self, CLEAR_SCREEN};
-use super::{AdminSocket, Output, complain, print};
+use super::{AdminSocket, Output, exit_code, print};
 use crate::admin::client::{self, Answers};
 use crate::admin::protocol::{self, Response, Session};
 use crate::fleet::asker;
@@ -86,13 +86,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let rows = answers.found.iter().map(|session| row(session).into_iter().take(columns));
         let listing = match args.output {
             Output::Table => table::render(COLUMNS.into_iter().take(columns), rows),
-            Output::Json => String::from_utf8(protocol::encode(Response::Sessions(answers.found))?)?,
+            Output::Json => protocol::encode(Response::Sessions(answers.found))?,
         };
         let read = print(&format!("{}{listing}", if redraw { CLEAR_SCREEN } else { "" }))?;
-        answers.failures.iter().for_each(complain);
+        let code = exit_code(&answers.failures);
         if !(args.watch && read) {
-            // A list with a process missing must not pass for the whole.
-            return Ok(ExitCode::from(u8::from(!answers.failures.is_empty())));
+            return Ok(code);
         }
         std::thread::sleep(WATCH_INTERVAL);
     }

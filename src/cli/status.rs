@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use super::sessions::Lister;
-use super::{Output, complain, print, table};
+use super::{Output, exit_code, print, table};
 use crate::admin::{client, protocol};
 use crate::fleet::summary::Summary;
 
@@ -28,12 +28,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let summary = Summary::new(&processes.found, sessions.found.len()).context("no process answered")?;
     print(&match args.output {
         Output::Table => table::render(COLUMNS, [row(&summary)]),
-        Output::Json => String::from_utf8(protocol::encode(summary)?)?,
+        Output::Json => protocol::encode(summary)?,
     })?;
     // A process that hangs fails both questions, and is named once.
-    let failures = if processes.failures.is_empty() { sessions.failures } else { processes.failures };
-    failures.iter().for_each(complain);
-    Ok(ExitCode::from(u8::from(!failures.is_empty())))
+    Ok(exit_code(if processes.failures.is_empty() { &sessions.failures } else { &processes.failures }))
 }
 
 pub fn row(summary: &Summary) -> [String; COLUMNS.len()] {

@@ -6,20 +6,19 @@ use anyhow::{Result, anyhow, bail};
 
 use super::cluster::Cluster;
 use super::nodes::Node;
-use super::remote::{Ran, Reply, Round};
-use crate::admin::kill::{FATE_PREFIX, UNKNOWN_ID};
-use crate::admin::protocol::Session;
+use super::remote::Round;
+use crate::admin::kill_client::KillReport;
+use crate::admin::protocol::{Ended, Session};
 use crate::model::text;
 use crate::usage::Usage;
 
 /// The ids travel in the exec's URL.
 const IDS_AT_ONCE: usize = 200;
+/// The exit code with which 0.2.0 rejects `kill --output`.
+const WRONG_USAGE: u8 = 2;
 
 /// For each node, the ids of the sessions to end there.
 pub type Plan = BTreeMap<String, Vec<u64>>;
-
-/// The sessions that one node has ended, each with what it says became of the command.
-pub type Killed = BTreeMap<u64, Option<String>>;
 
 /// Each node counts its ids on from its own clock, so two nodes can, rarely, share one.
 pub fn plan(listed: &[(Node, Vec<Session>)], ids: &[u64], chosen: impl Fn(&Session) -> bool) -> Result<Plan> {
@@ -40,45 +39,32 @@ pub fn plan(listed: &[(Node, Vec<Session>)], ids: &[u64], chosen: impl Fn(&Sessi
 }
 
 impl Cluster {
-    pub async fn kill(&self, nodes: &[Node], plan: &Plan, hang_up: bool) -> Round<Killed> {
+    /// A session that has ended by itself meanwhile is no failure.
+    pub async fn kill(&self, nodes: &[Node], plan: &Plan, hang_up: bool) -> Round<Vec<Ended>> {
         let nodes: Vec<_> = nodes.iter().filter(|node| plan.contains_key(&node.name)).cloned().collect();
         self.ask_all(&nodes, async |node, pod| {
-            let (mut killed, mut shortfall) = (Killed::new(), None);
+            let (mut killed, mut unanswered) = (Vec::new(), Vec::new());
             for ids in plan[&node.name].chunks(IDS_AT_ONCE) {
                 let ids: Vec<_> = ids.iter().map(u64::to_string).collect();
-                let mut arguments = vec!["kill"];
+                let mut arguments = vec!["kill", "--output=json"];
                 arguments.extend(hang_up.then_some("--hang-up"));
                 arguments.extend(ids.iter().map(String::as_str));
                 let ran = self.run(pod, &arguments).await?;
-                let (more, failure) = read(&ran);
-                killed.extend(more);
-                shortfall = shortfall.or(failure);
+                if ran.code == WRONG_USAGE {
+                    let (exec, rest) =
+                        (format!("exec -n {} {}", pod.namespace, pod.name), arguments[2..].join(" "));
+                    bail!(
+                        "its release is too old for this plugin; run `kubectl {exec} -- hangup kill {rest}`"
+                    );
+                }
+                let (report, _) = ran.reply::<KillReport>()?;
+                killed.extend(report.killed);
+                unanswered.extend(report.unanswered);
             }
-            Ok((killed, shortfall))
+            Ok((killed, unanswered.first().map(|why| anyhow!("{}", text::printable(why)))))
         })
         .await
     }
-}
-
-/// Reads what `hangup kill` of any release prints. A session that has ended by itself meanwhile is no failure.
-fn read(ran: &Ran) -> Reply<Killed> {
-    let output = String::from_utf8_lossy(&ran.output);
-    let ids = output.lines().filter_map(|line| line.strip_prefix("killed ")?.parse().ok());
-    let mut killed: Killed = ids.map(|id| (id, None)).collect();
-    let mut failure = None;
-    for (line, message) in ran.errors.lines().zip(ran.messages()) {
-        let about_a_session = || {
-            let (id, fate) = line.strip_prefix(FATE_PREFIX)?.split_once(": ")?;
-            Some((id.parse().ok()?, fate))
-        };
-        match about_a_session() {
-            Some((id, fate)) => _ = killed.entry(id).and_modify(|it| *it = Some(text::printable(fate))),
-            None if message.starts_with(UNKNOWN_ID) => {}
-            None => _ = failure.get_or_insert_with(|| anyhow!("{}", text::printable(message))),
-        }
-    }
-    let silent = ran.messages().next().is_none().then(|| ran.complaint());
-    (killed, failure.or(silent).filter(|_| ran.code != 0))
 }
 
 #[cfg(test)]
@@ -99,21 +85,5 @@ mod tests {
         assert_eq!(plan(&listed, &[], |session| session.pod == "web").unwrap(), expected(1, 1));
         let in_dev = plan(&listed, &[1], |session| session.namespace == "dev").unwrap();
         assert_eq!(in_dev, Plan::from([("a".into(), vec![1])]));
-    }
-
-    #[test]
-    fn tells_a_commands_fate_from_a_failure() {
-        let said = |code, errors: &str| {
-            let (killed, failure) =
-                read(&Ran { code, output: b"killed 1\nkilled 2\n".into(), errors: errors.into() });
-            (killed, failure.map(|error| error.to_string()))
-        };
-        let fate = "hangup: session 1: its command may run on: two match\n";
-        let killed = Killed::from([(1, Some("its command may run on: two match".into())), (2, None)]);
-        assert_eq!(said(0, fate), (killed.clone(), None));
-        let gone = format!("{fate}hangup: {UNKNOWN_ID} 3\n");
-        assert_eq!(said(1, &gone), (killed.clone(), None));
-        assert_eq!(said(1, &format!("{gone}hangup: no answer\n")), (killed, Some("no answer".into())));
-        assert!(said(137, "").1.unwrap().contains("137"));
     }
 }

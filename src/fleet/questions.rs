@@ -1,15 +1,14 @@
 //! The commands that the plugin runs in a pod, and how it reads what they print.
 
-use anyhow::{Result, anyhow};
-use serde::de::DeserializeOwned;
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::asker;
 use super::cluster::Cluster;
 use super::nodes::{HangupPod, Node};
-use super::remote::{Ran, Reply, Round};
+use super::remote::{Ran, Round};
 use super::summary::Summary;
-use crate::admin::protocol::{self, Session};
+use crate::admin::protocol::Session;
 
 /// One of `hangup doctor`'s, from any release.
 #[derive(Serialize, Deserialize)]
@@ -22,7 +21,7 @@ pub struct Finding {
 
 impl Cluster {
     pub async fn status(&self, nodes: &[Node]) -> Round<Summary> {
-        self.ask_all(nodes, async |_, pod| reply(&self.run_unlisted(pod, &["status"]).await?)).await
+        self.ask_all(nodes, async |_, pod| self.run_unlisted(pod, &["status"]).await?.reply()).await
     }
 
     pub async fn sessions(&self, nodes: &[Node], commands: bool) -> Round<Vec<Session>> {
@@ -32,7 +31,7 @@ impl Cluster {
         }
         self.ask_all(nodes, async |_, pod| {
             let arguments: &[_] = if commands { &["sessions", "--show-command"] } else { &["sessions"] };
-            let (Listing { sessions }, shortfall) = reply(&self.run_unlisted(pod, arguments).await?)?;
+            let (Listing { sessions }, shortfall) = self.run_unlisted(pod, arguments).await?.reply()?;
             Ok((sessions, shortfall))
         })
         .await
@@ -45,7 +44,7 @@ impl Cluster {
         }
         self.ask_all(nodes, async |_, pod| {
             // Its exit code only repeats what the findings say.
-            let (Report { findings }, _) = reply(&self.run(pod, &["doctor", "--output=json"]).await?)?;
+            let (Report { findings }, _) = self.run(pod, &["doctor", "--output=json"]).await?.reply()?;
             Ok((findings, None))
         })
         .await
@@ -53,15 +52,5 @@ impl Cluster {
 
     async fn run_unlisted(&self, pod: &HangupPod, arguments: &[&str]) -> Result<Ran> {
         self.run(pod, &[arguments, &["--output=json", &asker::flag()?]].concat()).await
-    }
-}
-
-/// A command that prints its answer and still fails has met a process that did not answer.
-fn reply<T: DeserializeOwned>(ran: &Ran) -> Result<Reply<T>> {
-    match (protocol::decode(&ran.output), ran.code) {
-        (Ok(answer), 0) => Ok((answer, None)),
-        (Ok(answer), _) => Ok((answer, Some(ran.complaint()))),
-        (Err(why), 0) => Err(anyhow!(why)),
-        (Err(_), _) => Err(ran.complaint()),
     }
 }

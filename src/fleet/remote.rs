@@ -9,10 +9,12 @@ use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use kube::Api;
 use kube::api::AttachParams;
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::cluster::{Cluster, explain};
 use super::nodes::{CONTAINER, HangupPod, Node};
+use crate::admin::protocol;
 use crate::model::text;
 
 const AT_ONCE: usize = 32;
@@ -39,16 +41,16 @@ pub(super) struct Ran {
 }
 
 impl Ran {
-    /// The lines of its stderr, without the program's name.
-    pub fn messages(&self) -> impl Iterator<Item = &str> {
-        self.errors.lines().map(|line| line.trim_start_matches("hangup: "))
-    }
-
-    /// For a command that did not do all that was asked.
-    pub fn complaint(&self) -> anyhow::Error {
-        match self.messages().next() {
-            Some(line) => anyhow!("{}", text::printable(line)),
+    /// Decodes the command's JSON. One that prints it and still fails has met a process that did not answer.
+    pub fn reply<T: DeserializeOwned>(&self) -> Result<Reply<T>> {
+        let complaint = || match self.errors.lines().next() {
+            Some(line) => anyhow!("{}", text::printable(line.trim_start_matches("hangup: "))),
             None => anyhow!("hangup exited with {} and said nothing", self.code),
+        };
+        match protocol::decode(&self.output) {
+            Ok(answer) => Ok((answer, (self.code != 0).then(complaint))),
+            Err(why) if self.code == 0 => Err(anyhow!(why)),
+            Err(_) => Err(complaint()),
         }
     }
 }

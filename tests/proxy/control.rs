@@ -28,6 +28,20 @@ async fn killing_one_of_three_sessions_fails_only_its_client() {
     }
 }
 
+#[tokio::test]
+async fn the_json_of_a_kill_names_each_session_and_what_became_of_its_command() {
+    let rig = Rig::start(&[]).await;
+    let session = rig.exec(Wire::SPDY).await;
+    session.assert_alive().await;
+    let id = listed(&rig).await[0]["id"].clone();
+    let report: Value = serde_json::from_str(&rig.operate(&["kill", "--all", "-o", "json"]).await).unwrap();
+    assert_fields(&report, json!({"version": 1, "unknown": [], "unanswered": []}));
+    let killed = &report["killed"][0];
+    assert_eq!((&killed["id"], &killed["command"]["stopped"]), (&id, &json!(false)));
+    assert!(killed["command"]["why"].is_string());
+    session.client.assert_cut("killed").await;
+}
+
 /// kubernetes/kubernetes#129144.
 #[tokio::test]
 async fn killing_by_pod_frees_clients_whose_runtime_only_answers_pings() {

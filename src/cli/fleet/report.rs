@@ -6,13 +6,12 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::flags::Format;
-use crate::admin::protocol::Session;
+use crate::admin::protocol::{Ended, Session};
 use crate::cli::{sessions, status, table};
-use crate::fleet::kill::Killed;
 use crate::fleet::questions::Finding;
 use crate::fleet::summary::Summary;
 use crate::fleet::{Node, Round};
-use crate::model::text::escaped;
+use crate::model::text::{escaped, printable};
 
 /// Of the JSON.
 const VERSION: u32 = 1;
@@ -98,15 +97,14 @@ pub fn sessions(
     Report { text, notes: Vec::from_iter(note), errors: errors(round), ..Report::default() }
 }
 
-pub fn killed(round: Round<Killed>, format: Format) -> Report {
+pub fn killed(round: Round<Vec<Ended>>, format: Format) -> Report {
     let (mut lines, mut entries, mut notes) = (String::new(), Vec::new(), Vec::new());
-    for (node, killed) in &round.answers {
-        for (id, fate) in killed {
-            let place = format!("{id} on {}", escaped(&node.name));
-            lines += &format!("killed {place}\n");
-            entries.push(json!({"node": node.name, "id": id, "detail": fate}));
-            notes.extend(fate.iter().map(|fate| format!("hangup: session {place}: {fate}")));
-        }
+    for OnNode { node, item: Ended { id, command } } in flattened(&round) {
+        let place = format!("{id} on {}", escaped(node));
+        let detail = command.as_ref().map(|command| printable(&command.describe()));
+        lines += &format!("killed {place}\n");
+        entries.push(json!({"node": node, "id": id, "detail": detail}));
+        notes.extend(detail.map(|detail| format!("hangup: session {place}: {detail}")));
     }
     let text = if format == Format::Json { json_line("killed", entries.into(), &round) } else { lines };
     Report { text, notes, errors: errors(round), found_fault: false }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::protocol::{Command, Ended};
+use super::protocol::{CommandStatus, Ended};
 use crate::model::{Kind, Reason};
 use crate::session::{Handle, Registry};
 
@@ -26,7 +26,7 @@ pub async fn kill(registry: &Registry, chosen: impl Fn(u64) -> bool, hang_up: bo
     sessions.iter().map(|session| Ended { id: session.id(), command: command(session) }).collect()
 }
 
-fn command(session: &Handle) -> Option<Command> {
+fn command(session: &Handle) -> Option<CommandStatus> {
     let why = match (session.kind(), session.verdict()) {
         (Kind::PortForward | Kind::Other, _) => return None,
         (Kind::Attach, _) => {
@@ -37,7 +37,7 @@ fn command(session: &Handle) -> Option<Command> {
             Some("it is still being seen to, and the audit log will have the outcome".into())
         }
     };
-    Some(Command { stopped: why.is_none(), why })
+    Some(CommandStatus { stopped: why.is_none(), why })
 }
 
 async fn until(limit: Duration, done: impl Fn() -> bool) {
