@@ -19,9 +19,9 @@ use rustix::process::geteuid;
 use socket2::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
+use tokio::sync::watch;
 
 use super::client;
-use super::endpoint::Status;
 use super::protocol::{self, Addresses, Request, Response};
 use crate::model::lock;
 
@@ -32,11 +32,18 @@ pub struct Offer {
     pub addresses: Addresses,
     listen: Mutex<Option<Socket>>,
     metrics: Option<Socket>,
+    /// How many newer processes answer on our metrics port.
+    pub successors: watch::Sender<usize>,
 }
 
 impl Offer {
     pub fn new(addresses: Addresses, listen: Socket, metrics: Option<Socket>) -> Arc<Self> {
-        Arc::new(Self { addresses, listen: Mutex::new(Some(listen)), metrics })
+        Arc::new(Self {
+            addresses,
+            listen: Mutex::new(Some(listen)),
+            metrics,
+            successors: watch::Sender::new(0),
+        })
     }
 
     /// Lets go of the port, where connections would otherwise queue with nobody to accept them.
@@ -44,11 +51,12 @@ impl Offer {
         lock(&self.listen).take();
     }
 
-    pub(super) async fn hand_over(
+    /// Sends the sockets, and returns when the successor has gone.
+    pub async fn hand_over(
         &self,
         mut stream: UnixStream,
         wanted: Addresses,
-        status: &Status,
+        draining: impl Future<Output = ()>,
     ) -> io::Result<()> {
         if (wanted.listen, wanted.upstream) != (self.addresses.listen, self.addresses.upstream) {
             let refusal = Response::Error("this process has another --listen or --upstream".into());
@@ -56,17 +64,25 @@ impl Offer {
         }
         let metrics = self.metrics.as_ref().filter(|_| wanted.metrics == self.addresses.metrics);
         // Probes and scrapes must all reach one process, and the newest is the one in question.
-        let _yielding = metrics.map(|_| status.yield_endpoint());
-        stream
-            .async_io(Interest::WRITABLE, || send(stream.as_fd(), lock(&self.listen).as_ref(), metrics))
-            .await?;
-        tracing::info!("a new process shares the port");
-        if status.draining.run_until_cancelled(stream.read_u8()).await.is_none() {
-            stream.shutdown().await?;
-            let _ = stream.read_u8().await;
-        }
-        tracing::info!("the new process has gone");
-        Ok(())
+        let yielded = usize::from(metrics.is_some());
+        self.successors.send_modify(|count| *count += yielded);
+        let sharing = async {
+            let send = || send(stream.as_fd(), lock(&self.listen).as_ref(), metrics);
+            stream.async_io(Interest::WRITABLE, send).await?;
+            tracing::info!("a new process shares the port");
+            tokio::select! {
+                _ = stream.read_u8() => {}
+                () = draining => {
+                    stream.shutdown().await?;
+                    let _ = stream.read_u8().await;
+                }
+            }
+            tracing::info!("the new process has gone");
+            Ok(())
+        };
+        let result = sharing.await;
+        self.successors.send_modify(|count| *count -= yielded);
+        result
     }
 }
 

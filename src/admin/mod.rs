@@ -1,10 +1,8 @@
-//! What operators and their tools ask of a running proxy.
+//! The admin socket: its protocol, its clients, and the handover of listening sockets.
 
 pub mod client;
-pub mod endpoint;
 pub mod handover;
 pub mod kill_client;
 pub mod kill_server;
 pub mod protocol;
-pub mod server;
 pub mod socket;

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -11,12 +10,9 @@ use tokio::net::UnixListener;
 use tokio::time::Instant;
 
 use super::config::Config;
-use crate::admin::endpoint::{self, Status};
-use crate::admin::handover::{Inheritance, Offer, Predecessors};
+use crate::admin::handover::{Inheritance, Predecessors};
 use crate::admin::protocol::Addresses;
-use crate::admin::server::Server;
 use crate::admin::socket::{self, Slot};
-use crate::session::Registry;
 use crate::usage::Usage;
 
 const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 10261);
@@ -30,8 +26,8 @@ pub struct Sockets {
     /// Bound, and refusing connections until [`listen`] is called on it.
     pub proxy: Socket,
     pub predecessors: Predecessors,
-    metrics: anyhow::Result<Socket>,
-    admin: anyhow::Result<(Slot, UnixListener)>,
+    pub metrics: anyhow::Result<Socket>,
+    pub admin: anyhow::Result<(Slot, UnixListener)>,
 }
 
 impl Sockets {
@@ -75,26 +71,6 @@ impl Sockets {
         let admin = required_if(config.admin_socket.is_some(), admin)?;
         Ok(Self { addresses, proxy, predecessors: inherited.predecessors, metrics, admin })
     }
-
-    /// Starts to answer on the metrics port and the admin socket.
-    pub fn start(
-        self,
-        registry: &Arc<Registry>,
-        status: &Arc<Status>,
-    ) -> io::Result<(Arc<Offer>, Predecessors)> {
-        let metrics = self.metrics.inspect_err(|error| going_without("metrics", error)).ok();
-        if let Some(socket) = &metrics {
-            let listener = tokio::net::TcpListener::from_std(socket.try_clone()?.into())?;
-            tracing::info!(address = %listener.local_addr()?, "serving metrics");
-            tokio::spawn(endpoint::serve(listener, status.clone()));
-        }
-        let offer = Offer::new(self.addresses, self.proxy, metrics);
-        if let Ok((slot, listener)) = self.admin.inspect_err(|error| going_without("admin socket", error)) {
-            let server = Server { registry: registry.clone(), status: status.clone(), offer: offer.clone() };
-            tokio::spawn(server.serve(slot, listener));
-        }
-        Ok((offer, self.predecessors))
-    }
 }
 
 pub fn listen(socket: &Socket, address: SocketAddr) -> anyhow::Result<()> {
@@ -126,7 +102,7 @@ fn required_if<T>(asked: bool, result: anyhow::Result<T>) -> anyhow::Result<anyh
     if asked { result.map(Ok) } else { Ok(result) }
 }
 
-fn going_without(what: &str, error: &anyhow::Error) {
+pub fn going_without(what: &str, error: &anyhow::Error) {
     tracing::warn!(error = format!("{error:#}"), "serving no {what}");
 }
 

@@ -2,13 +2,17 @@
 //!
 //! Everything but traffic runs on a control thread, so that it cannot delay a session.
 
+mod admin_server;
 mod audit;
 mod commands;
 mod config;
 mod data_plane;
 mod listen;
+mod metrics_server;
 mod node;
+mod phase;
 mod policy;
+mod readiness;
 mod steering;
 mod trim;
 mod trust;
@@ -23,17 +27,22 @@ use futures_util::FutureExt;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::runtime::{Builder, Handle};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
+use admin_server::AdminServer;
 pub use config::{AuditLog, Config, Logs, NodeAudit, Trust};
 use data_plane::DataPlane;
-use listen::Sockets;
+use listen::{Sockets, going_without};
+use metrics_server::MetricsServer;
+use phase::ProcessPhase;
+use readiness::Readiness;
 
-use crate::admin::endpoint::Status;
+use crate::admin::handover::Offer;
 use crate::proxy::Proxy;
 use crate::redirect::Redirect;
 use crate::session::Registry;
 use crate::takeover::{Guards, NodeGuard};
-use crate::telemetry::{Audit, Exporter, log};
+use crate::telemetry::{Audit, Exporter, catalog, log};
 
 /// Closing the listener at once would reset the connections that were steered to it a moment ago.
 const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
@@ -71,26 +80,49 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let policy_file = policy::PolicyFile::load(config.policy_file.as_deref())?;
     let start = trust::Start::new(config)?;
     let (upstream, folder) = (start.upstream, start.folder.clone());
-    let sockets = Sockets::open(config, upstream).await?;
-    let (socket, asked) = (sockets.proxy.try_clone()?, sockets.addresses.listen);
+    let Sockets { addresses, proxy: socket, mut predecessors, metrics, admin } =
+        Sockets::open(config, upstream).await?;
     let guards = Arc::new(Guards::start(config.takeover, config.pacing));
-    let status = Status::new(exporter.clone(), data_plane.clone(), &config.policy, guards.clone());
+    let phase = watch::Sender::new(ProcessPhase::Starting);
+    let readiness = Arc::new(Readiness::new(phase.subscribe(), data_plane.clone(), config.redirect));
     let redirect =
         config.redirect.then(|| Redirect::install(&socket, upstream)).transpose().context("--redirect")?;
-    if redirect.is_some() {
-        status.set_redirect(Err("the redirect is not on yet".into()));
-    }
     if start.is_loaded() {
-        listen::listen(&socket, asked)?;
+        listen::listen(&socket, addresses.listen)?;
     }
 
     // Start-up has succeeded, so the log may begin.
     let registry = Registry::new(config.session_limits, audit);
-    node::start(config, upstream, &status)?;
+    let backstop_obstacle = node::start(config, upstream)?;
     let commands = commands::Job::start(config, &registry)?;
     policy_file.follow(registry.clone())?;
-    let mut trusting = start.begin(&status)?;
-    let (offer, mut predecessors) = sockets.start(&registry, &status)?;
+    let mut trusting = start.begin(phase.clone())?;
+    let metrics = metrics.inspect_err(|error| going_without("metrics", error)).ok();
+    let scraped = metrics.as_ref().map(|socket| socket.try_clone()).transpose()?;
+    let offer = Offer::new(addresses, socket.try_clone()?, metrics);
+    if let Some(socket) = scraped {
+        let listener = tokio::net::TcpListener::from_std(socket.into())?;
+        tracing::info!(address = %listener.local_addr()?, "serving metrics");
+        let server = MetricsServer {
+            exporter: exporter.clone(),
+            readiness: readiness.clone(),
+            guards: guards.clone(),
+        };
+        tokio::spawn(metrics_server::serve(listener, server, offer.successors.subscribe()));
+    }
+    if let Ok((slot, listener)) = admin.inspect_err(|error| going_without("admin socket", error)) {
+        let server = AdminServer {
+            registry: registry.clone(),
+            readiness: readiness.clone(),
+            guards: guards.clone(),
+            policy: config.policy,
+            way_of_trust: trusting.way.clone(),
+            backstop_obstacle,
+            offer: offer.clone(),
+        };
+        tokio::spawn(server.serve(slot, listener));
+    }
+    catalog::OBSERVING.gauge([]).set(u8::from(config.policy.observe));
     if config.policy.observe {
         tracing::warn!("--observe is on: deadlines are logged and counted, but end no session");
     }
@@ -100,19 +132,18 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let prepare = async {
         let identity = trusting.identity().await?;
         identity.restrict(config.tls.clone())?;
-        listen::listen(&socket, asked)?;
-        let proxy = status
-            .proxy
-            .get_or_init(|| Proxy::new(config.proxy(upstream, guards), identity.clone(), registry.clone()));
+        listen::listen(&socket, addresses.listen)?;
+        let proxy = Proxy::new(config.proxy(upstream, guards), identity.clone(), registry.clone());
+        phase.send_modify(|phase| phase.on_proxy_built(proxy.clone()));
         tokio::spawn(upkeep::keep_house(identity, exporter, folder));
-        tokio::spawn(upkeep::follow_kubelet(status.clone()));
+        tokio::spawn(upkeep::follow_kubelet(readiness.clone()));
         // The first caller must not be offered TLS that the kubelet refuses.
-        let _ = status.works().await;
+        let _ = readiness.works().await;
         // While a predecessor serves, a process that does not work must take none of its traffic.
         tokio::select! {
             biased;
             () = predecessors.retired() => {}
-            () = until_it_works(&status) => {}
+            () = until_it_works(&readiness) => {}
         }
         anyhow::Ok(proxy)
     };
@@ -123,8 +154,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let listener = TcpListener::from(socket);
     let address = listener.local_addr()?;
     let mut accepting = data_plane.spawn(proxy.clone().serve(listener));
-    let holding =
-        redirect.map(|redirect| tokio::spawn(steering::hold(redirect, status.clone(), data_plane.clone())));
+    let holding = redirect.map(|redirect| tokio::spawn(steering::hold(redirect, readiness, proxy.clone())));
     tracing::info!(%address, %upstream, version = env!("CARGO_PKG_VERSION"), "listening");
 
     tokio::select! {
@@ -133,7 +163,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     }
     tracing::info!("draining");
     offer.withdraw();
-    status.draining.cancel();
+    phase.send_replace(ProcessPhase::Draining(proxy.clone()));
     if let Some(holding) = holding {
         let redirect = holding.await;
         tokio::time::sleep(HANDSHAKES_IN_FLIGHT).await;
@@ -159,8 +189,8 @@ async fn warn_terminals(timeout: Duration, mut warn: impl FnMut(Duration)) {
     }
 }
 
-async fn until_it_works(status: &Status) {
-    while status.works().await.is_err() {
+async fn until_it_works(readiness: &Readiness) {
+    while readiness.works().await.is_err() {
         tokio::time::sleep(READINESS_POLL).await;
     }
 }

@@ -4,20 +4,19 @@ use std::net::SocketAddr;
 use std::thread;
 
 use anyhow::Context;
+use tokio::sync::watch;
 
 use super::config::{Config, NodeAudit};
 use crate::admin::client;
-use crate::admin::endpoint::Status;
 use crate::audit::backstop::Backstop;
 use crate::audit::periodic;
-use crate::model::lock;
 
-/// Each job blocks, so each gets a thread.
-pub fn start(config: &Config, kubelet: SocketAddr, status: &Status) -> anyhow::Result<()> {
+/// Each job blocks, so each gets a thread. Returns why the backstop cannot work, as of its last sweep.
+pub fn start(config: &Config, kubelet: SocketAddr) -> anyhow::Result<watch::Receiver<Option<String>>> {
+    let (sender, obstacle) = watch::channel(None);
     if let Some(timeout) = config.policy.blind_stall.filter(|_| config.backstop) {
         let backstop = Backstop::new(kubelet, timeout, config.policy.observe);
-        let obstacle = status.backstop_obstacle.clone();
-        spawn("backstop", move || backstop.run(|why| *lock(&obstacle) = why))?;
+        spawn("backstop", move || backstop.run(|why| drop(sender.send_replace(why))))?;
     }
     let socket = config.admin_socket.clone();
     if let Some(NodeAudit { interval, config }) = config.node_audit.clone() {
@@ -25,7 +24,7 @@ pub fn start(config: &Config, kubelet: SocketAddr, status: &Status) -> anyhow::R
             periodic::run(&config, interval, &|| client::streams(socket.as_deref()))
         })?;
     }
-    Ok(())
+    Ok(obstacle)
 }
 
 fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {

@@ -3,22 +3,25 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::admin::endpoint::Status;
+use super::phase::until_draining;
+use super::readiness::Readiness;
+use crate::proxy::Proxy;
 use crate::redirect::{Heartbeat, Redirect};
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Returns the redirect, turned off, once we drain.
-pub async fn hold(mut redirect: Redirect, status: Arc<Status>, data_plane: Handle) -> Redirect {
-    // It beats where bytes are moved, so it stops exactly when they do.
-    let _beating = AbortOnDropHandle::new(data_plane.spawn(beat(redirect.heartbeat())));
-    let (mut last, mut trust) = (None, status.watch_trust());
+pub async fn hold(mut redirect: Redirect, readiness: Arc<Readiness>, proxy: Arc<Proxy>) -> Redirect {
+    // The heartbeat runs on the data plane, so it stops if the threads that move bytes hang.
+    let _beating = AbortOnDropHandle::new(readiness.data_plane.spawn(beat(redirect.heartbeat())));
+    let (mut last, mut phase) = (None, readiness.phase.clone());
     loop {
-        let checked = status.draining.run_until_cancelled(status.works()).await;
-        let state = checked.unwrap_or_else(|| Err("draining".into()));
+        let state = tokio::select! {
+            state = readiness.works() => state,
+            () = until_draining(phase.clone()) => Err("draining".into()),
+        };
         let state = state.and_then(|()| redirect.turn_on().map_err(|error| format!("--redirect: {error}")));
         if last.as_ref() != Some(&state) {
             match &state {
@@ -28,13 +31,14 @@ pub async fn hold(mut redirect: Redirect, status: Arc<Status>, data_plane: Handl
                     tracing::warn!(why, "the redirect is off; new connections go straight to the kubelet");
                 }
             }
-            status.set_redirect(state.clone());
+            proxy.set_bypassed(state.is_err());
+            readiness.redirect.send_replace(Some(state.clone()));
         }
-        if status.draining.is_cancelled() && state.is_err() {
+        if phase.borrow().is_draining() && state.is_err() {
             return redirect;
         }
         last = Some(state);
-        status.draining.run_until_cancelled(tokio::time::timeout(CHECK_INTERVAL, trust.changed())).await;
+        let _ = tokio::time::timeout(CHECK_INTERVAL, phase.changed()).await;
     }
 }
 

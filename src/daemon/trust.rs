@@ -9,10 +9,11 @@ use anyhow::{Context, anyhow};
 use tokio::sync::watch;
 
 use super::config::{Config, Trust};
-use crate::admin::endpoint::Status;
+use super::phase::ProcessPhase;
 use crate::identity::{Files, Store};
 use crate::model::{Obstacle, StockCause};
 use crate::setup::{APPLY_AND_RESTART, DEFAULT_UPSTREAM, Folder, Located, Sources};
+use crate::telemetry::catalog;
 use crate::trust::{Facts, Keeper, Options, Standing};
 
 const FILE_POLL: Duration = Duration::from_millis(250);
@@ -37,6 +38,8 @@ enum Way {
 
 /// The work of getting the certificates and keeping them trusted. Keep it until the drain is over.
 pub struct Trusting {
+    /// `auto`, `setup` or `flags`, once that is known.
+    pub way: watch::Receiver<Option<&'static str>>,
     standing: watch::Receiver<Standing>,
     upstream: Option<SocketAddr>,
     _keeper: Option<Keeper>,
@@ -68,17 +71,21 @@ impl Start {
         matches!(self.way, Way::Loaded(_))
     }
 
-    /// From here on, `status` says what stands in the way.
-    pub fn begin(self, status: &Arc<Status>) -> anyhow::Result<Trusting> {
+    /// From here on, `phase` is stock whenever something keeps the kubelet from trusting us.
+    pub fn begin(self, phase: watch::Sender<ProcessPhase>) -> anyhow::Result<Trusting> {
         let (sender, standing) = watch::channel(Standing::default());
         let usual = match (&self.way, &self.folder) {
             (Way::Auto(_), _) => "auto",
             (_, Some(_)) => "setup",
             (_, None) => "flags",
         };
-        let status = status.clone();
+        let (way_sender, way) = watch::channel(None);
         let report = move |standing: &Standing| {
-            status.set_trust(if standing.uses_setup { "setup" } else { usual }, standing.obstacle.clone());
+            way_sender.send_replace(Some(if standing.uses_setup { "setup" } else { usual }));
+            if sender.borrow().obstacle != standing.obstacle {
+                phase.send_modify(|phase| phase.on_trust(standing.obstacle.clone()));
+                announce(standing.obstacle.as_ref());
+            }
             sender.send_replace(standing.clone());
         };
         let mut keeper = None;
@@ -88,7 +95,12 @@ impl Start {
             Way::AwaitingSetup(sources) => poll(report, move || after_setup(&sources)),
             Way::Auto(options) => keeper = Some(Keeper::start(options, report)?),
         }
-        Ok(Trusting { standing, upstream: self.upstream_is_found.then_some(self.upstream), _keeper: keeper })
+        Ok(Trusting {
+            way,
+            standing,
+            upstream: self.upstream_is_found.then_some(self.upstream),
+            _keeper: keeper,
+        })
     }
 }
 
@@ -103,6 +115,21 @@ impl Trusting {
             }
             (_, _) => standing.identity.context("no certificates"),
         }
+    }
+}
+
+fn announce(obstacle: Option<&Obstacle>) {
+    for cause in StockCause::ALL {
+        catalog::REFUSED
+            .gauge([cause.label()])
+            .set(u8::from(obstacle.and_then(Obstacle::cause) == Some(*cause)));
+    }
+    match obstacle {
+        Some(Obstacle::Refusal { detail, fix, .. }) => {
+            tracing::warn!(why = detail, fix, "leaving this node stock")
+        }
+        Some(Obstacle::Fault(why)) => tracing::warn!(why, "not ready"),
+        None => {}
     }
 }
 

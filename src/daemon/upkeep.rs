@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::readiness::Readiness;
 use super::trim::Trimmer;
-use crate::admin::endpoint::Status;
 use crate::identity::Store;
 use crate::setup::{self, Folder};
 use crate::telemetry::{Exporter, catalog};
@@ -38,10 +38,10 @@ pub async fn keep_house(identity: Arc<Store>, exporter: Exporter, folder: Option
 }
 
 /// Each check also brings our TLS settings in step with the kubelet's.
-pub async fn follow_kubelet(status: Arc<Status>) {
+pub async fn follow_kubelet(readiness: Arc<Readiness>) {
     loop {
         tokio::time::sleep(KUBELET_CHECK).await;
-        let _ = status.works().await;
+        let _ = readiness.works().await;
     }
 }
 

@@ -8,29 +8,34 @@ use std::time::Duration;
 use rustix::process::geteuid;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 
-use super::endpoint::Status;
-use super::handover::Offer;
-use super::kill_server;
-use super::protocol::{self, Handling, Process, Request, Response, Session};
-use super::socket::Slot;
-use crate::model::lock;
-use crate::session::Registry;
-use crate::takeover::NodeGuard;
+use super::phase::{ProcessPhase, until_draining};
+use super::readiness::Readiness;
+use crate::admin::handover::Offer;
+use crate::admin::kill_server;
+use crate::admin::protocol::{self, Handling, Process, Refused, Request, Response, Session};
+use crate::admin::socket::Slot;
+use crate::model::Obstacle;
+use crate::session::{Policy, Registry};
+use crate::takeover::{Guards, NodeGuard};
 
 const MAX_CONNECTIONS: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
 const TEND_INTERVAL: Duration = Duration::from_secs(1);
 
-pub struct Server {
+pub struct AdminServer {
     pub registry: Arc<Registry>,
-    pub status: Arc<Status>,
+    pub readiness: Arc<Readiness>,
+    pub guards: Arc<Guards>,
+    pub policy: Policy,
+    pub way_of_trust: watch::Receiver<Option<&'static str>>,
+    pub backstop_obstacle: watch::Receiver<Option<String>>,
     pub offer: Arc<Offer>,
 }
 
-impl Server {
+impl AdminServer {
     pub async fn serve(self, mut slot: Slot, mut listener: UnixListener) {
         let (server, connections) = (Arc::new(self), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         let mut tend = tokio::time::interval(TEND_INTERVAL);
@@ -59,7 +64,7 @@ impl Server {
         let mut line = Vec::new();
         let mut reader = BufReader::new((&mut stream).take(protocol::MAX_REQUEST));
         timeout(PATIENCE, reader.read_until(b'\n', &mut line)).await??;
-        let draining = self.status.draining.is_cancelled();
+        let draining = self.readiness.phase.borrow().is_draining();
         let response = match protocol::decode(&line) {
             _ if ![0, geteuid().as_raw()].contains(&uid) => {
                 Response::Error("only root and the proxy's own user may ask".into())
@@ -72,30 +77,41 @@ impl Server {
                 tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");
                 Response::Ended(kill_server::kill(&self.registry, |id| ids.contains(&id), hang_up).await)
             }
-            Ok(Request::Status) => Response::Status(Box::new(Process {
-                addresses: self.offer.addresses,
-                draining,
-                not_ready: self.status.ready().await.err(),
-                redirect_active: self.status.redirect_active(),
-                handling: Some(self.handling()),
-                release: env!("CARGO_PKG_VERSION").into(),
-                observing: self.status.observing,
-                trust: self.status.way_of_trust().map(Into::into),
-                refused: self.status.refused(),
-            })),
-            Ok(Request::Takeover(wanted)) => return self.offer.hand_over(stream, wanted, &self.status).await,
+            Ok(Request::Status) => Response::Status(Box::new(self.status().await)),
+            Ok(Request::Takeover(wanted)) => {
+                return self
+                    .offer
+                    .hand_over(stream, wanted, until_draining(self.readiness.phase.clone()))
+                    .await;
+            }
             Err(why) => Response::Error(why),
         };
         timeout(PATIENCE, stream.write_all(protocol::encode(response)?.as_bytes())).await?
     }
 
-    fn handling(&self) -> Handling {
-        let NodeGuard { label, obstacle } = self.status.guards.of_node();
-        Handling {
-            guard: label.label().into(),
-            guard_obstacle: obstacle,
-            backstop_obstacle: lock(&self.status.backstop_obstacle).clone(),
-            translates: self.status.translating,
+    async fn status(&self) -> Process {
+        let not_ready = self.readiness.ready().await.err();
+        let (phase, NodeGuard { label, obstacle }) = (self.readiness.phase.borrow(), self.guards.of_node());
+        Process {
+            addresses: self.offer.addresses,
+            draining: phase.is_draining(),
+            not_ready,
+            redirect_active: self.readiness.redirect_active(),
+            handling: Some(Handling {
+                guard: label.label().into(),
+                guard_obstacle: obstacle,
+                backstop_obstacle: self.backstop_obstacle.borrow().clone(),
+                translates: self.policy.translate,
+            }),
+            release: env!("CARGO_PKG_VERSION").into(),
+            observing: self.policy.observe,
+            trust: self.way_of_trust.borrow().map(Into::into),
+            refused: match phase.clone() {
+                ProcessPhase::Stock(Obstacle::Refusal { cause, detail, fix }, _) => {
+                    Some(Refused { cause: cause.label().into(), detail, fix })
+                }
+                _ => None,
+            },
         }
     }
 }
