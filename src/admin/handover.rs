@@ -91,12 +91,9 @@ impl Offer {
 pub struct Inheritance {
     pub listen: Option<Socket>,
     pub metrics: Option<Socket>,
-    pub predecessors: Predecessors,
+    /// A connection to each predecessor, which must stay open until this process ends.
+    pub predecessors: Vec<UnixStream>,
 }
-
-/// Keep it until the process ends.
-#[derive(Default)]
-pub struct Predecessors(Vec<UnixStream>);
 
 impl Inheritance {
     /// A process that does not answer passes on nothing, and its port is then found taken.
@@ -124,22 +121,16 @@ impl Inheritance {
                     *place = sockets.next();
                 }
             }
-            self.predecessors.0.push(stream);
+            self.predecessors.push(stream);
         }
         Ok(())
     }
 }
 
-impl Predecessors {
-    pub fn exist(&self) -> bool {
-        !self.0.is_empty()
-    }
-
-    /// Waits until none of them accepts connections any more.
-    pub async fn retired(&mut self) {
-        for stream in &mut self.0 {
-            while stream.read_u8().await.is_ok() {}
-        }
+/// Waits until no predecessor accepts connections any more.
+pub async fn until_retired(predecessors: &mut [UnixStream]) {
+    for stream in predecessors {
+        while stream.read_u8().await.is_ok() {}
     }
 }
 

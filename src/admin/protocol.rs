@@ -77,7 +77,7 @@ pub struct Addresses {
 pub struct Process {
     pub addresses: Addresses,
     pub draining: bool,
-    /// Why traffic sent to it would not work.
+    /// Why traffic sent to the process would not work. With `refused`, this is its `detail`.
     pub not_ready: Option<String>,
     /// Absent without `--redirect`.
     pub redirect_active: Option<bool>,
@@ -99,26 +99,6 @@ pub struct Refused {
     pub cause: String,
     pub detail: String,
     pub fix: String,
-}
-
-/// What a process does for its node.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Protection<'a> {
-    Protected,
-    Draining,
-    Refused(&'a str),
-    Broken(&'a str),
-}
-
-impl Process {
-    pub fn protection(&self) -> Protection<'_> {
-        match (&self.refused, &self.not_ready) {
-            _ if self.draining => Protection::Draining,
-            (Some(refused), _) => Protection::Refused(&refused.detail),
-            (None, Some(why)) => Protection::Broken(why),
-            (None, None) => Protection::Protected,
-        }
-    }
 }
 
 /// How a process treats a new session.
@@ -212,12 +192,8 @@ pub fn encode(body: impl Serialize) -> serde_json::Result<String> {
 }
 
 pub fn decode<T: serde::de::DeserializeOwned>(line: &[u8]) -> Result<T, String> {
-    #[derive(Deserialize)]
-    struct Header {
-        version: u32,
-    }
     let malformed = |error| format!("not a message of hangup's: {error}");
-    match serde_json::from_slice::<Header>(line).map_err(malformed)?.version {
+    match serde_json::from_slice::<Versioned<()>>(line).map_err(malformed)?.version {
         VERSION => {
             serde_json::from_slice::<Versioned<T>>(line).map(|message| message.body).map_err(malformed)
         }
@@ -238,10 +214,10 @@ mod tests {
     }
 
     #[test]
-    fn judges_a_process_of_the_last_release() {
+    fn reads_the_status_of_the_last_release() {
         let line = br#"{"version":1,"status":{"addresses":{"listen":"[::]:1","upstream":"[::1]:2","metrics":"[::1]:3"},"draining":false,"not_ready":"why","redirect_active":false,"guarding":null,"release":"0.2.0","observing":false,"trust":null,"refused":null}}"#;
         let Ok(Response::Status(process)) = decode(line) else { panic!("not read") };
-        assert_eq!(process.protection(), Protection::Broken("why"));
+        assert!(process.handling.is_none() && process.not_ready.is_some());
     }
 
     #[test]

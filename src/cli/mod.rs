@@ -1,13 +1,11 @@
 //! Flags and printing, one file a subcommand.
 
 mod certificates;
-mod completions;
 mod demo;
 mod doctor;
 mod fleet;
 mod kill;
 mod load;
-mod man;
 mod node;
 mod policy;
 #[cfg(test)]
@@ -15,6 +13,7 @@ mod reference;
 mod serve;
 mod sessions;
 mod setup;
+mod shell_help;
 mod status;
 mod table;
 mod values;
@@ -62,9 +61,16 @@ enum Command {
     /// Find and reclaim a node's other leaks
     Node(Box<node::Args>),
     /// Print a completion script for a shell
-    Completions(completions::Args),
+    Completions {
+        /// The shell that will read it
+        shell: clap_complete::Shell,
+    },
     /// Write the man pages of hangup and of the kubectl plugin
-    Man(man::Args),
+    Man {
+        /// Where to write them, such as /usr/local/share/man/man1
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 #[derive(clap::Args)]
@@ -103,10 +109,6 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn parse<T: Parser>() -> T {
-    T::try_parse().unwrap_or_else(|error| exit_for(&error))
-}
-
 fn run_command(command: Command) -> anyhow::Result<ExitCode> {
     match command {
         Command::Demo => demo::run(),
@@ -119,8 +121,8 @@ fn run_command(command: Command) -> anyhow::Result<ExitCode> {
         Command::Policy(args) => policy::run(&args),
         Command::Load(args) => load::run(*args),
         Command::Node(args) => node::run(*args),
-        Command::Completions(args) => completions::run(&args),
-        Command::Man(args) => man::run(&args),
+        Command::Completions { shell } => shell_help::completions(shell),
+        Command::Man { folder } => shell_help::man_pages(&folder),
     }
 }
 
@@ -144,11 +146,12 @@ fn print(text: &str) -> anyhow::Result<bool> {
 }
 
 /// A bad value gets one line that names the flag and the cause. clap explains the rest better.
-fn exit_for(error: &clap::Error) -> ! {
-    if error.kind() != ErrorKind::ValueValidation {
-        error.exit();
-    }
-    let message = error.to_string();
+fn parse<T: Parser>() -> T {
+    let message = match T::try_parse() {
+        Ok(parsed) => return parsed,
+        Err(error) if error.kind() == ErrorKind::ValueValidation => error.to_string(),
+        Err(error) => error.exit(),
+    };
     let line = message.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
     eprintln!("hangup: {}", text::escaped(line.trim_end()));
     std::process::exit(2)

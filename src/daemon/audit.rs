@@ -7,20 +7,21 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::config::{AuditLog, Logs};
+use super::config::Config;
 use crate::telemetry::{Audit, Spool};
 
-pub fn start(logs: &Logs) -> anyhow::Result<Audit> {
-    let spool = match &logs.audit {
-        AuditLog::Off => None,
-        AuditLog::Stdout => Some(Spool::start("audit", io::stdout())?),
-        AuditLog::File(path) => {
+pub fn start(config: &Config) -> anyhow::Result<Audit> {
+    let path = &config.audit_log;
+    let spool = match path.to_str() {
+        Some("off") => None,
+        Some("-") => Some(Spool::start("audit", io::stdout())?),
+        Some(_) | None => {
             let file = Followed::open(path)
                 .with_context(|| format!("--audit-log: cannot open {}", path.display()))?;
             Some(Spool::start("audit", file)?)
         }
     };
-    Ok(Audit { spool, commands: logs.audit_commands })
+    Ok(Audit { spool, commands: config.audit_commands })
 }
 
 /// Appends to whichever file has this name now, so that rotation needs no signal.

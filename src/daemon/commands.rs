@@ -1,13 +1,12 @@
 //! The thread that hangs up abandoned commands.
 
 use std::sync::mpsc::{self, Sender};
-use std::thread;
 use std::time::Duration;
 
-use anyhow::Context;
 use tokio_util::sync::CancellationToken;
 
 use super::config::Config;
+use super::spawn_thread;
 use crate::commands::{Commands, GRACE};
 use crate::session::{Order, Registry, Signaller};
 
@@ -26,14 +25,10 @@ impl Job {
         let (places, patience) = (config.node.runtime.clone(), config.policy.blind_stall);
         let ended = CancellationToken::new();
         let guard = ended.clone().drop_guard();
-        let work = move || {
+        spawn_thread("commands", move || {
             Commands::new(places, patience).run(&queue);
             drop(guard);
-        };
-        thread::Builder::new()
-            .name("commands".into())
-            .spawn(work)
-            .context("cannot start the commands thread")?;
+        })?;
         registry.set_signaller(Signaller { orders: orders.clone(), observes: config.policy.observe });
         Ok(Self { orders, ended })
     }

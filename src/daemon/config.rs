@@ -35,12 +35,16 @@ pub struct Config {
     pub policy_file: Option<PathBuf>,
     pub proxy_limits: proxy::ProxyLimits,
     pub session_limits: session::Limits,
-    pub logs: Logs,
+    pub log_format: log::Format,
+    pub log_level: tracing::Level,
+    /// A file, `-` for stdout, or `off`.
+    pub audit_log: PathBuf,
+    pub audit_commands: bool,
     /// Whether the kubelet's stranded sockets are swept.
     pub backstop: bool,
     /// Where the kubelet and its runtime are.
     pub node: audit::AuditConfig,
-    pub node_audit: Option<NodeAudit>,
+    pub node_audit_interval: Option<Duration>,
 }
 
 /// How the kubelet comes to trust us.
@@ -52,25 +56,6 @@ pub enum Trust {
     Auto {
         vouched: Option<PathBuf>,
     },
-}
-
-pub struct Logs {
-    pub format: log::Format,
-    pub level: tracing::Level,
-    pub audit: AuditLog,
-    pub audit_commands: bool,
-}
-
-pub enum AuditLog {
-    Off,
-    Stdout,
-    File(PathBuf),
-}
-
-#[derive(Clone)]
-pub struct NodeAudit {
-    pub interval: Duration,
-    pub config: audit::AuditConfig,
 }
 
 impl Config {

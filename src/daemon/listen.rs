@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use anyhow::Context;
 use socket2::{Domain, Socket, Type};
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::time::Instant;
 
 use super::config::Config;
-use crate::admin::handover::{Inheritance, Predecessors};
+use crate::admin::handover::Inheritance;
 use crate::admin::protocol::Addresses;
 use crate::admin::socket::{self, Slot};
 use crate::usage::Usage;
@@ -25,7 +25,7 @@ pub struct Sockets {
     pub addresses: Addresses,
     /// Bound, and refusing connections until [`listen`] is called on it.
     pub proxy: Socket,
-    pub predecessors: Predecessors,
+    pub predecessors: Vec<UnixStream>,
     pub metrics: anyhow::Result<Socket>,
     pub admin: anyhow::Result<(Slot, UnixListener)>,
 }
@@ -55,7 +55,7 @@ impl Sockets {
         };
         let proxy = match inherited.listen {
             Some(socket) => Ok(socket),
-            None if inherited.predecessors.exist() => bind_when_free(address).await,
+            None if !inherited.predecessors.is_empty() => bind_when_free(address).await,
             None => bind(address),
         };
         let proxy =
@@ -100,10 +100,6 @@ fn explained(error: io::Error, value: &str) -> io::Error {
 
 fn required_if<T>(asked: bool, result: anyhow::Result<T>) -> anyhow::Result<anyhow::Result<T>> {
     if asked { result.map(Ok) } else { Ok(result) }
-}
-
-pub fn going_without(what: &str, error: &anyhow::Error) {
-    tracing::warn!(error = format!("{error:#}"), "serving no {what}");
 }
 
 async fn bind_when_free(address: SocketAddr) -> io::Result<Socket> {

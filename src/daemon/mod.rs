@@ -30,14 +30,15 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use admin_server::AdminServer;
-pub use config::{AuditLog, Config, Logs, NodeAudit, Trust};
+pub use config::{Config, Trust};
 use data_plane::DataPlane;
-use listen::{Sockets, going_without};
+use listen::Sockets;
 use metrics_server::MetricsServer;
 use phase::ProcessPhase;
 use readiness::Readiness;
 
-use crate::admin::handover::Offer;
+use crate::admin::handover::{Offer, until_retired};
+use crate::policy::Follower;
 use crate::proxy::Proxy;
 use crate::redirect::Redirect;
 use crate::session::Registry;
@@ -52,9 +53,9 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Serves until a signal comes and the drain is over. A process can call this only once.
 pub fn run(config: &Config) -> anyhow::Result<()> {
-    let log = log::install(config.logs.format, config.logs.level).context("cannot start the log")?;
+    let log = log::install(config.log_format, config.log_level).context("cannot start the log")?;
     let exporter = Exporter::install().context("cannot start the metrics")?;
-    let audit = audit::start(&config.logs)?;
+    let audit = audit::start(config)?;
     raise_descriptor_limit();
 
     let data_plane = DataPlane::start(config.threads).context("--threads: cannot start them")?;
@@ -77,7 +78,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
             _ = interrupt.recv() => {}
         }
     };
-    let policy_file = policy::PolicyFile::load(config.policy_file.as_deref())?;
+    let policy_file = config.policy_file.as_deref().map(Follower::start).transpose().context("--policy")?;
     let start = trust::Start::new(config)?;
     let (upstream, folder) = (start.upstream, start.folder.clone());
     let Sockets { addresses, proxy: socket, mut predecessors, metrics, admin } =
@@ -95,8 +96,10 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let registry = Registry::new(config.session_limits, audit);
     let backstop_obstacle = node::start(config, upstream)?;
     let commands = commands::Job::start(config, &registry)?;
-    policy_file.follow(registry.clone())?;
+    policy_file.map(|(follower, rules)| policy::follow(follower, rules, registry.clone())).transpose()?;
     let mut trusting = start.begin(phase.clone())?;
+    let going_without =
+        |what, error: &anyhow::Error| tracing::warn!(error = format!("{error:#}"), "serving no {what}");
     let metrics = metrics.inspect_err(|error| going_without("metrics", error)).ok();
     let scraped = metrics.as_ref().map(|socket| socket.try_clone()).transpose()?;
     let offer = Offer::new(addresses, socket.try_clone()?, metrics);
@@ -142,7 +145,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
         // While a predecessor serves, a process that does not work must take none of its traffic.
         tokio::select! {
             biased;
-            () = predecessors.retired() => {}
+            () = until_retired(&mut predecessors) => {}
             () = until_it_works(&readiness) => {}
         }
         anyhow::Ok(proxy)
@@ -193,6 +196,11 @@ async fn until_it_works(readiness: &Readiness) {
     while readiness.works().await.is_err() {
         tokio::time::sleep(READINESS_POLL).await;
     }
+}
+
+fn spawn_thread(name: &str, job: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(job);
+    spawned.map(drop).with_context(|| format!("cannot start the {name} thread"))
 }
 
 /// Each session takes two descriptors, and the usual soft limit is 1024.

@@ -15,7 +15,7 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 /// Returns the redirect, turned off, once we drain.
 pub async fn hold(mut redirect: Redirect, readiness: Arc<Readiness>, proxy: Arc<Proxy>) -> Redirect {
     // The heartbeat runs on the data plane, so it stops if the threads that move bytes hang.
-    let _beating = AbortOnDropHandle::new(readiness.data_plane.spawn(beat(redirect.heartbeat())));
+    let _beating = AbortOnDropHandle::new(readiness.data_plane.spawn(beat(redirect.heartbeat.clone())));
     let (mut last, mut phase) = (None, readiness.phase.clone());
     loop {
         let state = tokio::select! {

@@ -3,7 +3,7 @@
 use super::finding::{Check, Finding};
 use super::place::Place;
 use crate::admin::client::Answers;
-use crate::admin::protocol::{Handling, Process, Protection};
+use crate::admin::protocol::{Handling, Process};
 use crate::model::GuardLabel;
 use crate::setup::firewall::{self, Rule};
 
@@ -105,13 +105,12 @@ fn translation(translates: bool, minor: Option<u32>) -> Finding {
 
 fn readiness(process: &Process, node: &Node) -> Finding {
     let listen = process.addresses.listen;
-    match process.protection() {
-        Protection::Protected if process.observing => {
+    match &process.not_ready {
+        None if process.observing => {
             PROXY.ok(format!("ready on {listen}; with --observe, no idle or stall deadline ends a session"))
         }
-        Protection::Protected => PROXY.ok(format!("ready on {listen}")),
-        Protection::Draining => PROXY.ok(format!("draining on {listen}")),
-        Protection::Refused(why) | Protection::Broken(why) => {
+        None => PROXY.ok(format!("ready on {listen}")),
+        Some(why) => {
             let fix = match &process.refused {
                 _ if node.has_failures => "fix the failures above; it becomes ready by itself",
                 Some(refused) => &refused.fix,

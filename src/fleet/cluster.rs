@@ -1,32 +1,19 @@
 //! What the plugin asks of the apiserver itself: the nodes, and hangup's pods on them.
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use k8s_openapi::api::core::v1::{self as core, Pod};
 use kube::api::{ListParams, ObjectList};
-use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Resource, ResourceExt};
 
 use super::nodes::{self, Node};
-use crate::kubeconfig::{self, unquoted};
+use crate::kubeconfig::unquoted;
 use crate::model::{duration, text};
 
 const LABEL: &str = "app.kubernetes.io/name=hangup";
 const USUAL_NAMESPACE: &str = "kube-system";
 const PAGE: u32 = 500;
-
-/// kubectl's flags for reaching a cluster, and where hangup is in it.
-pub struct Access {
-    pub kubeconfig: Option<PathBuf>,
-    pub choice: KubeConfigOptions,
-    pub as_user: Option<String>,
-    pub as_groups: Vec<String>,
-    /// For each list, and for each pod's answer.
-    pub timeout: Option<Duration>,
-    pub hangup_namespace: Option<String>,
-}
 
 pub struct Cluster {
     pub(super) client: Client,
@@ -35,16 +22,16 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub async fn connect(access: Access) -> Result<Self> {
-        let mut config = kubeconfig::load(access.kubeconfig.as_deref(), &access.choice).await?;
-        if access.as_user.is_some() {
-            config.auth_info.impersonate = access.as_user;
-            config.auth_info.impersonate_groups = Some(access.as_groups);
-        }
+    /// `timeout` applies to each list, and to each pod's answer.
+    pub fn new(
+        mut config: kube::Config,
+        timeout: Option<Duration>,
+        hangup_namespace: Option<String>,
+    ) -> Result<Self> {
         // Retrying would turn a node's own reason for a 503 into a timeout.
         config.default_retry = false;
         let client = Client::try_from(config).map_err(explain).context("the kubeconfig's credentials")?;
-        Ok(Self { client, timeout: access.timeout, hangup_namespace: access.hangup_namespace })
+        Ok(Self { client, timeout, hangup_namespace })
     }
 
     /// The context's namespace.

@@ -10,6 +10,6 @@ pub mod questions;
 mod remote;
 pub mod summary;
 
-pub use cluster::{Access, Cluster, explain};
+pub use cluster::{Cluster, explain};
 pub use nodes::Node;
 pub use remote::Round;

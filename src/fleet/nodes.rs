@@ -73,16 +73,8 @@ fn node_of(pod: &Pod) -> Option<String> {
     spec.node_name.clone().or_else(|| {
         let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
         let required = affinity.required_during_scheduling_ignored_during_execution.as_ref()?;
-        required
-            .node_selector_terms
-            .first()?
-            .match_fields
-            .as_ref()?
-            .first()?
-            .values
-            .as_ref()?
-            .first()
-            .cloned()
+        let fields = required.node_selector_terms.first()?.match_fields.as_ref()?;
+        fields.first()?.values.as_ref()?.first().cloned()
     })
 }
 

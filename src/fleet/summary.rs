@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::admin::protocol::{Process, Protection};
+use crate::admin::protocol::Process;
 
 #[derive(Serialize, Deserialize)]
 pub struct Summary {
@@ -47,14 +47,13 @@ impl Summary {
 
 fn why_not(process: &Process) -> Option<String> {
     let (own, kubelets) = (process.addresses.listen.port(), process.addresses.upstream.port());
-    match (process.protection(), process.redirect_active) {
-        (Protection::Draining, _) => Some("hangup is draining".into()),
-        (Protection::Refused(why) | Protection::Broken(why), _) => Some(why.into()),
-        (Protection::Protected, Some(true)) => None,
-        (Protection::Protected, Some(false)) => Some("the redirect is off".into()),
-        (Protection::Protected, None) if own == kubelets => None,
-        (Protection::Protected, None) => {
-            Some(format!("hangup does not steer port {kubelets} to its port {own}"))
+    match (&process.not_ready, process.redirect_active) {
+        _ if process.draining => Some("hangup is draining".into()),
+        (Some(why), _) => Some(why.clone()),
+        (None, Some(true)) => None,
+        (None, Some(false)) => Some("the redirect is off".into()),
+        (None, None) => {
+            (own != kubelets).then(|| format!("hangup does not steer port {kubelets} to its port {own}"))
         }
     }
 }
@@ -95,10 +94,11 @@ mod tests {
 
     #[test]
     fn a_refused_node_says_why_and_an_observing_one_says_so() {
-        let refused = json!({"cause": "control_plane", "detail": "the CA's key is here"});
-        let changes = json!({"refused": refused, "not_ready": "no trust", "observing": true, "release": "9"});
+        let refused = json!({"cause": "control_plane", "detail": "a CA's key", "fix": ""});
+        let changes =
+            json!({"refused": refused, "not_ready": "a CA's key", "observing": true, "release": "9"});
         let summary = Summary::new(&[process(changes)], 0).unwrap();
-        assert_eq!(summary.why_not.unwrap(), "the CA's key is here");
+        assert_eq!(summary.why_not.unwrap(), "a CA's key");
         assert_eq!(summary.refused.unwrap(), "control_plane");
         assert_eq!((summary.observes, summary.release.as_str()), (true, "9"));
     }

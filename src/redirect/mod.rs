@@ -32,7 +32,7 @@ pub const RESET_IF_HUNG: u32 = 0x49;
 pub struct Redirect {
     netfilter: Netfilter,
     table: Table,
-    heartbeat: Arc<Heartbeat>,
+    pub heartbeat: Arc<Heartbeat>,
     upstream: SocketAddr,
     /// What the table steers, and its rules as the kernel listed them once they were written.
     written: Option<(Served, Vec<Attributes>)>,
@@ -56,7 +56,8 @@ impl Redirect {
     fn try_install(socket: &Socket, upstream: SocketAddr) -> io::Result<Self> {
         let heartbeat = Arc::new(Heartbeat::new(upstream.port())?);
         let listen = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-        let table = Table { heartbeat_port: heartbeat.port()?, listen, kubelet_port: upstream.port() };
+        let name = TableName { job: table::JOB, number: heartbeat.port()? };
+        let table = Table { name, listen, kubelet_port: upstream.port() };
         let mut redirect = Self { netfilter: Netfilter::open()?, table, heartbeat, upstream, written: None };
         // The widest rules, so that a kernel that lacks something says so now.
         redirect.write(Served::All(None))?;
@@ -67,10 +68,6 @@ impl Redirect {
         Ok(redirect)
     }
 
-    pub fn heartbeat(&self) -> Arc<Heartbeat> {
-        self.heartbeat.clone()
-    }
-
     /// Steers the addresses that the kubelet now serves, and mends the table if another tool has changed it.
     pub fn turn_on(&mut self) -> io::Result<()> {
         let served = Served::find(self.upstream)?
@@ -78,7 +75,7 @@ impl Redirect {
         if !self.table.can_steer(served) {
             return Err(io::Error::other("--listen and the kubelet have no IP family in common"));
         }
-        let rules = self.rules()?;
+        let rules = self.table.name.rules(&self.netfilter)?;
         if self.written.as_ref().is_some_and(|(_, written)| *written != rules) {
             tracing::info!("another tool has changed our nftables table; putting it back");
         }
@@ -105,12 +102,8 @@ impl Redirect {
         if let Err(error) = self.netfilter.commit(&self.table.add_resets()) {
             tracing::warn!(%error, "without nft_socket and nft_reject_inet, callers notice a hung hangup late");
         }
-        self.written = Some((served, self.rules()?));
+        self.written = Some((served, self.table.name.rules(&self.netfilter)?));
         Ok(())
-    }
-
-    fn rules(&self) -> io::Result<Vec<Attributes>> {
-        self.table.name().rules(&self.netfilter)
     }
 
     /// A crash leaves a table behind, and restoring a saved ruleset brings old ones back.
@@ -127,7 +120,7 @@ impl Redirect {
 impl Drop for Redirect {
     fn drop(&mut self) {
         // If this fails, the next hangup removes it.
-        let _ = self.netfilter.commit(&self.table.name().remove());
+        let _ = self.netfilter.commit(&self.table.name.remove());
     }
 }
 

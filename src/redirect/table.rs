@@ -43,8 +43,8 @@ const SET_SIZE: u32 = 64;
 pub const JOB: &str = "";
 
 pub struct Table {
-    /// Where the heartbeat comes from. No two processes have the same, so it also names the table.
-    pub heartbeat_port: u16,
+    /// Its number is the heartbeat's source port, which no two processes share.
+    pub name: TableName,
     pub listen: SocketAddr,
     pub kubelet_port: u16,
 }
@@ -53,22 +53,21 @@ impl Table {
     /// Takes the place of whatever has this table's name. It steers nothing until the next heartbeat.
     pub fn replace(&self, served: Served) -> Vec<Message> {
         let anyones = Rule::udp().destination_port(self.kubelet_port).bearing_our_mark();
-        let own = Rule::udp().source_port(self.heartbeat_port).bearing_our_mark();
-        let set = |(id, (name, time))| self.name().timed_set(id, name, Key::Port, time, SET_SIZE);
-        let mut messages = self.name().renew();
+        let own = Rule::udp().source_port(self.name.number).bearing_our_mark();
+        let set = |(id, (name, time))| self.name.timed_set(id, name, Key::Port, time, SET_SIZE);
+        let mut messages = self.name.renew();
         messages.extend((1..).zip([LEASE, ALIVE, RECENT]).map(set));
         messages.extend([
             // Ahead of every firewall and of connection tracking, so that neither sees a heartbeat.
-            self.name().hooked_chain("renew", libc::NF_INET_LOCAL_OUT, -451),
-            self.name()
+            self.name.hooked_chain("renew", libc::NF_INET_LOCAL_OUT, -451),
+            self.name
                 .rule("renew", anyones.keep_destination_port_in(ALIVE.0).keep_destination_port_in(RECENT.0)),
-            self.name()
-                .rule("renew", own.clone().carrying(heartbeat::STEER).keep_destination_port_in(LEASE.0)),
-            self.name().hooked_chain("swallow", libc::NF_INET_LOCAL_OUT, -450),
-            self.name().rule("swallow", own.discard()),
+            self.name.rule("renew", own.clone().carrying(heartbeat::STEER).keep_destination_port_in(LEASE.0)),
+            self.name.hooked_chain("swallow", libc::NF_INET_LOCAL_OUT, -450),
+            self.name.rule("swallow", own.discard()),
             // After destination NAT, so that a host port or a service on 10250 keeps its traffic.
             // The node's own connections come this way too, in from the loopback interface.
-            self.name().hooked_chain(STEER, libc::NF_INET_PRE_ROUTING, 0),
+            self.name.hooked_chain(STEER, libc::NF_INET_PRE_ROUTING, 0),
         ]);
         messages.extend(self.steer(served));
         messages
@@ -80,9 +79,9 @@ impl Table {
         let direct = self.own_address().into_iter().fold(direct, Rule::destination);
         let hung = Rule::tcp().destination_port_in(RECENT.0).destination_port_not_in(ALIVE.0);
         vec![
-            self.name().hooked_chain("resets", libc::NF_INET_LOCAL_IN, 0),
-            self.name().rule("resets", direct.for_transparent_socket().reset()),
-            self.name().rule("resets", hung.for_socket_marked(RESET_IF_HUNG).reset()),
+            self.name.hooked_chain("resets", libc::NF_INET_LOCAL_IN, 0),
+            self.name.rule("resets", direct.for_transparent_socket().reset()),
+            self.name.rule("resets", hung.for_socket_marked(RESET_IF_HUNG).reset()),
         ]
     }
 
@@ -90,7 +89,7 @@ impl Table {
     /// packet. `tproxy` leaves alone a packet of a connection that the kubelet already has.
     fn steer(&self, served: Served) -> Vec<Message> {
         let ours = Rule::tcp().destination_port(self.kubelet_port).on_loopback().bearing_our_mark();
-        let mut messages = vec![self.name().rule(STEER, ours.accept())];
+        let mut messages = vec![self.name.rule(STEER, ours.accept())];
         for family in [Family::V4, Family::V6].into_iter().filter(|family| self.listens_on(*family)) {
             let leased = Rule::tcp().destination_port_in(LEASE.0);
             let chosen = match served {
@@ -101,7 +100,7 @@ impl Table {
                 Served::One(_) | Served::All(_) => continue,
             };
             messages.push(
-                self.name().rule(STEER, chosen.deliver_to(family, self.own_address(), self.listen.port())),
+                self.name.rule(STEER, chosen.deliver_to(family, self.own_address(), self.listen.port())),
             );
         }
         messages
@@ -116,7 +115,7 @@ impl Table {
     }
 
     pub fn end_lease(&self) -> Vec<Message> {
-        vec![self.name().empty_set(LEASE.0)]
+        vec![self.name.empty_set(LEASE.0)]
     }
 
     fn listens_on(&self, family: Family) -> bool {
@@ -125,9 +124,5 @@ impl Table {
 
     fn own_address(&self) -> Option<IpAddr> {
         Some(self.listen.ip()).filter(|address| !address.is_unspecified())
-    }
-
-    pub fn name(&self) -> TableName {
-        TableName { job: JOB, number: self.heartbeat_port }
     }
 }

@@ -6,7 +6,7 @@ use clap::{Arg, CommandFactory, FromArgMatches};
 use k8s_openapi::api::core::v1::{Namespace, Node};
 
 use super::flags::{Connection, Plugin};
-use crate::fleet::{Access, Cluster};
+use crate::cli::values::Timeout;
 use crate::kubeconfig;
 
 /// The last line is a directive to the shell.
@@ -49,23 +49,22 @@ async fn values(arg: &Arg, before: &[String]) -> anyhow::Result<Vec<String>> {
         "context" => file()?.contexts.into_iter().map(|entry| entry.name).collect(),
         "cluster" => file()?.clusters.into_iter().map(|entry| entry.name).collect(),
         "user" => file()?.auth_infos.into_iter().map(|entry| entry.name).collect(),
-        "nodes" => Cluster::connect(access(before)?).await?.names::<Node>().await?,
-        "namespace" | "hangup_namespace" => {
-            Cluster::connect(access(before)?).await?.names::<Namespace>().await?
-        }
+        "nodes" => access(before)?.connect().await?.names::<Node>().await?,
+        "namespace" | "hangup_namespace" => access(before)?.connect().await?.names::<Namespace>().await?,
         _ => arg.get_possible_values().iter().map(|value| value.get_name().into()).collect(),
     })
 }
 
 /// From the flags typed so far, but for a last one that still lacks its value.
-fn access(before: &[String]) -> anyhow::Result<Access> {
+fn access(before: &[String]) -> anyhow::Result<Connection> {
     let whole = before
         .iter()
         .rposition(|word| !word.starts_with('-') || word.contains('='))
         .map_or(0, |last| last + 1);
     let lenient = Plugin::command().no_binary_name(true).ignore_errors(true);
-    let connection = Connection::from_arg_matches(&lenient.try_get_matches_from(&before[..whole])?)?;
-    Ok(Access { timeout: Some(PATIENCE), ..connection.access() })
+    let mut connection = Connection::from_arg_matches(&lenient.try_get_matches_from(&before[..whole])?)?;
+    connection.request_timeout = Timeout(Some(PATIENCE));
+    Ok(connection)
 }
 
 #[cfg(test)]

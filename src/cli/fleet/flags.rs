@@ -8,7 +8,8 @@ use crate::admin::protocol::Session;
 use crate::cli::kill::Order;
 use crate::cli::kubernetes_name;
 use crate::cli::values::Timeout;
-use crate::fleet::Access;
+use crate::fleet::Cluster;
+use crate::kubeconfig;
 use crate::usage::Usage;
 
 /// See and end exec, attach and port-forward sessions on every node that runs hangup
@@ -83,7 +84,7 @@ pub enum Format {
 pub struct Connection {
     /// The kubeconfig to read [default: the files in KUBECONFIG, else ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
+    pub kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context to use
     #[arg(long, global = true, value_name = "NAME")]
     context: Option<String>,
@@ -101,28 +102,27 @@ pub struct Connection {
     as_groups: Vec<String>,
     /// How long the apiserver, or one node, may take to answer; 0 is no limit
     #[arg(long, global = true, value_name = "TIME", default_value = "20s")]
-    request_timeout: Timeout,
+    pub request_timeout: Timeout,
     /// Where the chart is installed [default: kube-system, else wherever its pods are]
     #[arg(long, global = true, env = "HANGUP_NAMESPACE", value_name = "NAME", value_parser = kubernetes_name)]
     hangup_namespace: Option<String>,
 }
 
 impl Connection {
-    pub fn access(&self) -> Access {
-        // To kubectl, `--context ""` means the current one.
+    pub async fn connect(&self) -> anyhow::Result<Cluster> {
+        // To kubectl, `--context ""` means the current context.
         let named = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
-        Access {
-            kubeconfig: self.kubeconfig.clone(),
-            choice: KubeConfigOptions {
-                context: named(&self.context),
-                cluster: named(&self.cluster),
-                user: named(&self.user),
-            },
-            as_user: named(&self.as_user),
-            as_groups: self.as_groups.clone(),
-            timeout: self.request_timeout.0,
-            hangup_namespace: self.hangup_namespace.clone(),
+        let choice = KubeConfigOptions {
+            context: named(&self.context),
+            cluster: named(&self.cluster),
+            user: named(&self.user),
+        };
+        let mut config = kubeconfig::load(self.kubeconfig.as_deref(), &choice).await?;
+        if let Some(user) = named(&self.as_user) {
+            config.auth_info.impersonate = Some(user);
+            config.auth_info.impersonate_groups = Some(self.as_groups.clone());
         }
+        Cluster::new(config, self.request_timeout.0, self.hangup_namespace.clone())
     }
 }
 

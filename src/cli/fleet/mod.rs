@@ -25,7 +25,7 @@ const WATCH_PAUSE: Duration = Duration::from_secs(2);
 
 pub fn run(plugin: Plugin) -> Result<ExitCode> {
     block_on(async {
-        let cluster = &Cluster::connect(plugin.connection.access()).await?;
+        let cluster = &plugin.connection.connect().await?;
         let wanted = &plugin.nodes;
         match &plugin.command {
             Command::Status(listing) => {

@@ -12,7 +12,7 @@ use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use super::certificates::{AutoTrust, Certificates};
 use super::values::{Switch, Timeout, unless_zero};
 use super::{AdminSocket, address};
-use crate::daemon::{self, AuditLog, Trust};
+use crate::daemon::{self, Trust};
 use crate::identity::Tls12Suites;
 use crate::model::duration;
 use crate::proxy;
@@ -227,12 +227,25 @@ impl Args {
                 PacingFlag::Auto | PacingFlag::Off => Pacing::Never,
             },
             policy_file: self.policy.clone(),
-            proxy_limits: self.limits.of_proxy(),
-            session_limits: self.limits.of_sessions(),
-            logs: self.logs.config(),
+            proxy_limits: proxy::Limits {
+                connections: self.limits.max_connections,
+                requests: self.limits.max_requests,
+                header_bytes: self.limits.max_header_bytes,
+                http2_streams: self.limits.max_http2_streams,
+                http2_resets: self.limits.max_http2_resets,
+            },
+            session_limits: session::Limits {
+                sessions: self.limits.max_sessions,
+                sessions_per_pod: self.limits.max_sessions_per_pod,
+                buffered_bytes: self.limits.max_buffered_bytes,
+            },
+            log_format: self.logs.log_format,
+            log_level: self.logs.log_level,
+            audit_log: self.logs.audit_log.clone(),
+            audit_commands: self.logs.audit_commands,
             backstop: self.node.backstop == Switch::On,
             node: self.node.config(),
-            node_audit: self.node.audit(),
+            node_audit_interval: unless_zero(self.node.node_audit_interval),
         }
     }
 
@@ -259,42 +272,6 @@ impl Args {
             translate: self.translate == Switch::On,
             withhold_resets: self.forward_resets == Resets::Withhold,
             require_status: self.require_status == Switch::On,
-        }
-    }
-}
-
-impl Limits {
-    fn of_proxy(&self) -> proxy::ProxyLimits {
-        proxy::ProxyLimits {
-            connections: self.max_connections,
-            requests: self.max_requests,
-            header_bytes: self.max_header_bytes,
-            http2_streams: self.max_http2_streams,
-            http2_resets: self.max_http2_resets,
-        }
-    }
-
-    fn of_sessions(&self) -> session::Limits {
-        session::Limits {
-            sessions: self.max_sessions,
-            sessions_per_pod: self.max_sessions_per_pod,
-            buffered_bytes: self.max_buffered_bytes,
-        }
-    }
-}
-
-impl Logs {
-    fn config(&self) -> daemon::Logs {
-        let audit = match self.audit_log.to_str() {
-            Some("off") => AuditLog::Off,
-            Some("-") => AuditLog::Stdout,
-            Some(_) | None => AuditLog::File(self.audit_log.clone()),
-        };
-        daemon::Logs {
-            format: self.log_format,
-            level: self.log_level,
-            audit,
-            audit_commands: self.audit_commands,
         }
     }
 }

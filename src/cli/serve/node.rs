@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use crate::audit::{AuditConfig, Check};
 use crate::cli::node::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
-use crate::cli::values::{Switch, unless_zero};
-use crate::daemon::NodeAudit;
+use crate::cli::values::Switch;
 use crate::model::duration;
 
 #[derive(clap::Args)]
@@ -17,7 +16,7 @@ pub struct Args {
     pub backstop: Switch,
     /// Audit the node this often, read-only, and export hangup_node_* gauges (0 = off)
     #[arg(long, env = "HANGUP_NODE_AUDIT_INTERVAL", value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
-    node_audit_interval: Duration,
+    pub node_audit_interval: Duration,
     /// The audit ignores what has shown a sign of life more recently than this
     #[arg(long, env = "HANGUP_NODE_AUDIT_MIN_AGE", value_name = "DURATION", default_value = DEFAULT_MIN_AGE, value_parser = duration::parse)]
     node_audit_min_age: Duration,
@@ -31,10 +30,5 @@ pub struct Args {
 impl Args {
     pub fn config(&self) -> AuditConfig {
         self.places.config(self.node_audit_checks.clone(), self.node_audit_min_age)
-    }
-
-    pub fn audit(&self) -> Option<NodeAudit> {
-        let config = self.config();
-        unless_zero(self.node_audit_interval).map(|interval| NodeAudit { interval, config })
     }
 }
