@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 
-use super::protocol::{self, Ended, Process, Request, Response, Session};
+use super::protocol::{self, Ended, ProcessStatus, Request, Response, Session};
 use super::socket;
 use crate::audit::OpenSession;
 use crate::model::{Kind, State};
 
-/// Above the time that a process takes to find that the kubelet is silent.
+/// Longer than a process takes to find that the kubelet is silent.
 const PATIENCE: Duration = Duration::from_secs(8);
-/// Above the time that it takes to find and stop a command.
+/// Longer than a process takes to find and stop a command.
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
 /// Over 1 KiB for each of ten times the default number of sessions.
 const MAX_RESPONSE: u64 = 256 << 20;
@@ -46,7 +46,7 @@ pub fn kill(path: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Answers<E
     })
 }
 
-/// For the node audit, which judges less if a process does not answer.
+/// The sessions that may hold a stream, for the node audit. A process that does not answer is left out.
 pub fn streams(path: Option<&Path>) -> Vec<OpenSession> {
     let sessions =
         socket::path(path).and_then(|path| sessions(&path)).map_or(Vec::new(), |answers| answers.found);
@@ -61,14 +61,14 @@ pub fn streams(path: Option<&Path>) -> Vec<OpenSession> {
     sessions.into_iter().filter(|session| has_stream(&session.state)).map(describe).collect()
 }
 
-pub fn processes(path: &Path) -> anyhow::Result<Answers<Process>> {
+pub fn processes(path: &Path) -> anyhow::Result<Answers<ProcessStatus>> {
     ask_all(path, &Request::Status, |response| match response {
         Response::Status(process) => Some(vec![*process]),
         _ => None,
     })
 }
 
-/// Connects to each process. Names only ever move to the first, so asking that last misses none.
+/// Connects to each process. A process only ever moves to the first socket name, so that name is tried last.
 pub(super) fn connections(path: &Path) -> impl Iterator<Item = (PathBuf, io::Result<UnixStream>)> {
     let open = |slot: &Path| {
         let socket = socket::connect(slot)?;

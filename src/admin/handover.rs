@@ -2,7 +2,7 @@
 //!
 //! A successor is a process of the same user with the same `--admin-socket`, `--listen` and
 //! `--upstream`. Anything else finds the port taken. The two then hold one socket and one queue, and
-//! keep their connection open: the predecessor half-closes it when it starts to drain, and its end
+//! keep their connection open: the predecessor half-closes it when it starts to drain, and an EOF
 //! tells the predecessor that the successor has gone.
 
 use std::io::{self, IoSlice, IoSliceMut, Write};
@@ -28,7 +28,7 @@ use crate::model::lock;
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
 
 /// The sockets that this process would pass on.
-pub struct Offer {
+pub struct SocketOffer {
     pub addresses: Addresses,
     listen: Mutex<Option<Socket>>,
     metrics: Option<Socket>,
@@ -36,7 +36,7 @@ pub struct Offer {
     pub successors: watch::Sender<usize>,
 }
 
-impl Offer {
+impl SocketOffer {
     pub fn new(addresses: Addresses, listen: Socket, metrics: Option<Socket>) -> Arc<Self> {
         Arc::new(Self {
             addresses,
@@ -46,7 +46,7 @@ impl Offer {
         })
     }
 
-    /// Lets go of the port, where connections would otherwise queue with nobody to accept them.
+    /// Closes this copy of the listening socket, where connections would otherwise queue with nobody to accept them.
     pub fn withdraw(&self) {
         lock(&self.listen).take();
     }
@@ -63,7 +63,7 @@ impl Offer {
             return stream.write_all(protocol::encode(refusal)?.as_bytes()).await;
         }
         let metrics = self.metrics.as_ref().filter(|_| wanted.metrics == self.addresses.metrics);
-        // Probes and scrapes must all reach one process, and the newest is the one in question.
+        // Probes and scrapes must all reach the newest process, so this one stops accepting them.
         let yielded = usize::from(metrics.is_some());
         self.successors.send_modify(|count| *count += yielded);
         let sharing = async {
@@ -110,7 +110,7 @@ impl Inheritance {
         let (line, sockets) = receive(stream.as_fd())?;
         stream.set_nonblocking(true)?;
         let stream = UnixStream::from_std(stream)?;
-        // Not through rustix, which cannot hold the process id 0 of a peer in another pod.
+        // This uses tokio because rustix cannot represent the pid 0 of a peer in another pod.
         if stream.peer_cred()?.uid() != geteuid().as_raw() {
             return Ok(());
         }

@@ -10,7 +10,7 @@ use crate::session::{Handle, Registry};
 
 /// A terminal can be tagged only while its session is open, so the search comes before the cut.
 const TIME_TO_FIND: Duration = Duration::from_secs(3);
-/// Above the time that SIGHUP and SIGKILL are given.
+/// Longer than a command is given to obey SIGHUP and then SIGKILL.
 const TIME_TO_STOP: Duration = Duration::from_secs(9);
 const POLL: Duration = Duration::from_millis(10);
 

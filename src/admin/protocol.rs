@@ -34,7 +34,7 @@ pub enum Request {
 pub enum Response {
     Sessions(Vec<Session>),
     Ended(Vec<Ended>),
-    Status(Box<Process>),
+    Status(Box<ProcessStatus>),
     /// Which sockets come with this message, in this order.
     Sockets {
         listen: bool,
@@ -74,7 +74,7 @@ pub struct Addresses {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Process {
+pub struct ProcessStatus {
     pub addresses: Addresses,
     pub draining: bool,
     /// Why traffic sent to the process would not work. With `refused`, this is its `detail`.
@@ -89,12 +89,12 @@ pub struct Process {
     pub observing: bool,
     /// How the kubelet comes to trust it: `auto`, `setup` or `flags`.
     pub trust: Option<String>,
-    pub refused: Option<Refused>,
+    pub refused: Option<StockRefusal>,
 }
 
 /// Why a process leaves its node stock on purpose.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Refused {
+pub struct StockRefusal {
     /// As in `hangup_auto_trust_refused`.
     pub cause: String,
     pub detail: String,
@@ -137,7 +137,7 @@ pub struct Session {
     pub idle_seconds: f64,
     pub bytes_in: u64,
     pub bytes_out: u64,
-    /// Its process has been told to stop, and will end it at `--drain-timeout`.
+    /// The session's proxy has been told to stop, and will end the session at `--drain-timeout`.
     pub process_draining: bool,
     /// The policy rule that applies to it.
     #[serde(skip_serializing_if = "Option::is_none")]

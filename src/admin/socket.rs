@@ -23,7 +23,7 @@ pub fn path(given: Option<&Path>) -> anyhow::Result<PathBuf> {
     given.map_or_else(default_path, |path| Ok(path.into())).context("--admin-socket")
 }
 
-/// Another user may have made a folder of that name first.
+/// Checks the owner of the folder in /tmp, because another user may have made it first.
 fn default_path() -> io::Result<PathBuf> {
     let user = geteuid();
     if user.is_root() {
@@ -52,14 +52,14 @@ pub fn connect(path: &Path) -> io::Result<Socket> {
 }
 
 /// A name in the file system, removed when this is dropped.
-pub struct Slot {
+pub struct SocketSlot {
     first: PathBuf,
     own: PathBuf,
     inode: u64,
 }
 
-impl Slot {
-    /// Takes the first name that no running process has. Only the owner can open it.
+impl SocketSlot {
+    /// Takes the first name that no running process has. Only the owner can connect to the socket.
     pub fn claim(path: &Path) -> io::Result<(Self, UnixListener)> {
         path.parent().map(create_folder).transpose()?;
         for own in slots(path) {
@@ -104,7 +104,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for SocketSlot {
     fn drop(&mut self) {
         if self.is_ours() {
             // The next process removes what we cannot.
@@ -129,8 +129,8 @@ mod tests {
     async fn a_second_process_gets_the_next_name_and_later_the_first() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("run/admin.sock");
-        let first = Slot::claim(&path).unwrap();
-        let (mut second, _listener) = Slot::claim(&path).unwrap();
+        let first = SocketSlot::claim(&path).unwrap();
+        let (mut second, _listener) = SocketSlot::claim(&path).unwrap();
         assert_eq!(second.own, folder.path().join("run/admin.sock.1"));
         assert_eq!(fs::metadata(&second.own).unwrap().mode() & 0o777, 0o600);
         second.tend();
@@ -149,9 +149,9 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (socket, file) = (folder.path().join("socket"), folder.path().join("file"));
         drop(std::os::unix::net::UnixListener::bind(&socket).unwrap());
-        assert_eq!(Slot::claim(&socket).unwrap().0.own, socket);
+        assert_eq!(SocketSlot::claim(&socket).unwrap().0.own, socket);
         fs::write(&file, "precious").unwrap();
-        assert!(Slot::claim(&file).is_err());
+        assert!(SocketSlot::claim(&file).is_err());
         assert_eq!(fs::read(&file).unwrap(), b"precious");
     }
 }

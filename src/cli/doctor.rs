@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use super::certificates::{AutoTrust, Certificates};
 use super::setup::KubeletConfig;
-use super::{AdminSocket, Output, address, print};
+use super::{AdminSocket, OutputFormat, address, print};
 use crate::doctor::{self, Finding, Verdict};
 use crate::model::text::escaped;
 
@@ -20,7 +20,7 @@ pub struct Args {
     upstream: Option<SocketAddr>,
     /// How to print the result
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Output,
+    output: OutputFormat,
     #[command(flatten)]
     kubelet_config: KubeletConfig,
     #[command(flatten)]
@@ -41,8 +41,10 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         auto_trust_file: args.auto_trust.auto_trust_file.clone(),
     })?;
     print(&match args.output {
-        Output::Table => findings.iter().map(lines).collect(),
-        Output::Json => format!("{}\n", serde_json::json!({ "version": VERSION, "findings": findings })),
+        OutputFormat::Table => findings.iter().map(lines).collect(),
+        OutputFormat::Json => {
+            format!("{}\n", serde_json::json!({ "version": VERSION, "findings": findings }))
+        }
     })?;
     Ok(ExitCode::from(u8::from(findings.iter().any(|finding| finding.verdict == Verdict::Fail))))
 }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::anyhow;
 
-use super::{AdminSocket, Output, exit_code, print};
+use super::{AdminSocket, OutputFormat, exit_code, print};
 use crate::admin::{kill_client, protocol};
 use crate::model::text;
 
@@ -12,7 +12,7 @@ use crate::model::text;
 #[derive(clap::Args)]
 #[group(skip)]
 #[command(group = clap::ArgGroup::new("sessions").required(true).args(["ids", "pod", "all"]))]
-pub struct Order {
+pub struct KillFlags {
     /// As `sessions` lists them
     #[arg(value_name = "ID")]
     pub ids: Vec<u64>,
@@ -29,24 +29,24 @@ pub struct Order {
 
 #[derive(clap::Args)]
 #[group(id = "kill")]
-pub struct Args {
+pub struct KillArgs {
     #[command(flatten)]
-    order: Order,
+    order: KillFlags,
     /// How to print the result
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Output,
+    output: OutputFormat,
     #[command(flatten)]
     admin_socket: AdminSocket,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &KillArgs) -> anyhow::Result<ExitCode> {
     let path = args.admin_socket.path()?;
-    let Order { ids, pod, all, hang_up } = &args.order;
+    let KillFlags { ids, pod, all, hang_up } = &args.order;
     let report = match *all || pod.is_some() {
         true => kill_client::listed(&path, pod.as_deref(), *hang_up)?,
         false => kill_client::by_id(&path, ids, *hang_up)?,
     };
-    if args.output == Output::Json {
+    if args.output == OutputFormat::Json {
         print(&protocol::encode(&report)?)?;
     } else {
         // The plugin of 0.2.0 parses these lines and the complaint below, so their words must stay.

@@ -35,11 +35,11 @@ use crate::usage::Usage;
 #[command(name = "hangup", version, about)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: HangupCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum HangupCommand {
     /// Show the leak and its cure on loopback: no root, no cluster, no files
     Demo,
     /// Give this node a CA of its own, and show the change that makes the kubelet trust it
@@ -47,13 +47,13 @@ enum Command {
     /// Say what is wrong with this node, and how to fix it
     Doctor(Box<doctor::Args>),
     /// Run the proxy in front of a kubelet
-    Serve(Box<serve::Args>),
+    Serve(Box<serve::ServeArgs>),
     /// Say in one line whether this node is protected
-    Status(status::Args),
+    Status(status::StatusArgs),
     /// List the exec, attach and port-forward sessions on this node
-    Sessions(sessions::Args),
+    Sessions(sessions::SessionsArgs),
     /// End sessions, and tell their clients why
-    Kill(kill::Args),
+    Kill(kill::KillArgs),
     /// Check a policy file
     Policy(policy::Args),
     /// Run fault and load scenarios against a cluster, a kubelet or the simulated one
@@ -88,7 +88,7 @@ impl AdminSocket {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Output {
+enum OutputFormat {
     Table,
     Json,
 }
@@ -109,20 +109,20 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn run_command(command: Command) -> anyhow::Result<ExitCode> {
+fn run_command(command: HangupCommand) -> anyhow::Result<ExitCode> {
     match command {
-        Command::Demo => demo::run(),
-        Command::Setup(args) => setup::run(&args),
-        Command::Doctor(args) => doctor::run(&args),
-        Command::Serve(args) => serve::run(&args),
-        Command::Status(args) => status::run(&args),
-        Command::Sessions(args) => sessions::run(&args),
-        Command::Kill(args) => kill::run(&args),
-        Command::Policy(args) => policy::run(&args),
-        Command::Load(args) => load::run(*args),
-        Command::Node(args) => node::run(*args),
-        Command::Completions { shell } => shell_help::completions(shell),
-        Command::Man { folder } => shell_help::man_pages(&folder),
+        HangupCommand::Demo => demo::run(),
+        HangupCommand::Setup(args) => setup::run(&args),
+        HangupCommand::Doctor(args) => doctor::run(&args),
+        HangupCommand::Serve(args) => serve::run(&args),
+        HangupCommand::Status(args) => status::run(&args),
+        HangupCommand::Sessions(args) => sessions::run(&args),
+        HangupCommand::Kill(args) => kill::run(&args),
+        HangupCommand::Policy(args) => policy::run(&args),
+        HangupCommand::Load(args) => load::run(*args),
+        HangupCommand::Node(args) => node::run(*args),
+        HangupCommand::Completions { shell } => shell_help::completions(shell),
+        HangupCommand::Man { folder } => shell_help::man_pages(&folder),
     }
 }
 

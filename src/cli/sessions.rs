@@ -5,10 +5,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use super::table::{self, CLEAR_SCREEN};
-use super::{AdminSocket, Output, exit_code, print};
+use super::{AdminSocket, OutputFormat, exit_code, print};
 use crate::admin::client::{self, Answers};
 use crate::admin::protocol::{self, Response, Session};
-use crate::fleet::asker;
+use crate::fleet::own_exec;
 use crate::model::duration;
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
@@ -33,7 +33,7 @@ pub const COLUMNS: [&str; 16] = [
 
 #[derive(clap::Args)]
 #[group(id = "sessions")]
-pub struct Args {
+pub struct SessionsArgs {
     /// Only this namespace's sessions
     #[arg(short, long)]
     namespace: Option<String>,
@@ -45,7 +45,7 @@ pub struct Args {
     show_command: bool,
     /// JSON is one line for each listing
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Output,
+    output: OutputFormat,
     /// List them again every second
     #[arg(short, long)]
     watch: bool,
@@ -67,14 +67,14 @@ impl Lister {
         let mut answers = client::sessions(&self.admin_socket.path()?)?;
         if self.asker.is_some() {
             let words: Vec<_> = std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
-            asker::leave_out(&mut answers.found, &words.join(" "));
+            own_exec::leave_out(&mut answers.found, &words.join(" "));
         }
         Ok(answers)
     }
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let redraw = args.watch && args.output == Output::Table && std::io::stdout().is_terminal();
+pub fn run(args: &SessionsArgs) -> anyhow::Result<ExitCode> {
+    let redraw = args.watch && args.output == OutputFormat::Table && std::io::stdout().is_terminal();
     loop {
         let mut answers = args.lister.list()?;
         answers.found.retain(|session| args.namespace.as_ref().is_none_or(|it| session.namespace == *it));
@@ -85,8 +85,8 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         let columns = COLUMNS.len() - usize::from(!args.show_command);
         let rows = answers.found.iter().map(|session| row(session).into_iter().take(columns));
         let listing = match args.output {
-            Output::Table => table::render(COLUMNS.into_iter().take(columns), rows),
-            Output::Json => protocol::encode(Response::Sessions(answers.found))?,
+            OutputFormat::Table => table::render(COLUMNS.into_iter().take(columns), rows),
+            OutputFormat::Json => protocol::encode(Response::Sessions(answers.found))?,
         };
         let read = print(&format!("{}{listing}", if redraw { CLEAR_SCREEN } else { "" }))?;
         let code = exit_code(&answers.failures);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::model::duration;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Switch {
+pub enum OnOff {
     On,
     Off,
 }

@@ -13,10 +13,10 @@ use tokio::time::timeout;
 
 use super::phase::{ProcessPhase, until_draining};
 use super::readiness::Readiness;
-use crate::admin::handover::Offer;
+use crate::admin::handover::SocketOffer;
 use crate::admin::kill_server;
-use crate::admin::protocol::{self, Handling, Process, Refused, Request, Response, Session};
-use crate::admin::socket::Slot;
+use crate::admin::protocol::{self, Handling, ProcessStatus, Request, Response, Session, StockRefusal};
+use crate::admin::socket::SocketSlot;
 use crate::model::Obstacle;
 use crate::session::{Policy, Registry};
 use crate::takeover::{Guards, NodeGuard};
@@ -32,11 +32,11 @@ pub struct AdminServer {
     pub policy: Policy,
     pub way_of_trust: watch::Receiver<Option<&'static str>>,
     pub backstop_obstacle: watch::Receiver<Option<String>>,
-    pub offer: Arc<Offer>,
+    pub offer: Arc<SocketOffer>,
 }
 
 impl AdminServer {
-    pub async fn serve(self, mut slot: Slot, mut listener: UnixListener) {
+    pub async fn serve(self, mut slot: SocketSlot, mut listener: UnixListener) {
         let (server, connections) = (Arc::new(self), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
         let mut tend = tokio::time::interval(TEND_INTERVAL);
         while let Ok(permit) = connections.clone().acquire_owned().await {
@@ -89,10 +89,10 @@ impl AdminServer {
         timeout(PATIENCE, stream.write_all(protocol::encode(response)?.as_bytes())).await?
     }
 
-    async fn status(&self) -> Process {
+    async fn status(&self) -> ProcessStatus {
         let not_ready = self.readiness.ready().await.err();
         let (phase, NodeGuard { label, obstacle }) = (self.readiness.phase.borrow(), self.guards.of_node());
-        Process {
+        ProcessStatus {
             addresses: self.offer.addresses,
             draining: phase.is_draining(),
             not_ready,
@@ -108,7 +108,7 @@ impl AdminServer {
             trust: self.way_of_trust.borrow().map(Into::into),
             refused: match phase.clone() {
                 ProcessPhase::Stock(Obstacle::Refusal { cause, detail, fix }, _) => {
-                    Some(Refused { cause: cause.label().into(), detail, fix })
+                    Some(StockRefusal { cause: cause.label().into(), detail, fix })
                 }
                 _ => None,
             },

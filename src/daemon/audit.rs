@@ -16,7 +16,7 @@ pub fn start(config: &Config) -> anyhow::Result<Audit> {
         Some("off") => None,
         Some("-") => Some(Spool::start("audit", io::stdout())?),
         Some(_) | None => {
-            let file = Followed::open(path)
+            let file = RotatingFile::open(path)
                 .with_context(|| format!("--audit-log: cannot open {}", path.display()))?;
             Some(Spool::start("audit", file)?)
         }
@@ -25,23 +25,23 @@ pub fn start(config: &Config) -> anyhow::Result<Audit> {
 }
 
 /// Appends to whichever file has this name now, so that rotation needs no signal.
-struct Followed {
+struct RotatingFile {
     path: PathBuf,
     file: File,
-    state: Line,
+    state: FileEnd,
 }
 
-/// What the end of the file is.
+/// How the last line of the file ends.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Line {
+enum FileEnd {
     Whole,
-    /// We have written a part of one, and the rest comes next.
+    /// We have written a part of a line, and the rest comes next.
     Begun,
-    /// A process that met a full disk has left a part of one.
+    /// A process that met a full disk has left a part of a line.
     Abandoned,
 }
 
-impl Followed {
+impl RotatingFile {
     fn open(path: &Path) -> io::Result<Self> {
         let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
         let mut last = [b'\n'];
@@ -51,14 +51,14 @@ impl Followed {
         Ok(Self {
             path: path.into(),
             file,
-            state: if last == *b"\n" { Line::Whole } else { Line::Abandoned },
+            state: if last == *b"\n" { FileEnd::Whole } else { FileEnd::Abandoned },
         })
     }
 }
 
-impl Write for Followed {
+impl Write for RotatingFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let begun = self.state == Line::Begun;
+        let begun = self.state == FileEnd::Begun;
         let identity = |found: io::Result<Metadata>| found.ok().map(|found| (found.dev(), found.ino()));
         // If the new file cannot be opened, the old one is better than none.
         if identity(fs::metadata(&self.path)) != identity(self.file.metadata())
@@ -68,16 +68,16 @@ impl Write for Followed {
         }
         // The start of this line went with a file that was rotated or emptied to make room.
         if begun && self.file.metadata().is_ok_and(|found| found.is_file() && found.len() == 0) {
-            self.state = Line::Whole;
+            self.state = FileEnd::Whole;
             return Ok(bytes.iter().position(|byte| *byte == b'\n').map_or(bytes.len(), |at| at + 1));
         }
-        if self.state == Line::Abandoned {
+        if self.state == FileEnd::Abandoned {
             self.file.write_all(b"\n")?;
-            self.state = Line::Whole;
+            self.state = FileEnd::Whole;
         }
         let count = self.file.write(bytes)?;
         if let Some(last) = bytes[..count].last() {
-            self.state = if *last == b'\n' { Line::Whole } else { Line::Begun };
+            self.state = if *last == b'\n' { FileEnd::Whole } else { FileEnd::Begun };
         }
         Ok(count)
     }
@@ -95,7 +95,7 @@ mod tests {
     fn no_line_is_joined_to_a_part_of_another() {
         let file = tempfile::NamedTempFile::new().unwrap();
         fs::write(&file, "left by an earlier proc").unwrap();
-        let mut log = Followed::open(file.path()).unwrap();
+        let mut log = RotatingFile::open(file.path()).unwrap();
         log.write_all(b"one\ntw").unwrap();
         assert_eq!(fs::read_to_string(&file).unwrap(), "left by an earlier proc\none\ntw");
         fs::write(&file, "").unwrap();
@@ -107,7 +107,7 @@ mod tests {
     fn follows_a_rotation() {
         let folder = tempfile::tempdir().unwrap();
         let (path, rotated) = (folder.path().join("audit"), folder.path().join("audit.1"));
-        let mut log = Followed::open(&path).unwrap();
+        let mut log = RotatingFile::open(&path).unwrap();
         log.write_all(b"one\n").unwrap();
         fs::rename(&path, &rotated).unwrap();
         log.write_all(b"two\n").unwrap();

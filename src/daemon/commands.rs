@@ -13,12 +13,12 @@ use crate::session::{Order, Registry, Signaller};
 /// Enough to hang up the commands of the sessions that the drain has just cut.
 const OVERTIME: Duration = GRACE.saturating_add(Duration::from_secs(1));
 
-pub struct Job {
+pub struct CommandsThread {
     orders: Sender<Order>,
     ended: CancellationToken,
 }
 
-impl Job {
+impl CommandsThread {
     /// The thread sleeps until a rule or `hangup kill --hang-up` gives it work.
     pub fn start(config: &Config, registry: &Registry) -> anyhow::Result<Self> {
         let (orders, queue) = mpsc::channel();
@@ -33,7 +33,7 @@ impl Job {
         Ok(Self { orders, ended })
     }
 
-    /// Lets the thread see to the commands of ended sessions, until `deadline` completes.
+    /// Lets the thread hang up the commands of ended sessions, until `deadline` completes.
     pub async fn finish(&self, deadline: impl Future<Output = ()>) {
         let _ = self.orders.send(Order::Settle);
         let overdue = async {

@@ -25,8 +25,8 @@ pub struct Config {
     /// `None` waits for as long as any session lasts.
     pub drain_timeout: Option<Duration>,
     pub certificates: Sources,
-    pub trust: Trust,
-    /// The most that callers are offered.
+    pub trust: TrustMode,
+    /// The TLS versions and cipher suites that callers may be offered.
     pub tls: Tls12Suites,
     pub handshake_timeout: Option<Duration>,
     pub policy: Policy,
@@ -48,7 +48,7 @@ pub struct Config {
 }
 
 /// How the kubelet comes to trust us.
-pub enum Trust {
+pub enum TrustMode {
     /// The flags name the files, or `hangup setup` has run.
     Prepared,
     /// The same, or `hangup setup` may yet run.

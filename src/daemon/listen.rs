@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::config::Config;
 use crate::admin::handover::Inheritance;
 use crate::admin::protocol::Addresses;
-use crate::admin::socket::{self, Slot};
+use crate::admin::socket::{self, SocketSlot};
 use crate::usage::Usage;
 
 const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 10261);
@@ -21,16 +21,16 @@ const BACKLOG: i32 = 65_535;
 /// How long a predecessor that has just begun to drain may take to let go of its port.
 const RELEASE_TIME: Duration = Duration::from_secs(3);
 
-pub struct Sockets {
+pub struct Listeners {
     pub addresses: Addresses,
     /// Bound, and refusing connections until [`listen`] is called on it.
     pub proxy: Socket,
     pub predecessors: Vec<UnixStream>,
     pub metrics: anyhow::Result<Socket>,
-    pub admin: anyhow::Result<(Slot, UnixListener)>,
+    pub admin: anyhow::Result<(SocketSlot, UnixListener)>,
 }
 
-impl Sockets {
+impl Listeners {
     /// An address that was asked for must work. A default may be taken or forbidden, and then we go without.
     pub async fn open(config: &Config, upstream: SocketAddr) -> anyhow::Result<Self> {
         let address = if config.redirect { for_both_families(config.listen) } else { config.listen };
@@ -66,7 +66,8 @@ impl Sockets {
             .with_context(|| format!("--metrics-listen: cannot listen on {metrics}"));
         let metrics = required_if(config.metrics_listen.is_some(), metrics)?;
         let admin = path.and_then(|path| {
-            Slot::claim(&path).with_context(|| format!("--admin-socket: cannot listen at {}", path.display()))
+            SocketSlot::claim(&path)
+                .with_context(|| format!("--admin-socket: cannot listen at {}", path.display()))
         });
         let admin = required_if(config.admin_socket.is_some(), admin)?;
         Ok(Self { addresses, proxy, predecessors: inherited.predecessors, metrics, admin })
@@ -77,7 +78,7 @@ pub fn listen(socket: &Socket, address: SocketAddr) -> anyhow::Result<()> {
     socket.listen(BACKLOG).with_context(|| cannot_listen(address))
 }
 
-/// A kubelet on 0.0.0.0 serves IPv6 as well, so its stand-in must.
+/// A kubelet on 0.0.0.0 serves IPv6 as well, so hangup must listen on both families too.
 fn for_both_families(address: SocketAddr) -> SocketAddr {
     let widens = address.ip() == Ipv4Addr::UNSPECIFIED && UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
     if widens { (Ipv6Addr::UNSPECIFIED, address.port()).into() } else { address }

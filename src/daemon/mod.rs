@@ -8,13 +8,13 @@ mod commands;
 mod config;
 mod data_plane;
 mod listen;
+mod malloc_trim;
 mod metrics_server;
 mod node;
 mod phase;
 mod policy;
 mod readiness;
 mod steering;
-mod trim;
 mod trust;
 mod upkeep;
 
@@ -30,14 +30,14 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use admin_server::AdminServer;
-pub use config::{Config, Trust};
+pub use config::{Config, TrustMode};
 use data_plane::DataPlane;
-use listen::Sockets;
+use listen::Listeners;
 use metrics_server::MetricsServer;
 use phase::ProcessPhase;
 use readiness::Readiness;
 
-use crate::admin::handover::{Offer, until_retired};
+use crate::admin::handover::{SocketOffer, until_retired};
 use crate::policy::Follower;
 use crate::proxy::Proxy;
 use crate::redirect::Redirect;
@@ -70,7 +70,7 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
 
 async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &Handle) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // Log rotation and closing terminals send it. Dying of it would fail every session in silence.
+    // Log rotation and closing terminals send SIGHUP. Dying of it would fail every session in silence.
     let _ignored = signal(SignalKind::hangup())?;
     let mut stop_signal = async || {
         tokio::select! {
@@ -79,10 +79,10 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
         }
     };
     let policy_file = config.policy_file.as_deref().map(Follower::start).transpose().context("--policy")?;
-    let start = trust::Start::new(config)?;
+    let start = trust::CertificateSource::new(config)?;
     let (upstream, folder) = (start.upstream, start.folder.clone());
-    let Sockets { addresses, proxy: socket, mut predecessors, metrics, admin } =
-        Sockets::open(config, upstream).await?;
+    let Listeners { addresses, proxy: socket, mut predecessors, metrics, admin } =
+        Listeners::open(config, upstream).await?;
     let guards = Arc::new(Guards::start(config.takeover, config.pacing));
     let phase = watch::Sender::new(ProcessPhase::Starting);
     let readiness = Arc::new(Readiness::new(phase.subscribe(), data_plane.clone(), config.redirect));
@@ -95,14 +95,14 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     // Start-up has succeeded, so the log may begin.
     let registry = Registry::new(config.session_limits, audit);
     let backstop_obstacle = node::start(config, upstream)?;
-    let commands = commands::Job::start(config, &registry)?;
+    let commands = commands::CommandsThread::start(config, &registry)?;
     policy_file.map(|(follower, rules)| policy::follow(follower, rules, registry.clone())).transpose()?;
     let mut trusting = start.begin(phase.clone())?;
     let going_without =
         |what, error: &anyhow::Error| tracing::warn!(error = format!("{error:#}"), "serving no {what}");
     let metrics = metrics.inspect_err(|error| going_without("metrics", error)).ok();
     let scraped = metrics.as_ref().map(|socket| socket.try_clone()).transpose()?;
-    let offer = Offer::new(addresses, socket.try_clone()?, metrics);
+    let offer = SocketOffer::new(addresses, socket.try_clone()?, metrics);
     if let Some(socket) = scraped {
         let listener = tokio::net::TcpListener::from_std(socket.into())?;
         tracing::info!(address = %listener.local_addr()?, "serving metrics");
@@ -206,7 +206,7 @@ fn spawn_thread(name: &str, job: impl FnOnce() + Send + 'static) -> anyhow::Resu
 /// Each session takes two descriptors, and the usual soft limit is 1024.
 pub fn raise_descriptor_limit() {
     let maximum = getrlimit(Resource::Nofile).maximum;
-    // If this fails we make do, and `hangup_process_max_fds` shows with what.
+    // If this fails, the old limit stays, and `hangup_process_max_fds` shows it.
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use tokio::sync::watch;
 
-use super::config::{Config, Trust};
+use super::config::{Config, TrustMode};
 use super::phase::ProcessPhase;
 use crate::identity::{Files, Store};
 use crate::model::{Obstacle, StockCause};
@@ -18,8 +18,8 @@ use crate::trust::{Facts, Keeper, Options, Standing};
 
 const FILE_POLL: Duration = Duration::from_millis(250);
 
-/// What is known at the start.
-pub struct Start {
+/// Where the certificates will come from, and the kubelet's address, as known at start-up.
+pub struct CertificateSource {
     pub upstream: SocketAddr,
     /// Where `hangup setup` keeps a bundle that we should keep current, or may yet do so.
     pub folder: Option<Folder>,
@@ -45,19 +45,19 @@ pub struct Trusting {
     _keeper: Option<Keeper>,
 }
 
-impl Start {
+impl CertificateSource {
     /// Fails on a mistake in the flags or the files that they name.
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         let sources = &config.certificates;
         let (found, folder, way) = match &config.trust {
-            Trust::Auto { vouched } => {
+            TrustMode::Auto { vouched } => {
                 let options = Options::new(vouched.as_deref(), sources)?;
                 (Facts::gather(&options).upstream(), Some(options.state_dir.clone()), Way::Auto(options))
             }
-            Trust::AwaitSetup if sources.lack_setup()? => {
+            TrustMode::AwaitSetup if sources.lack_setup()? => {
                 (None, Some(Folder::new(&sources.state_dir)?), Way::AwaitingSetup(sources.clone()))
             }
-            Trust::AwaitSetup | Trust::Prepared => {
+            TrustMode::AwaitSetup | TrustMode::Prepared => {
                 let located = sources.locate()?;
                 let way = load(&located)?.map_or(Way::Awaited(located.files.clone()), Way::Loaded);
                 (Some(located.upstream(None)), located.setup.map(|(folder, _)| folder), way)
@@ -170,7 +170,7 @@ fn loaded(files: Files, upstream: Option<SocketAddr>) -> Result<Standing, Obstac
     Ok(Standing { identity: Some(Arc::new(identity)), upstream, ..Standing::default() })
 }
 
-/// Outlasts every error, since the kubelet may be caught between writing a certificate and its key.
+/// Calls `look` until it succeeds, whatever the error, since the kubelet may be caught between writing a certificate and its key.
 fn poll(
     report: impl Fn(&Standing) + Send + 'static,
     look: impl Fn() -> Result<Standing, Obstacle> + Send + 'static,

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::malloc_trim::Trimmer;
 use super::readiness::Readiness;
-use super::trim::Trimmer;
 use crate::identity::Store;
 use crate::setup::{self, Folder};
 use crate::telemetry::{Exporter, catalog};

@@ -3,7 +3,7 @@
 use super::certificates;
 use super::finding::{Check, Finding};
 use super::place::Place;
-use crate::admin::protocol::Process;
+use crate::admin::protocol::ProcessStatus;
 use crate::model::Obstacle;
 use crate::setup::kubelet::Kubelet;
 use crate::trust::{self, Plan};
@@ -12,14 +12,16 @@ const TRUST: Check = Check("trust");
 
 /// The running process has the last word: only it holds the CA's key, and it may have other flags and mounts.
 pub fn check(
-    process: Option<&Process>,
+    process: Option<&ProcessStatus>,
     plan: &Result<Plan, Obstacle>,
     kubelet: Option<&Kubelet>,
     place: Place,
 ) -> Vec<Finding> {
     let trust = match (process, plan) {
-        (Some(Process { refused: Some(refused), .. }), _) => Some(TRUST.fail(&refused.detail, &refused.fix)),
-        (Some(Process { not_ready: None, .. }), _) => {
+        (Some(ProcessStatus { refused: Some(refused), .. }), _) => {
+            Some(TRUST.fail(&refused.detail, &refused.fix))
+        }
+        (Some(ProcessStatus { not_ready: None, .. }), _) => {
             Some(TRUST.ok("the kubelet trusts the CA that --auto-trust has added to its client CA file"))
         }
         // The check of the proxy gives its reason.

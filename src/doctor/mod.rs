@@ -14,7 +14,7 @@ pub use finding::{Finding, Verdict};
 use place::Place;
 use setup::SETUP;
 
-use crate::admin::protocol::Process;
+use crate::admin::protocol::ProcessStatus;
 use crate::admin::{client, socket};
 use crate::setup::kubelet::Kubelet;
 use crate::setup::{DEFAULT_UPSTREAM, Folder, Sources};
@@ -61,7 +61,7 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
 /// Checks the way of trust that the serving process uses, or else the one that the flags ask for.
 fn trust(
     config: &Config,
-    serving: Option<&Process>,
+    serving: Option<&ProcessStatus>,
     kubelet: &anyhow::Result<Kubelet>,
     upstream: SocketAddr,
     place: Place,

@@ -3,7 +3,7 @@
 use super::finding::{Check, Finding};
 use super::place::Place;
 use crate::admin::client::Answers;
-use crate::admin::protocol::{Handling, Process};
+use crate::admin::protocol::{Handling, ProcessStatus};
 use crate::model::GuardLabel;
 use crate::setup::firewall::{self, Rule};
 
@@ -27,7 +27,7 @@ pub struct Node {
     pub has_failures: bool,
 }
 
-pub fn check(answers: &anyhow::Result<Answers<Process>>, node: &Node) -> Vec<Finding> {
+pub fn check(answers: &anyhow::Result<Answers<ProcessStatus>>, node: &Node) -> Vec<Finding> {
     let start = "start the DaemonSet or `systemctl start hangup`; if it is running, see its log";
     let mut findings = Vec::new();
     match answers {
@@ -103,7 +103,7 @@ fn translation(translates: bool, minor: Option<u32>) -> Finding {
     }
 }
 
-fn readiness(process: &Process, node: &Node) -> Finding {
+fn readiness(process: &ProcessStatus, node: &Node) -> Finding {
     let listen = process.addresses.listen;
     match &process.not_ready {
         None if process.observing => {
@@ -124,7 +124,7 @@ fn readiness(process: &Process, node: &Node) -> Finding {
     }
 }
 
-fn placement(process: &Process) -> Finding {
+fn placement(process: &ProcessStatus) -> Finding {
     let (own, kubelet) = (process.addresses.listen.port(), process.addresses.upstream.port());
     match process.redirect_active {
         Some(true) => REDIRECT.ok(format!("new connections to port {kubelet} come to hangup{}", exception())),

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{self as core, Pod};
 use kube::api::{ListParams, ObjectList};
 use kube::{Api, Client, Resource, ResourceExt};
 
-use super::nodes::{self, Node};
+use super::nodes::{self, FleetNode};
 use crate::kubeconfig::unquoted;
 use crate::model::{duration, text};
 
@@ -40,7 +40,7 @@ impl Cluster {
     }
 
     /// The nodes with those names, or with none, all of them.
-    pub async fn nodes(&self, wanted: &[String]) -> Result<Vec<Node>> {
+    pub async fn nodes(&self, wanted: &[String]) -> Result<Vec<FleetNode>> {
         let (pods, names) = tokio::join!(self.hangup_pods(), self.names::<core::Node>());
         // Without the right to list nodes, only those that have no pod go unmentioned.
         let names = names.or_else(|error| if error.is::<Forbidden>() { Ok(Vec::new()) } else { Err(error) });
@@ -50,7 +50,7 @@ impl Cluster {
             .hangup_namespace
             .as_ref()
             .map_or("the cluster".into(), |name| format!("the namespace {name}"));
-        ensure!(nodes.iter().any(Node::has_pod), "{place} has no pod of hangup's chart (label {LABEL})");
+        ensure!(nodes.iter().any(FleetNode::has_pod), "{place} has no pod of hangup's chart (label {LABEL})");
         for name in wanted {
             ensure!(nodes.iter().any(|node| node.name == *name), "--node: there is no node {name}");
         }

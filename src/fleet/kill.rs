@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use anyhow::{Result, anyhow, bail};
 
 use super::cluster::Cluster;
-use super::nodes::Node;
-use super::remote::Round;
+use super::nodes::FleetNode;
+use super::pod_exec::Round;
 use crate::admin::kill_client::KillReport;
 use crate::admin::protocol::{Ended, Session};
 use crate::model::text;
@@ -18,11 +18,15 @@ const IDS_AT_ONCE: usize = 200;
 const WRONG_USAGE: u8 = 2;
 
 /// For each node, the ids of the sessions to end there.
-pub type Plan = BTreeMap<String, Vec<u64>>;
+pub type KillPlan = BTreeMap<String, Vec<u64>>;
 
 /// Each node counts its ids on from its own clock, so two nodes can, rarely, share one.
-pub fn plan(listed: &[(Node, Vec<Session>)], ids: &[u64], chosen: impl Fn(&Session) -> bool) -> Result<Plan> {
-    let (mut plan, mut holders) = (Plan::new(), BTreeMap::new());
+pub fn plan(
+    listed: &[(FleetNode, Vec<Session>)],
+    ids: &[u64],
+    chosen: impl Fn(&Session) -> bool,
+) -> Result<KillPlan> {
+    let (mut plan, mut holders) = (KillPlan::new(), BTreeMap::new());
     for (node, sessions) in listed {
         let wanted = |session: &&Session| chosen(session) && (ids.is_empty() || ids.contains(&session.id));
         for session in sessions.iter().filter(wanted) {
@@ -40,7 +44,7 @@ pub fn plan(listed: &[(Node, Vec<Session>)], ids: &[u64], chosen: impl Fn(&Sessi
 
 impl Cluster {
     /// A session that has ended by itself meanwhile is no failure.
-    pub async fn kill(&self, nodes: &[Node], plan: &Plan, hang_up: bool) -> Round<Vec<Ended>> {
+    pub async fn kill(&self, nodes: &[FleetNode], plan: &KillPlan, hang_up: bool) -> Round<Vec<Ended>> {
         let nodes: Vec<_> = nodes.iter().filter(|node| plan.contains_key(&node.name)).cloned().collect();
         self.ask_all(&nodes, async |node, pod| {
             let (mut killed, mut unanswered) = (Vec::new(), Vec::new());
@@ -70,20 +74,20 @@ impl Cluster {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::fleet::asker::tests::session;
+    use crate::fleet::own_exec::tests::session;
 
     #[test]
     fn an_id_that_two_nodes_share_ends_nothing() {
-        let node = |name: &str| Node { name: name.into(), pods: Vec::new() };
+        let node = |name: &str| FleetNode { name: name.into(), pods: Vec::new() };
         let listed = [
             (node("a"), vec![session(1, "dev/web", "sh"), session(2, "dev/db", "sh")]),
             (node("b"), vec![session(1, "prod/web", "sh"), session(3, "prod/db", "sh")]),
         ];
-        let expected = |a: u64, b: u64| Plan::from([("a".into(), vec![a]), ("b".into(), vec![b])]);
+        let expected = |a: u64, b: u64| KillPlan::from([("a".into(), vec![a]), ("b".into(), vec![b])]);
         assert!(plan(&listed, &[1, 2], |_| true).unwrap_err().is::<Usage>());
         assert_eq!(plan(&listed, &[2, 3, 4], |_| true).unwrap(), expected(2, 3));
         assert_eq!(plan(&listed, &[], |session| session.pod == "web").unwrap(), expected(1, 1));
         let in_dev = plan(&listed, &[1], |session| session.namespace == "dev").unwrap();
-        assert_eq!(in_dev, Plan::from([("a".into(), vec![1])]));
+        assert_eq!(in_dev, KillPlan::from([("a".into(), vec![1])]));
     }
 }

@@ -2,14 +2,14 @@
 //!
 //! Each question is an exec of `hangup` in the node's pod, so hangup needs no port and no right for it.
 
-pub mod asker;
 mod cluster;
 pub mod kill;
 mod nodes;
+pub mod own_exec;
+mod pod_exec;
 pub mod questions;
-mod remote;
 pub mod summary;
 
 pub use cluster::{Cluster, explain};
-pub use nodes::Node;
-pub use remote::Round;
+pub use nodes::FleetNode;
+pub use pod_exec::Round;

@@ -8,11 +8,11 @@ use kube::ResourceExt;
 
 use crate::usage::Usage;
 
-/// The chart's name for it.
+/// The name of hangup's container in the chart.
 pub(super) const CONTAINER: &str = "hangup";
 
 #[derive(Clone)]
-pub struct Node {
+pub struct FleetNode {
     pub name: String,
     /// Best first. During an upgrade there are two, and either answers for both.
     pub(super) pods: Vec<HangupPod>,
@@ -22,11 +22,11 @@ pub struct Node {
 pub(super) struct HangupPod {
     pub namespace: String,
     pub name: String,
-    /// Why nothing can be run in it.
+    /// Why no exec can run in the pod.
     pub obstacle: Option<String>,
 }
 
-impl Node {
+impl FleetNode {
     /// The chart leaves some nodes out by design, such as a control plane.
     pub fn has_pod(&self) -> bool {
         !self.pods.is_empty()
@@ -38,7 +38,7 @@ impl Node {
 }
 
 /// Every one of `names` and every node that has one of `pods`, in order.
-pub(super) fn arrange(names: Vec<String>, mut pods: Vec<Pod>) -> Result<Vec<Node>> {
+pub(super) fn arrange(names: Vec<String>, mut pods: Vec<Pod>) -> Result<Vec<FleetNode>> {
     // Anyone who may create a pod can give it hangup's label, but few may use the host's network.
     pods.retain(|pod| pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)));
     let namespaces: BTreeSet<_> = pods.iter().filter_map(Pod::namespace).collect();
@@ -62,7 +62,7 @@ pub(super) fn arrange(names: Vec<String>, mut pods: Vec<Pod>) -> Result<Vec<Node
     }
     let node = |(name, mut pods): (String, Vec<HangupPod>)| {
         pods.sort_by_key(|pod| pod.obstacle.is_some());
-        Node { name, pods }
+        FleetNode { name, pods }
     };
     Ok(nodes.into_iter().map(node).collect())
 }
@@ -109,7 +109,7 @@ mod tests {
     fn arranged(pods: Vec<Pod>) -> Vec<String> {
         let describe =
             |pod: &HangupPod| format!("{} {}", pod.name, pod.obstacle.as_deref().unwrap_or("runs"));
-        let line = |node: &Node| {
+        let line = |node: &FleetNode| {
             format!("{}: {}", node.name, Vec::from_iter(node.pods.iter().map(describe)).join(", "))
         };
         arrange(vec!["b".into(), "a".into()], pods).unwrap().iter().map(line).collect()

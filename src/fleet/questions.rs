@@ -3,16 +3,16 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use super::asker;
 use super::cluster::Cluster;
-use super::nodes::{HangupPod, Node};
-use super::remote::{Ran, Round};
-use super::summary::Summary;
+use super::nodes::{FleetNode, HangupPod};
+use super::own_exec;
+use super::pod_exec::{Ran, Round};
+use super::summary::NodeSummary;
 use crate::admin::protocol::Session;
 
-/// One of `hangup doctor`'s, from any release.
+/// A finding of `hangup doctor`, as a pod of any release prints it.
 #[derive(Serialize, Deserialize)]
-pub struct Finding {
+pub struct RemoteFinding {
     pub check: String,
     pub verdict: String,
     pub detail: String,
@@ -20,37 +20,38 @@ pub struct Finding {
 }
 
 impl Cluster {
-    pub async fn status(&self, nodes: &[Node]) -> Round<Summary> {
+    pub async fn status(&self, nodes: &[FleetNode]) -> Round<NodeSummary> {
         self.ask_all(nodes, async |_, pod| self.run_unlisted(pod, &["status"]).await?.reply()).await
     }
 
-    pub async fn sessions(&self, nodes: &[Node], commands: bool) -> Round<Vec<Session>> {
+    pub async fn sessions(&self, nodes: &[FleetNode], commands: bool) -> Round<Vec<Session>> {
         #[derive(Deserialize)]
-        struct Listing {
+        struct SessionList {
             sessions: Vec<Session>,
         }
         self.ask_all(nodes, async |_, pod| {
             let arguments: &[_] = if commands { &["sessions", "--show-command"] } else { &["sessions"] };
-            let (Listing { sessions }, shortfall) = self.run_unlisted(pod, arguments).await?.reply()?;
+            let (SessionList { sessions }, shortfall) = self.run_unlisted(pod, arguments).await?.reply()?;
             Ok((sessions, shortfall))
         })
         .await
     }
 
-    pub async fn doctor(&self, nodes: &[Node]) -> Round<Vec<Finding>> {
+    pub async fn doctor(&self, nodes: &[FleetNode]) -> Round<Vec<RemoteFinding>> {
         #[derive(Deserialize)]
-        struct Report {
-            findings: Vec<Finding>,
+        struct DoctorAnswer {
+            findings: Vec<RemoteFinding>,
         }
         self.ask_all(nodes, async |_, pod| {
-            // Its exit code only repeats what the findings say.
-            let (Report { findings }, _) = self.run(pod, &["doctor", "--output=json"]).await?.reply()?;
+            // The doctor's exit code only repeats what the findings say.
+            let (DoctorAnswer { findings }, _) =
+                self.run(pod, &["doctor", "--output=json"]).await?.reply()?;
             Ok((findings, None))
         })
         .await
     }
 
     async fn run_unlisted(&self, pod: &HangupPod, arguments: &[&str]) -> Result<Ran> {
-        self.run(pod, &[arguments, &["--output=json", &asker::flag()?]].concat()).await
+        self.run(pod, &[arguments, &["--output=json", &own_exec::flag()?]].concat()).await
     }
 }

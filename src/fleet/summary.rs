@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::admin::protocol::Process;
+use crate::admin::protocol::ProcessStatus;
 
 #[derive(Serialize, Deserialize)]
-pub struct Summary {
+pub struct NodeSummary {
     /// New sessions go through hangup.
     pub protected: bool,
     pub why_not: Option<String>,
@@ -24,9 +24,9 @@ pub struct Summary {
     pub draining_processes: usize,
 }
 
-impl Summary {
+impl NodeSummary {
     /// Speaks for the process that gets the traffic. Absent if there is no process.
-    pub fn new(processes: &[Process], sessions: usize) -> Option<Self> {
+    pub fn new(processes: &[ProcessStatus], sessions: usize) -> Option<Self> {
         let process =
             processes.iter().min_by_key(|process| (why_not(process).is_some(), process.draining))?;
         let (why_not, handling) = (why_not(process), process.handling.as_ref());
@@ -45,7 +45,7 @@ impl Summary {
     }
 }
 
-fn why_not(process: &Process) -> Option<String> {
+fn why_not(process: &ProcessStatus) -> Option<String> {
     let (own, kubelets) = (process.addresses.listen.port(), process.addresses.upstream.port());
     match (&process.not_ready, process.redirect_active) {
         _ if process.draining => Some("hangup is draining".into()),
@@ -65,7 +65,7 @@ mod tests {
     use super::*;
 
     /// A process that protects its node, but for `changes`.
-    fn process(changes: Value) -> Process {
+    fn process(changes: Value) -> ProcessStatus {
         let mut process = json!({
             "addresses": {"listen": "0.0.0.0:10260", "upstream": "127.0.0.1:10250", "metrics": "127.0.0.1:10261"},
             "draining": false,
@@ -78,7 +78,7 @@ mod tests {
     }
 
     fn why(changes: &[Value]) -> Option<String> {
-        let summary = Summary::new(&Vec::from_iter(changes.iter().cloned().map(process)), 0).unwrap();
+        let summary = NodeSummary::new(&Vec::from_iter(changes.iter().cloned().map(process)), 0).unwrap();
         assert_eq!(summary.protected, summary.why_not.is_none());
         summary.why_not
     }
@@ -97,7 +97,7 @@ mod tests {
         let refused = json!({"cause": "control_plane", "detail": "a CA's key", "fix": ""});
         let changes =
             json!({"refused": refused, "not_ready": "a CA's key", "observing": true, "release": "9"});
-        let summary = Summary::new(&[process(changes)], 0).unwrap();
+        let summary = NodeSummary::new(&[process(changes)], 0).unwrap();
         assert_eq!(summary.why_not.unwrap(), "a CA's key");
         assert_eq!(summary.refused.unwrap(), "control_plane");
         assert_eq!((summary.observes, summary.release.as_str()), (true, "9"));

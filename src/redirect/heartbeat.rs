@@ -1,7 +1,7 @@
 //! Tells the kernel that this process still runs.
 //!
-//! A packet does that, because a transaction five times a second would make other programs that list or
-//! restore rules start over.
+//! The heartbeat is a UDP packet, because an nftables transaction five times a second would make other
+//! programs that list or restore rules start over.
 
 use std::io;
 use std::net::{Ipv4Addr, UdpSocket};

@@ -8,7 +8,7 @@
 //!   socket listens, and steering needs a lease, which only a [`Heartbeat`] renews.
 
 mod heartbeat;
-mod served;
+mod kubelet_addresses;
 mod table;
 
 use std::io;
@@ -18,20 +18,20 @@ use std::sync::Arc;
 use socket2::{SockRef, Socket};
 
 pub use heartbeat::Heartbeat;
-use served::Served;
-use table::Table;
+use kubelet_addresses::Served;
+use table::RedirectTable;
 
-/// Our own connections to the kubelet bear it, so that they do not come back to us.
+/// The firewall mark on our own connections to the kubelet, which keeps them from being steered back to us.
 pub use crate::nftables::MARK;
 use crate::nftables::{Attributes, Netfilter, TableName};
 
-/// On callers' HTTP/2 connections, which the kernel resets if we hang.
+/// The firewall mark on callers' HTTP/2 connections, which the kernel resets if we hang.
 pub const RESET_IF_HUNG: u32 = 0x49;
 
-/// Dropping it removes the table.
+/// Dropping this removes the nftables table.
 pub struct Redirect {
     netfilter: Netfilter,
-    table: Table,
+    table: RedirectTable,
     pub heartbeat: Arc<Heartbeat>,
     upstream: SocketAddr,
     /// What the table steers, and its rules as the kernel listed them once they were written.
@@ -57,7 +57,7 @@ impl Redirect {
         let heartbeat = Arc::new(Heartbeat::new(upstream.port())?);
         let listen = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
         let name = TableName { job: table::JOB, number: heartbeat.port()? };
-        let table = Table { name, listen, kubelet_port: upstream.port() };
+        let table = RedirectTable { name, listen, kubelet_port: upstream.port() };
         let mut redirect = Self { netfilter: Netfilter::open()?, table, heartbeat, upstream, written: None };
         // The widest rules, so that a kernel that lacks something says so now.
         redirect.write(Served::All(None))?;
@@ -84,7 +84,7 @@ impl Redirect {
         }
         self.heartbeat.set_steering(true);
         self.heartbeat.send()?;
-        // What is left of them does no harm.
+        // A dead process's table that stays does no harm.
         let _ = self.remove_dead_tables();
         Ok(())
     }

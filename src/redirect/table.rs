@@ -21,16 +21,16 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::served::Served;
+use super::kubelet_addresses::Served;
 use super::{RESET_IF_HUNG, heartbeat};
 use crate::nftables::{Family, Key, Message, Rule, TableName};
 
 /// A set that holds the kubelet's port for this long after a heartbeat.
 type Timer = (&'static str, Duration);
 
-/// While this runs, connections are steered to us.
+/// While the port is in this set, connections are steered to us.
 const LEASE: Timer = ("lease", Duration::from_secs(1));
-/// Between the ends of these two, every hangup on the node has hung. Any hangup's heartbeat renews them, so
+/// A port in `recent` but not in `alive` means that every hangup has hung. Any heartbeat renews both, so
 /// that a dead one's table spares its successor's connections.
 const ALIVE: Timer = ("alive", Duration::from_secs(5));
 const RECENT: Timer = ("recent", Duration::from_secs(60));
@@ -42,14 +42,14 @@ const SET_SIZE: u32 = 64;
 /// The redirect's tables have no word for their job, only the heartbeat's port.
 pub const JOB: &str = "";
 
-pub struct Table {
+pub struct RedirectTable {
     /// Its number is the heartbeat's source port, which no two processes share.
     pub name: TableName,
     pub listen: SocketAddr,
     pub kubelet_port: u16,
 }
 
-impl Table {
+impl RedirectTable {
     /// Takes the place of whatever has this table's name. It steers nothing until the next heartbeat.
     pub fn replace(&self, served: Served) -> Vec<Message> {
         let anyones = Rule::udp().destination_port(self.kubelet_port).bearing_our_mark();
@@ -73,7 +73,7 @@ impl Table {
         messages
     }
 
-    /// The rules that spare callers a wait. The redirect is safe without them.
+    /// The rules that answer with a RST where a caller would otherwise wait. The redirect is safe without them.
     pub fn add_resets(&self) -> Vec<Message> {
         let direct = Rule::tcp().destination_port(self.listen.port()).opening();
         let direct = self.own_address().into_iter().fold(direct, Rule::destination);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::{Arg, CommandFactory, FromArgMatches};
 use k8s_openapi::api::core::v1::{Namespace, Node};
 
-use super::flags::{Connection, Plugin};
+use super::flags::{ClusterFlags, Plugin};
 use crate::cli::values::Timeout;
 use crate::kubeconfig;
 
@@ -56,13 +56,13 @@ async fn values(arg: &Arg, before: &[String]) -> anyhow::Result<Vec<String>> {
 }
 
 /// From the flags typed so far, but for a last one that still lacks its value.
-fn access(before: &[String]) -> anyhow::Result<Connection> {
+fn access(before: &[String]) -> anyhow::Result<ClusterFlags> {
     let whole = before
         .iter()
         .rposition(|word| !word.starts_with('-') || word.contains('='))
         .map_or(0, |last| last + 1);
     let lenient = Plugin::command().no_binary_name(true).ignore_errors(true);
-    let mut connection = Connection::from_arg_matches(&lenient.try_get_matches_from(&before[..whole])?)?;
+    let mut connection = ClusterFlags::from_arg_matches(&lenient.try_get_matches_from(&before[..whole])?)?;
     connection.request_timeout = Timeout(Some(PATIENCE));
     Ok(connection)
 }

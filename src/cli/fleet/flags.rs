@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use kube::config::KubeConfigOptions;
 
 use crate::admin::protocol::Session;
-use crate::cli::kill::Order;
+use crate::cli::kill::KillFlags;
 use crate::cli::kubernetes_name;
 use crate::cli::values::Timeout;
 use crate::fleet::Cluster;
@@ -17,7 +17,7 @@ use crate::usage::Usage;
 #[command(name = "kubectl-hangup", bin_name = "kubectl hangup", version)]
 pub struct Plugin {
     #[command(subcommand)]
-    pub command: Command,
+    pub command: PluginCommand,
     /// Ask only these nodes
     #[arg(long = "node", global = true, value_name = "NAME", value_delimiter = ',')]
     pub nodes: Vec<String>,
@@ -28,13 +28,13 @@ pub struct Plugin {
     #[arg(short = 'A', long, global = true)]
     all_namespaces: bool,
     #[command(flatten)]
-    pub connection: Connection,
+    pub connection: ClusterFlags,
 }
 
 #[derive(clap::Subcommand)]
-pub enum Command {
+pub enum PluginCommand {
     /// Say for each node whether it is protected, or why not
-    Status(Listing),
+    Status(ListingFlags),
     /// List the open sessions
     Sessions {
         /// Only this pod's sessions
@@ -44,36 +44,36 @@ pub enum Command {
         #[arg(long)]
         show_command: bool,
         #[command(flatten)]
-        listing: Listing,
+        listing: ListingFlags,
     },
     /// End sessions, and tell their clients why
     Kill {
         #[command(flatten)]
-        order: Order,
+        order: KillFlags,
         /// Text, or one line of JSON
         #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-        output: Format,
+        output: PluginFormat,
     },
     /// Say what is wrong with each node, and how to fix it
     Doctor {
         /// `wide` also shows the checks that passed
         #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-        output: Format,
+        output: PluginFormat,
     },
 }
 
 #[derive(clap::Args)]
-pub struct Listing {
+pub struct ListingFlags {
     /// `wide` adds columns, and `json` is one line for each listing
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    pub output: Format,
+    pub output: PluginFormat,
     /// Ask again every two seconds
     #[arg(short, long)]
     pub watch: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
+pub enum PluginFormat {
     Table,
     Wide,
     Json,
@@ -81,7 +81,7 @@ pub enum Format {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Reaching the cluster")]
-pub struct Connection {
+pub struct ClusterFlags {
     /// The kubeconfig to read [default: the files in KUBECONFIG, else ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
@@ -108,7 +108,7 @@ pub struct Connection {
     hangup_namespace: Option<String>,
 }
 
-impl Connection {
+impl ClusterFlags {
     pub async fn connect(&self) -> anyhow::Result<Cluster> {
         // To kubectl, `--context ""` means the current context.
         let named = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
@@ -156,7 +156,9 @@ impl Plugin {
             }
             (Some(namespace), _) => Some(namespace),
             (None, _)
-                if self.all_namespaces && pod.is_some() && matches!(self.command, Command::Kill { .. }) =>
+                if self.all_namespaces
+                    && pod.is_some()
+                    && matches!(self.command, PluginCommand::Kill { .. }) =>
             {
                 return Err(Usage("kill --pod takes one namespace, not -A".into()));
             }

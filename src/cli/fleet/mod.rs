@@ -11,12 +11,12 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail};
 
 pub use self::flags::Plugin;
-use self::flags::{Command, Format, Listing, Scope};
-use self::report::Report;
-use super::kill::Order;
+use self::flags::{ListingFlags, PluginCommand, PluginFormat, Scope};
+use self::report::Printout;
+use super::kill::KillFlags;
 use super::table::CLEAR_SCREEN;
 use super::{complain, print};
-use crate::fleet::{Cluster, Node, kill};
+use crate::fleet::{Cluster, FleetNode, kill};
 
 pub const PROGRAM: &str = "kubectl-hangup";
 pub const COMPLETER: &str = "kubectl_complete-hangup";
@@ -28,14 +28,14 @@ pub fn run(plugin: Plugin) -> Result<ExitCode> {
         let cluster = &plugin.connection.connect().await?;
         let wanted = &plugin.nodes;
         match &plugin.command {
-            Command::Status(listing) => {
+            PluginCommand::Status(listing) => {
                 let report = async || {
                     let nodes = cluster.nodes(wanted).await?;
                     Ok(report::status(&nodes, cluster.status(&nodes).await, listing.output))
                 };
                 show(listing, report).await
             }
-            Command::Sessions { pod, show_command, listing } => {
+            PluginCommand::Sessions { pod, show_command, listing } => {
                 let scope = plugin.scope(pod.as_deref(), Some(cluster.namespace()))?;
                 let report = async || {
                     let nodes = nodes_in(cluster, wanted, &scope).await?;
@@ -45,12 +45,12 @@ pub fn run(plugin: Plugin) -> Result<ExitCode> {
                 };
                 show(listing, report).await
             }
-            Command::Kill { order: Order { ids, pod, hang_up, .. }, output } => {
+            PluginCommand::Kill { order: KillFlags { ids, pod, hang_up, .. }, output } => {
                 // An id is enough to name a session, so only -n narrows it.
                 let scope = plugin.scope(pod.as_deref(), ids.is_empty().then(|| cluster.namespace()))?;
                 finish(&end_sessions(cluster, wanted, &scope, ids, *hang_up, *output).await?)
             }
-            Command::Doctor { output } => {
+            PluginCommand::Doctor { output } => {
                 finish(&report::doctor(cluster.doctor(&nodes_to_ask(cluster, wanted).await?).await, *output))
             }
         }
@@ -72,7 +72,7 @@ fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 }
 
 /// A node that the operator has named must not be passed over in silence.
-async fn nodes_to_ask(cluster: &Cluster, wanted: &[String]) -> Result<Vec<Node>> {
+async fn nodes_to_ask(cluster: &Cluster, wanted: &[String]) -> Result<Vec<FleetNode>> {
     let nodes = cluster.nodes(wanted).await?;
     match nodes.iter().find(|node| !node.has_pod() && !wanted.is_empty()) {
         Some(node) => bail!("--node: {} has no hangup pod", node.name),
@@ -81,7 +81,7 @@ async fn nodes_to_ask(cluster: &Cluster, wanted: &[String]) -> Result<Vec<Node>>
 }
 
 /// Only a pod's own node can hold its sessions.
-async fn nodes_in(cluster: &Cluster, wanted: &[String], scope: &Scope) -> Result<Vec<Node>> {
+async fn nodes_in(cluster: &Cluster, wanted: &[String], scope: &Scope) -> Result<Vec<FleetNode>> {
     let mut nodes = nodes_to_ask(cluster, wanted).await?;
     if let (Some(namespace), Some(pod)) = (&scope.namespace, &scope.pod)
         && let Some(name) = cluster.node_of(namespace, pod).await
@@ -97,10 +97,10 @@ async fn end_sessions(
     scope: &Scope,
     ids: &[u64],
     hang_up: bool,
-    format: Format,
-) -> Result<Report> {
+    format: PluginFormat,
+) -> Result<Printout> {
     let nodes = nodes_in(cluster, wanted, scope).await?;
-    // The exec that ends them begins after this list is made, so even --all cannot end that one.
+    // The exec that kills the sessions begins after this list is made, so --all never kills that exec.
     let listed = cluster.sessions(&nodes, false).await;
     let plan = kill::plan(&listed.answers, ids, |session| scope.holds(session))?;
     let mut killed = cluster.kill(&nodes, &plan, hang_up).await;
@@ -120,28 +120,28 @@ async fn end_sessions(
     Ok(report)
 }
 
-async fn show(listing: &Listing, ask: impl AsyncFn() -> Result<Report>) -> Result<ExitCode> {
+async fn show(listing: &ListingFlags, ask: impl AsyncFn() -> Result<Printout>) -> Result<ExitCode> {
     let mut report = ask().await?;
     if !listing.watch {
         return finish(&report);
     }
-    let redraw = listing.output != Format::Json && std::io::stdout().is_terminal();
+    let redraw = listing.output != PluginFormat::Json && std::io::stdout().is_terminal();
     while print(&format!("{}{}", if redraw { CLEAR_SCREEN } else { "" }, report.text))? {
         explain(&report);
         tokio::time::sleep(WATCH_PAUSE).await;
         // A watch outlasts a restart of the apiserver.
-        report = ask().await.unwrap_or_else(|error| Report { errors: vec![error], ..Report::default() });
+        report = ask().await.unwrap_or_else(|error| Printout { errors: vec![error], ..Printout::default() });
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn finish(report: &Report) -> Result<ExitCode> {
+fn finish(report: &Printout) -> Result<ExitCode> {
     print(&report.text)?;
     explain(report);
     Ok(ExitCode::from(u8::from(report.found_fault || !report.errors.is_empty())))
 }
 
-fn explain(report: &Report) {
+fn explain(report: &Printout) {
     report.notes.iter().for_each(|note| eprintln!("{note}"));
     report.errors.iter().for_each(complain);
 }

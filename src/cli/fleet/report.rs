@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::flags::Format;
+use super::flags::PluginFormat;
 use crate::admin::protocol::{Ended, Session};
 use crate::cli::{sessions, status, table};
-use crate::fleet::questions::Finding;
-use crate::fleet::summary::Summary;
-use crate::fleet::{Node, Round};
+use crate::fleet::questions::RemoteFinding;
+use crate::fleet::summary::NodeSummary;
+use crate::fleet::{FleetNode, Round};
 use crate::model::text::{escaped, printable};
 
-/// Of the JSON.
+/// The `version` field of the plugin's JSON.
 const VERSION: u32 = 1;
 const NO_POD: &str = "no hangup pod is scheduled here";
 const WIDE_ONLY: [&str; 6] = ["CONTAINER", "PROTOCOL", "CALLER", "WAITING", "PATH", "GUARD"];
@@ -21,7 +21,7 @@ const WIDE_ONLY: [&str; 6] = ["CONTAINER", "PROTOCOL", "CALLER", "WAITING", "PAT
 const NODES_NAMED: usize = 5;
 
 #[derive(Default)]
-pub struct Report {
+pub struct Printout {
     pub text: String,
     /// For stderr, though nothing is wrong.
     pub notes: Vec<String>,
@@ -36,17 +36,17 @@ struct OnNode<'a, T> {
     item: T,
 }
 
-pub fn status(nodes: &[Node], round: Round<Summary>, format: Format) -> Report {
+pub fn status(nodes: &[FleetNode], round: Round<NodeSummary>, format: PluginFormat) -> Printout {
     let summaries: BTreeMap<_, _> =
         round.answers.iter().map(|(node, summary)| (&node.name, summary)).collect();
-    let entry = |node: &Node| match summaries.get(&node.name) {
+    let entry = |node: &FleetNode| match summaries.get(&node.name) {
         Some(summary) => json!(OnNode { node: &node.name, item: summary }),
         None if node.has_pod() => json!({"node": node.name, "protected": null}),
         None => json!({"node": node.name, "protected": false, "why_not": NO_POD}),
     };
     let unknown = |protected: &str, why: &str| [protected, "", "", "", "", why].map(String::from);
-    let wide = format == Format::Wide;
-    let row = |node: &Node| {
+    let wide = format == PluginFormat::Wide;
+    let row = |node: &FleetNode| {
         let summary = summaries.get(&node.name);
         let cells = match summary {
             Some(summary) => status::row(summary),
@@ -62,29 +62,29 @@ pub fn status(nodes: &[Node], round: Round<Summary>, format: Format) -> Report {
     };
     let more = ["PODS", "DRAINING", "GUARD-OBSTACLE"].into_iter().filter(|_| wide);
     let text = match format {
-        Format::Json => json_line("nodes", nodes.iter().map(entry).collect(), &round),
+        PluginFormat::Json => json_line("nodes", nodes.iter().map(entry).collect(), &round),
         _ => table::render(["NODE"].into_iter().chain(status::COLUMNS).chain(more), nodes.iter().map(row)),
     };
-    Report { text, errors: errors(round), ..Report::default() }
+    Printout { text, errors: errors(round), ..Printout::default() }
 }
 
 pub fn sessions(
     round: Round<Vec<Session>>,
     namespace: Option<&str>,
-    format: Format,
+    format: PluginFormat,
     commands: bool,
-) -> Report {
+) -> Printout {
     let all = flattened(&round);
     let shown = |column: &&str| match *column {
         "COMMAND" => commands,
-        _ => format == Format::Wide || !WIDE_ONLY.contains(column),
+        _ => format == PluginFormat::Wide || !WIDE_ONLY.contains(column),
     };
     let row = |on: &OnNode<&Session>| {
         let cells = sessions::COLUMNS.into_iter().zip(sessions::row(on.item));
         [on.node.to_owned()].into_iter().chain(cells.filter(|cell| shown(&cell.0)).map(|cell| cell.1))
     };
     let (text, note) = match (format, namespace) {
-        (Format::Json, _) => (json_line("sessions", json!(all), &round), None),
+        (PluginFormat::Json, _) => (json_line("sessions", json!(all), &round), None),
         (_, Some(namespace)) if all.is_empty() => {
             (String::new(), Some(format!("No sessions found in {} namespace.", escaped(namespace))))
         }
@@ -94,10 +94,10 @@ pub fn sessions(
             None,
         ),
     };
-    Report { text, notes: Vec::from_iter(note), errors: errors(round), ..Report::default() }
+    Printout { text, notes: Vec::from_iter(note), errors: errors(round), ..Printout::default() }
 }
 
-pub fn killed(round: Round<Vec<Ended>>, format: Format) -> Report {
+pub fn killed(round: Round<Vec<Ended>>, format: PluginFormat) -> Printout {
     let (mut lines, mut entries, mut notes) = (String::new(), Vec::new(), Vec::new());
     for OnNode { node, item: Ended { id, command } } in flattened(&round) {
         let place = format!("{id} on {}", escaped(node));
@@ -106,15 +106,17 @@ pub fn killed(round: Round<Vec<Ended>>, format: Format) -> Report {
         entries.push(json!({"node": node, "id": id, "detail": detail}));
         notes.extend(detail.map(|detail| format!("hangup: session {place}: {detail}")));
     }
-    let text = if format == Format::Json { json_line("killed", entries.into(), &round) } else { lines };
-    Report { text, notes, errors: errors(round), found_fault: false }
+    let text = if format == PluginFormat::Json { json_line("killed", entries.into(), &round) } else { lines };
+    Printout { text, notes, errors: errors(round), found_fault: false }
 }
 
 /// Nodes are mostly alike, so a finding is printed once, with the nodes that have it.
-pub fn doctor(round: Round<Vec<Finding>>, format: Format) -> Report {
+pub fn doctor(round: Round<Vec<RemoteFinding>>, format: PluginFormat) -> Printout {
     let all = flattened(&round);
     let mut alike: BTreeMap<_, Vec<&str>> = BTreeMap::new();
-    for OnNode { node, item } in all.iter().filter(|on| format == Format::Wide || on.item.verdict != "ok") {
+    for OnNode { node, item } in
+        all.iter().filter(|on| format == PluginFormat::Wide || on.item.verdict != "ok")
+    {
         let rank = ["fail", "warn"].iter().position(|verdict| item.verdict == *verdict).unwrap_or(2);
         alike.entry((rank, &item.verdict, &item.check, &item.detail, &item.fix)).or_default().push(node);
     }
@@ -123,18 +125,18 @@ pub fn doctor(round: Round<Vec<Finding>>, format: Format) -> Report {
         let verdict = if verdict == "ok" { verdict.clone() } else { escaped(verdict).to_uppercase() };
         text += &format!("{verdict:6}{:14}{}\n", escaped(check), escaped(detail));
         text.extend(fix.iter().map(|fix| format!("{:20}fix: {}\n", "", escaped(fix))));
-        let unnamed = if format == Format::Wide { 0 } else { nodes.len().saturating_sub(NODES_NAMED) };
+        let unnamed = if format == PluginFormat::Wide { 0 } else { nodes.len().saturating_sub(NODES_NAMED) };
         nodes.truncate(nodes.len() - unnamed);
         let rest = if unnamed > 0 { format!(" and {unnamed} more") } else { String::new() };
         text += &format!("{:20}on: {}{rest}\n", "", escaped(&nodes.join(", ")));
     }
-    let fails = |findings: &[Finding]| findings.iter().any(|finding| finding.verdict == "fail");
+    let fails = |findings: &[RemoteFinding]| findings.iter().any(|finding| finding.verdict == "fail");
     let failing = round.answers.iter().filter(|(_, findings)| fails(findings)).count();
     text += &format!("Nodes examined: {}. With a failure: {failing}.\n", round.answers.len());
-    if format == Format::Json {
+    if format == PluginFormat::Json {
         text = json_line("findings", json!(all), &round);
     }
-    Report { text, found_fault: failing > 0, errors: errors(round), notes: Vec::new() }
+    Printout { text, found_fault: failing > 0, errors: errors(round), notes: Vec::new() }
 }
 
 fn flattened<T>(round: &Round<Vec<T>>) -> Vec<OnNode<'_, &T>> {
@@ -143,8 +145,7 @@ fn flattened<T>(round: &Round<Vec<T>>) -> Vec<OnNode<'_, &T>> {
 }
 
 fn json_line<T>(key: &str, items: Value, round: &Round<T>) -> String {
-    let entry =
-        |(node, error): &(Node, anyhow::Error)| json!({"node": node.name, "error": format!("{error:#}")});
+    let entry = |(node, error): &(FleetNode, anyhow::Error)| json!({"node": node.name, "error": format!("{error:#}")});
     let unanswered: Value = round.failures.iter().map(entry).collect();
     format!("{}\n", json!({"version": VERSION, key: items, "unanswered": unanswered}))
 }

@@ -10,9 +10,9 @@ use std::time::Duration;
 use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 
 use super::certificates::{AutoTrust, Certificates};
-use super::values::{Switch, Timeout, unless_zero};
+use super::values::{OnOff, Timeout, unless_zero};
 use super::{AdminSocket, address};
-use crate::daemon::{self, Trust};
+use crate::daemon::{self, TrustMode};
 use crate::identity::Tls12Suites;
 use crate::model::duration;
 use crate::proxy;
@@ -22,7 +22,7 @@ use crate::telemetry::log;
 
 #[derive(clap::Args)]
 #[group(id = "serve")]
-pub struct Args {
+pub struct ServeArgs {
     /// Where to accept the kubelet's traffic
     #[arg(long, env = "HANGUP_LISTEN", value_name = "ADDR", default_value = "0.0.0.0:10260", value_parser = address)]
     listen: SocketAddr,
@@ -45,20 +45,20 @@ pub struct Args {
     drain_timeout: Duration,
     /// Once the kubelet has let a session in, carry it straight to the runtime (needs CAP_NET_ADMIN)
     #[arg(long, env = "HANGUP_TAKEOVER", default_value = "on")]
-    takeover: Switch,
+    takeover: OnOff,
     /// In sessions that are not taken over, hold input back so that the kubelet never blocks on it; auto: only on a
     /// node where the takeover cannot work, and not under --observe
     #[arg(long, env = "HANGUP_PACING", default_value = "auto")]
     pacing: PacingFlag,
     /// End WebSocket v5 and the port-forward tunnel here, and speak SPDY onwards
     #[arg(long, env = "HANGUP_TRANSLATE", default_value = "on")]
-    translate: Switch,
+    translate: OnOff,
     /// A runtime's report that the pod reset one connection, on which kubectl ends the whole port-forward
     #[arg(long, env = "HANGUP_FORWARD_RESETS", default_value = "withhold")]
-    forward_resets: Resets,
+    forward_resets: ResetsFlag,
     /// Make kubectl fail when an exec loses its status, even to a crash of hangup
     #[arg(long, env = "HANGUP_REQUIRE_STATUS", default_value = "on")]
-    require_status: Switch,
+    require_status: OnOff,
     /// Rules that set idle timeouts, a maximum age and the fate of abandoned commands by namespace; re-read when it changes
     #[arg(long, env = "HANGUP_POLICY", value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -80,11 +80,11 @@ pub struct Args {
     #[arg(long, env = "HANGUP_AWAIT_SETUP", value_parser = BoolishValueParser::new())]
     await_setup: bool,
     #[command(flatten, next_help_heading = "Deadlines (0 turns one off)")]
-    deadlines: Deadlines,
+    deadlines: DeadlineFlags,
     #[command(flatten, next_help_heading = "Limits")]
-    limits: Limits,
+    limits: LimitFlags,
     #[command(flatten, next_help_heading = "Logs")]
-    logs: Logs,
+    logs: LogFlags,
     #[command(flatten, next_help_heading = "Node")]
     node: node::Args,
 }
@@ -97,13 +97,13 @@ enum PacingFlag {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Resets {
+enum ResetsFlag {
     Withhold,
     Pass,
 }
 
 #[derive(clap::Args)]
-struct Deadlines {
+struct DeadlineFlags {
     /// TLS and the request head are incomplete
     #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value_t = Timeout(Some(proxy::HANDSHAKE_TIMEOUT)))]
     handshake_timeout: Timeout,
@@ -143,7 +143,7 @@ struct Deadlines {
 }
 
 #[derive(clap::Args)]
-struct Limits {
+struct LimitFlags {
     /// Sessions in all; past it, 503
     #[arg(long, env = "HANGUP_MAX_SESSIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
     #[arg(default_value_t = session::Limits::default().sessions)]
@@ -179,7 +179,7 @@ struct Limits {
 }
 
 #[derive(clap::Args)]
-struct Logs {
+struct LogFlags {
     /// The form of the log on stderr
     #[arg(long, env = "HANGUP_LOG_FORMAT", default_value = "json")]
     log_format: log::Format,
@@ -196,11 +196,11 @@ struct Logs {
 
 const MAX_COUNT: u64 = 1 << 28;
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: &ServeArgs) -> anyhow::Result<ExitCode> {
     daemon::run(&args.config()).map(|()| ExitCode::SUCCESS)
 }
 
-impl Args {
+impl ServeArgs {
     fn config(&self) -> daemon::Config {
         daemon::Config {
             listen: self.listen,
@@ -212,22 +212,22 @@ impl Args {
             drain_timeout: unless_zero(self.drain_timeout),
             certificates: self.certificates.sources(),
             trust: match self.auto_trust.is_on() {
-                true => Trust::Auto { vouched: self.auto_trust.auto_trust_file.clone() },
-                false if self.await_setup => Trust::AwaitSetup,
-                false => Trust::Prepared,
+                true => TrustMode::Auto { vouched: self.auto_trust.auto_trust_file.clone() },
+                false if self.await_setup => TrustMode::AwaitSetup,
+                false => TrustMode::Prepared,
             },
             tls: (self.tls_min_version.iter().chain(&self.tls_cipher_suites))
                 .fold(Tls12Suites::default(), |offer, limit| offer.within(limit)),
             handshake_timeout: self.deadlines.handshake_timeout.0,
             policy: self.policy(),
-            takeover: self.takeover == Switch::On,
+            takeover: self.takeover == OnOff::On,
             pacing: match self.pacing {
                 PacingFlag::Auto if !self.observe => Pacing::AsFallback,
                 PacingFlag::On => Pacing::Always,
                 PacingFlag::Auto | PacingFlag::Off => Pacing::Never,
             },
             policy_file: self.policy.clone(),
-            proxy_limits: proxy::Limits {
+            proxy_limits: proxy::ProxyLimits {
                 connections: self.limits.max_connections,
                 requests: self.limits.max_requests,
                 header_bytes: self.limits.max_header_bytes,
@@ -243,7 +243,7 @@ impl Args {
             log_level: self.logs.log_level,
             audit_log: self.logs.audit_log.clone(),
             audit_commands: self.logs.audit_commands,
-            backstop: self.node.backstop == Switch::On,
+            backstop: self.node.backstop == OnOff::On,
             node: self.node.config(),
             node_audit_interval: unless_zero(self.node.node_audit_interval),
         }
@@ -269,9 +269,9 @@ impl Args {
             },
             keepalive: deadlines.keepalive_interval.or(usual_keepalive).and_then(unless_zero),
             observe: self.observe,
-            translate: self.translate == Switch::On,
-            withhold_resets: self.forward_resets == Resets::Withhold,
-            require_status: self.require_status == Switch::On,
+            translate: self.translate == OnOff::On,
+            withhold_resets: self.forward_resets == ResetsFlag::Withhold,
+            require_status: self.require_status == OnOff::On,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::audit::{AuditConfig, Check};
 use crate::cli::node::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
-use crate::cli::values::Switch;
+use crate::cli::values::OnOff;
 use crate::model::duration;
 
 #[derive(clap::Args)]
@@ -13,7 +13,7 @@ pub struct Args {
     /// Once a minute, destroy the kubelet's blocked sockets that have had no client and no reader for
     /// --blind-stall-timeout. Needs NET_ADMIN
     #[arg(long, env = "HANGUP_BACKSTOP", default_value = "on")]
-    pub backstop: Switch,
+    pub backstop: OnOff,
     /// Audit the node this often, read-only, and export hangup_node_* gauges (0 = off)
     #[arg(long, env = "HANGUP_NODE_AUDIT_INTERVAL", value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
     pub node_audit_interval: Duration,

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::cluster::{Cluster, explain};
-use super::nodes::{CONTAINER, HangupPod, Node};
+use super::nodes::{CONTAINER, FleetNode, HangupPod};
 use crate::admin::protocol;
 use crate::model::text;
 
@@ -28,9 +28,9 @@ const PROGRESS_LINES: Duration = Duration::from_secs(10);
 
 /// What the nodes said to one question, in the order of their names.
 pub struct Round<T> {
-    pub answers: Vec<(Node, T)>,
+    pub answers: Vec<(FleetNode, T)>,
     /// A node whose answer may be incomplete is in both lists.
-    pub failures: Vec<(Node, anyhow::Error)>,
+    pub failures: Vec<(FleetNode, anyhow::Error)>,
 }
 
 /// How a command ended.
@@ -55,18 +55,18 @@ impl Ran {
     }
 }
 
-/// An answer, and why there may be more than it says.
+/// An answer, and the reason if it may be incomplete.
 pub(super) type Reply<T> = (T, Option<anyhow::Error>);
 
 impl Cluster {
     /// Passes over the nodes that have no pod.
     pub(super) async fn ask_all<T>(
         &self,
-        nodes: &[Node],
-        ask: impl AsyncFn(&Node, &HangupPod) -> Result<Reply<T>>,
+        nodes: &[FleetNode],
+        ask: impl AsyncFn(&FleetNode, &HangupPod) -> Result<Reply<T>>,
     ) -> Round<T> {
         let asked: Vec<_> = nodes.iter().filter(|node| node.has_pod()).collect();
-        let mut progress = Progress::new(asked.len());
+        let mut progress = RoundProgress::new(asked.len());
         let ask = &ask;
         let replies = stream::iter(asked).map(async |node| (node.clone(), self.ask_node(node, ask).await));
         let mut replies = replies.buffer_unordered(AT_ONCE);
@@ -87,7 +87,11 @@ impl Cluster {
     }
 
     /// A pod can end at any moment of an upgrade, so the node's other one is tried too.
-    async fn ask_node<T>(&self, node: &Node, ask: impl AsyncFn(&Node, &HangupPod) -> Result<T>) -> Result<T> {
+    async fn ask_node<T>(
+        &self,
+        node: &FleetNode,
+        ask: impl AsyncFn(&FleetNode, &HangupPod) -> Result<T>,
+    ) -> Result<T> {
         let mut first_error = None;
         for pod in &node.pods {
             let reply = match &pod.obstacle {
@@ -136,14 +140,14 @@ fn exit_code(status: Status) -> Result<u8> {
     }
 }
 
-/// Shows nothing for a round that is over at once.
-struct Progress {
+/// Counts the nodes that have answered, on stderr. A round of under a second shows nothing.
+struct RoundProgress {
     bar: indicatif::ProgressBar,
     started: Instant,
     last_line: Instant,
 }
 
-impl Progress {
+impl RoundProgress {
     fn new(nodes: usize) -> Self {
         let bar = indicatif::ProgressBar::hidden();
         bar.set_length(nodes as u64);
@@ -167,7 +171,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for RoundProgress {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }

@@ -9,7 +9,7 @@ const TRIM_AFTER: Duration = Duration::from_secs(60);
 /// Gives the free pages between live blocks back to the kernel, which glibc does only when asked.
 #[derive(Default)]
 pub struct Trimmer {
-    /// When it last did, and the resident pages afterwards.
+    /// The time of the last trim, and the resident pages afterwards.
     last: Option<(Instant, u64)>,
 }
 
