@@ -9,6 +9,7 @@ mod identify;
 mod stdio;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
@@ -18,8 +19,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 use crate::host::cri::RuntimeConfig;
 use crate::host::cri::{Runtime, Sandbox};
 use crate::host::process::{Identity, Process, Stat, TICK, uptime};
-use crate::model::{Fate, Verdict, random, text};
-use crate::session::{Abandonment, Command, Finding, Order};
+use crate::model::{Fate, Tag, Verdict, random, text};
+use crate::session::{Abandonment, Control, Custody, Order, Search};
 use container::Container;
 pub use hang_up::GRACE;
 use hang_up::HangUp;
@@ -37,14 +38,14 @@ pub struct Commands {
     by_session: HashMap<u64, Tracked>,
     /// By their first process.
     containers: HashMap<Identity, (Container, Searches)>,
-    hang_ups: Vec<(Command, HangUp)>,
+    hang_ups: Vec<(Arc<Custody>, HangUp)>,
     runtime_pid: u32,
     next_look: Option<Instant>,
     settling: bool,
 }
 
 struct Tracked {
-    command: Command,
+    command: Arc<Custody>,
     place: Place,
     abandoned: Option<Abandonment>,
 }
@@ -92,11 +93,11 @@ impl Commands {
         match order {
             Order::Find(command) => {
                 self.by_session
-                    .insert(command.session, Tracked { command, place: Place::ToLookUp, abandoned: None });
+                    .insert(command.session.id, Tracked { command, place: Place::ToLookUp, abandoned: None });
             }
             Order::Forget(session) => {
                 if let Some(command) = self.forget(session) {
-                    command.mailbox.search_dropped();
+                    command.session.send(Control::Tag(Tag::Remove));
                 }
                 return;
             }
@@ -110,7 +111,7 @@ impl Commands {
         self.next_look = Some(self.next_look.map_or(soon, |at| at.min(soon)));
     }
 
-    fn forget(&mut self, session: u64) -> Option<Command> {
+    fn forget(&mut self, session: u64) -> Option<Arc<Custody>> {
         self.containers.retain(|_, (_, searches)| {
             searches.remove(session);
             !searches.is_empty()
@@ -131,7 +132,7 @@ impl Commands {
         {
             let scene = container.scene(&processes, self.runtime_pid, searches.has_tag_out());
             for (session, tag) in searches.look(&scene, random) {
-                self.by_session[&session].command.mailbox.tag(tag);
+                self.by_session[&session].command.session.send(Control::Tag(tag));
             }
         }
         self.act_on_answers();
@@ -165,7 +166,7 @@ impl Commands {
         for (session, tracked) in
             self.by_session.iter_mut().filter(|(_, it)| matches!(it.place, Place::ToLookUp))
         {
-            let target = &tracked.command.about.target;
+            let target = &tracked.command.session.about.target;
             let name = [&target.namespace, &target.pod, &target.container].map(String::clone);
             let first = found.entry(name).or_insert_with(|| {
                 let (runtime, pid, sandboxes) =
@@ -177,7 +178,8 @@ impl Commands {
                     .map(|it| self.containers.entry(it.first).or_insert((it, Searches::default())).0.first))
             });
             // Both clocks count in ticks.
-            let requested = uptime().saturating_sub(tracked.command.requested_at.elapsed() + TICK * 2);
+            let requested =
+                uptime().saturating_sub(tracked.command.session.handshake.requested_at.elapsed() + TICK * 2);
             tracked.place = match first {
                 // A container that is younger than the session has replaced the one that ran its command.
                 Ok(Some(first)) if first.started <= requested + TICK * 4 => {
@@ -196,17 +198,17 @@ impl Commands {
     fn act_on_answers(&mut self) {
         let mut decided = Vec::new();
         for (session, tracked) in &self.by_session {
-            let (finding, answer) = match &tracked.place {
+            let (search, answer) = match &tracked.place {
                 Place::ToLookUp => continue,
-                Place::Unknown(verdict) => (Finding::Failed, Some(Err(verdict.clone()))),
+                Place::Unknown(verdict) => (Search::Failed, Some(Err(verdict.clone()))),
                 Place::In(first) => match self.containers[first].1.answer(*session) {
-                    Answer::Pending => (Finding::Pending, None),
-                    Answer::Likely => (Finding::Found, None),
-                    Answer::Found(leader) => (Finding::Found, Some(Ok(leader))),
-                    Answer::Failed(fate) => (Finding::Failed, Some(Err(fate.into()))),
+                    Answer::Pending => (Search::Pending, None),
+                    Answer::Likely => (Search::Found, None),
+                    Answer::Found(leader) => (Search::Found, Some(Ok(leader))),
+                    Answer::Failed(fate) => (Search::Failed, Some(Err(fate.into()))),
                 },
             };
-            tracked.command.mailbox.set_finding(finding);
+            tracked.command.report(search);
             decided.extend(tracked.abandoned.zip(answer).map(|decision| (*session, decision)));
         }
         for (session, (abandonment, answer)) in decided {

@@ -2,7 +2,7 @@
 
 use crate::model::Via;
 use crate::session::engine::sim::{Setup, Sim, encoded, properties, translation};
-use crate::session::engine::{End, Policy};
+use crate::session::engine::{End, Settings};
 use crate::wire::codec::Side;
 use crate::wire::{self, headers, spdy, tunnel};
 
@@ -72,7 +72,7 @@ fn split_makes_no_difference(setups: &[Setup], opening: &[u8], data: &[u8]) {
 }
 
 fn relayed(setup: Setup, opening: &[u8], from: Side, data: &[u8], size: usize) -> Vec<u8> {
-    let mut sim = Sim::new(setup, Via::Direct, Policy::default());
+    let mut sim = Sim::new(setup, Via::Direct, Settings::default());
     sim.send(Side::Client, opening);
     for piece in data.chunks(size) {
         sim.link(from).send(piece);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::client::ClientStyle;
 use super::scenario::{Scenario, ScenarioPlan, Sizes};
-use crate::model::deadlines::Deadlines;
+use crate::model::deadlines::AnnouncedDeadlines;
 use crate::model::duration;
 
 /// The longest deadline that a run in its own pod waits for unasked, so that `faults` takes under three minutes.
@@ -37,7 +37,7 @@ pub struct RunOptions {
 #[derive(Default)]
 pub struct Survey {
     /// `None` if no hangup stands in front of the kubelet.
-    pub hangup: Option<Deadlines>,
+    pub hangup: Option<AnnouncedDeadlines>,
     pub kubelet_idle: Option<Duration>,
     /// The run's own pod has failed to open the port that is never read.
     pub deaf_port_closed: bool,
@@ -151,7 +151,7 @@ impl RunOptions {
 }
 
 /// The deadline by which hangup frees the kubelet of the scenario's sessions, and the grace that follows it.
-fn cure(scenario: Scenario, hangup: Deadlines) -> Option<(Duration, Duration)> {
+fn cure(scenario: Scenario, hangup: AnnouncedDeadlines) -> Option<(Duration, Duration)> {
     Some(match scenario {
         _ if hangup.taken_over => return None,
         _ if scenario.strands() => (hangup.blind_stall?, STRANDED_GRACE),
@@ -217,7 +217,8 @@ mod tests {
     }
 
     fn behind(deadlines: &str) -> Survey {
-        let hangup = Deadlines::parse(&format!("version=1 upgrade=30s half-close=30s {deadlines}")).unwrap();
+        let hangup =
+            AnnouncedDeadlines::parse(&format!("version=1 upgrade=30s half-close=30s {deadlines}")).unwrap();
         Survey { hangup: Some(hangup), kubelet_idle: Some(Duration::from_secs(20)), ..Survey::default() }
     }
 

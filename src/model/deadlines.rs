@@ -12,7 +12,7 @@ pub const HEADER: &str = "hangup-deadlines";
 
 /// `None` is a deadline that ends nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Deadlines {
+pub struct AnnouncedDeadlines {
     pub upgrade: Option<Duration>,
     pub half_close: Option<Duration>,
     pub blind_stall: Option<Duration>,
@@ -21,7 +21,7 @@ pub struct Deadlines {
     pub taken_over: bool,
 }
 
-impl Deadlines {
+impl AnnouncedDeadlines {
     /// Reads version 1, to which fields may be added.
     pub fn parse(text: &str) -> Option<Self> {
         let field = |name| text.split(' ').find_map(|field| field.strip_prefix(name)?.strip_prefix('='));
@@ -36,7 +36,7 @@ impl Deadlines {
     }
 }
 
-impl fmt::Display for Deadlines {
+impl fmt::Display for AnnouncedDeadlines {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [upgrade, half_close, blind_stall, idle] =
             [self.upgrade, self.half_close, self.blind_stall, self.idle]
@@ -56,12 +56,12 @@ mod tests {
     #[test]
     fn reads_its_own_version_with_any_further_fields() {
         let text = "version=1 upgrade=30s half-close=500ms blind-stall=0s idle=4h";
-        let deadlines = Deadlines::parse(&format!("{text} idle-later=1s")).unwrap();
+        let deadlines = AnnouncedDeadlines::parse(&format!("{text} idle-later=1s")).unwrap();
         assert_eq!((deadlines.to_string().as_str(), deadlines.blind_stall), (text, None));
-        let taken_over = Deadlines { taken_over: true, ..deadlines };
-        assert_eq!(Deadlines::parse(&taken_over.to_string()), Some(taken_over));
+        let taken_over = AnnouncedDeadlines { taken_over: true, ..deadlines };
+        assert_eq!(AnnouncedDeadlines::parse(&taken_over.to_string()), Some(taken_over));
         for (from, to) in [("version=1", "version=2"), ("idle=4h", ""), ("30s", "soon")] {
-            assert_eq!(Deadlines::parse(&text.replace(from, to)), None, "{to}");
+            assert_eq!(AnnouncedDeadlines::parse(&text.replace(from, to)), None, "{to}");
         }
     }
 }

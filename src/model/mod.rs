@@ -53,7 +53,7 @@ labels! {
 }
 
 labels! {
-    /// Where a session is in its life; `session::engine::ending` has the diagram.
+    /// Where a session is in its life; `session::engine::lifecycle` has the diagram.
     State {
         Opening = "opening",
         Open = "open",
@@ -61,6 +61,15 @@ labels! {
         UpstreamClosed = "upstream_closed",
         Draining = "draining",
         Lingering = "lingering",
+    }
+}
+
+impl State {
+    pub fn has_left_upstream(self) -> bool {
+        match self {
+            Self::Opening | Self::Open | Self::ClientClosed => false,
+            Self::UpstreamClosed | Self::Draining | Self::Lingering => true,
+        }
     }
 }
 

@@ -50,9 +50,9 @@ impl Family {
 
 /// Conditions, and then what to do with a packet that meets them all.
 #[derive(Clone, Default)]
-pub struct Rule(pub Attributes);
+pub struct NftRule(pub Attributes);
 
-impl Rule {
+impl NftRule {
     pub fn tcp() -> Self {
         Self::default().meta(META_TRANSPORT).equals(&[libc::IPPROTO_TCP as u8])
     }

@@ -35,7 +35,7 @@ pub enum Operation {
 }
 
 #[derive(Clone, Copy)]
-pub enum Listing {
+pub enum NetlinkListing {
     Tables = 1,
     Rules = 7,
 }
@@ -102,7 +102,7 @@ impl Netfilter {
     }
 
     /// The `inet` family's objects of one kind that match `filter`.
-    pub(super) fn list(&self, listing: Listing, filter: &Attributes) -> io::Result<Vec<Attributes>> {
+    pub(super) fn list(&self, listing: NetlinkListing, filter: &Attributes) -> io::Result<Vec<Attributes>> {
         let question = frame(NFTABLES << 8 | listing as u16, DUMP, (FAMILY_INET, 0), &filter.0);
         send(&self.0, &question, SendFlags::empty())?;
         let (mut found, mut reply) = (Vec::new(), vec![0; MAX_REPLY]);

@@ -3,8 +3,8 @@
 use std::io;
 use std::time::Duration;
 
-use super::expression::Rule;
-use super::netlink::{Attributes, Listing, Message, Netfilter, Operation};
+use super::expression::NftRule;
+use super::netlink::{Attributes, Message, Netfilter, NetlinkListing, Operation};
 
 pub const TABLE_PREFIX: &str = "hangup_";
 
@@ -41,12 +41,12 @@ impl TableName {
                 Self { job, number: name.strip_prefix(TABLE_PREFIX)?.strip_prefix(job)?.parse().ok()? };
             (table.named().first_text() == Some(name) && table.number != 0).then_some(table)
         };
-        Ok(netfilter.list(Listing::Tables, &Attributes::default())?.iter().filter_map(parse).collect())
+        Ok(netfilter.list(NetlinkListing::Tables, &Attributes::default())?.iter().filter_map(parse).collect())
     }
 
     /// The table's rules as the kernel lists them, which shows whether another tool has changed it.
     pub fn rules(self, netfilter: &Netfilter) -> io::Result<Vec<Attributes>> {
-        netfilter.list(Listing::Rules, &self.named())
+        netfilter.list(NetlinkListing::Rules, &self.named())
     }
 
     /// Making the table first lets its removal succeed whether or not it is there.
@@ -86,7 +86,7 @@ impl TableName {
         (Operation::NewChain, self.named().text(3, name).nested(4, &hook).text(7, "filter"))
     }
 
-    pub fn rule(self, chain: &str, rule: Rule) -> Message {
+    pub fn rule(self, chain: &str, rule: NftRule) -> Message {
         (Operation::NewRule, self.named().text(2, chain).nested(4, &rule.0))
     }
 

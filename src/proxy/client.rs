@@ -12,7 +12,7 @@ use super::capacity::CapacitySlot;
 use crate::identity::Presented;
 use crate::model::lock;
 use crate::net::Socket;
-use crate::session::{Record, SocketLeg};
+use crate::session::{Opened, SocketLeg};
 
 /// The kubelet's own limit on a connection with no request.
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(90);
@@ -25,7 +25,7 @@ pub struct Client {
     pub multiplexed: bool,
     pub header_bytes: usize,
     pub socket: Socket,
-    pub activity: Mutex<Activity>,
+    pub activity: Mutex<ConnectionActivity>,
     pub accepted: Mutex<Option<Box<Accepted>>>,
 }
 
@@ -33,10 +33,10 @@ pub struct Client {
 pub struct Accepted {
     pub client: OnUpgrade,
     pub upstream: SocketLeg,
-    pub record: Record,
+    pub session: Opened,
 }
 
-pub struct Activity {
+pub struct ConnectionActivity {
     in_flight: usize,
     served: bool,
     idle_since: Instant,
@@ -57,7 +57,7 @@ pub enum Disconnect {
     Drop(&'static str),
 }
 
-impl Activity {
+impl ConnectionActivity {
     /// The deadline for the first request's head counts from `started`.
     pub fn since(started: Instant) -> Self {
         Self {

@@ -16,7 +16,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use super::capacity::{CapacitySlot, Proof};
-use super::client::{Accepted, Activity, Client, Disconnect, IDLE_TIMEOUT};
+use super::client::{Accepted, Client, ConnectionActivity, Disconnect, IDLE_TIMEOUT};
 use super::raw_target::TargetExtractor;
 use super::upstream::HTTP2;
 use super::{Proxy, SMALL_HEAD, forward, within};
@@ -24,7 +24,7 @@ use crate::identity::Presented;
 use crate::model::Refusal;
 use crate::net::Socket;
 use crate::redirect;
-use crate::session::{self, SocketLeg};
+use crate::session::SocketLeg;
 use crate::telemetry::catalog;
 
 /// How long a client that is still sending gets to read our last answer before our close draws a RST.
@@ -86,7 +86,7 @@ async fn accept_tls(
     let header_bytes =
         proxy.limits.header_bytes.min(if verified || large_head.is_some() { usize::MAX } else { SMALL_HEAD });
     let stream = TargetExtractor::new(stream, multiplexed, header_bytes);
-    let (activity, accepted) = (Activity::since(started).into(), None.into());
+    let (activity, accepted) = (ConnectionActivity::since(started).into(), None.into());
     let client = Client { peer, presented, slot, multiplexed, header_bytes, socket, activity, accepted };
     Ok((Arc::new(client), TokioIo::new(stream), large_head))
 }
@@ -164,12 +164,12 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
 }
 
 async fn start_session(proxy: &Proxy, accepted: Accepted) {
-    let Accepted { client, upstream, record } = accepted;
+    let Accepted { client, upstream, session } = accepted;
     let Ok(Ok(parts)) = client.await.map(|upgraded| upgraded.downcast::<Transport>()) else { return };
     let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
     let (socket, tls) = stream.into_inner();
     // The session gets its own task, so that this task's HTTP state is freed.
-    tokio::spawn(session::run((SocketLeg::tls(socket, tls, early), upstream), proxy.policy.clone(), record));
+    tokio::spawn(session.run((SocketLeg::tls(socket, tls, early), upstream), proxy.policy.clone()));
 }
 
 async fn linger(mut socket: Socket) {

@@ -21,7 +21,7 @@ use super::upgrade_request::{Reply, Upgrade, unasked};
 use super::{Proxy, head, takeover, translation, within};
 use crate::identity::Identity;
 use crate::model::{About, Guard, Protocol, Refusal, Target, Translation, deadlines};
-use crate::session::{Admission, Full, Handshake, Record};
+use crate::session::{Admission, Full, Handshake, Opened};
 use crate::telemetry::audit::Event;
 use crate::telemetry::catalog;
 
@@ -158,8 +158,8 @@ fn answer(client: &Client, protocol: Protocol, admitted: Admitted, reply: Reply)
         Reply::Switched { response, dialect, upstream, guard } => {
             client.slot.prove(Proof::Granted);
             let handshake = Handshake { dialect, guard, requested_at: at };
-            let record = Record::open(admission, handshake);
-            client.accept(Accepted { client: on_upgrade, upstream: *upstream, record });
+            let session = Opened::new(admission, handshake);
+            client.accept(Accepted { client: on_upgrade, upstream: *upstream, session });
             response.map(|()| Body::default())
         }
     }

@@ -23,7 +23,7 @@ use std::time::Duration;
 
 use super::kubelet_addresses::Served;
 use super::{RESET_IF_HUNG, heartbeat};
-use crate::nftables::{Family, Key, Message, Rule, TableName};
+use crate::nftables::{Family, Key, Message, NftRule, TableName};
 
 /// A set that holds the kubelet's port for this long after a heartbeat.
 type Timer = (&'static str, Duration);
@@ -52,8 +52,8 @@ pub struct RedirectTable {
 impl RedirectTable {
     /// Takes the place of whatever has this table's name. It steers nothing until the next heartbeat.
     pub fn replace(&self, served: Served) -> Vec<Message> {
-        let anyones = Rule::udp().destination_port(self.kubelet_port).bearing_our_mark();
-        let own = Rule::udp().source_port(self.name.number).bearing_our_mark();
+        let anyones = NftRule::udp().destination_port(self.kubelet_port).bearing_our_mark();
+        let own = NftRule::udp().source_port(self.name.number).bearing_our_mark();
         let set = |(id, (name, time))| self.name.timed_set(id, name, Key::Port, time, SET_SIZE);
         let mut messages = self.name.renew();
         messages.extend((1..).zip([LEASE, ALIVE, RECENT]).map(set));
@@ -75,9 +75,9 @@ impl RedirectTable {
 
     /// The rules that answer with a RST where a caller would otherwise wait. The redirect is safe without them.
     pub fn add_resets(&self) -> Vec<Message> {
-        let direct = Rule::tcp().destination_port(self.listen.port()).opening();
-        let direct = self.own_address().into_iter().fold(direct, Rule::destination);
-        let hung = Rule::tcp().destination_port_in(RECENT.0).destination_port_not_in(ALIVE.0);
+        let direct = NftRule::tcp().destination_port(self.listen.port()).opening();
+        let direct = self.own_address().into_iter().fold(direct, NftRule::destination);
+        let hung = NftRule::tcp().destination_port_in(RECENT.0).destination_port_not_in(ALIVE.0);
         vec![
             self.name.hooked_chain("resets", libc::NF_INET_LOCAL_IN, 0),
             self.name.rule("resets", direct.for_transparent_socket().reset()),
@@ -88,10 +88,10 @@ impl RedirectTable {
     /// Not only the SYN is steered: under SYN cookies the kernel first learns of a connection from a later
     /// packet. `tproxy` leaves alone a packet of a connection that the kubelet already has.
     fn steer(&self, served: Served) -> Vec<Message> {
-        let ours = Rule::tcp().destination_port(self.kubelet_port).on_loopback().bearing_our_mark();
+        let ours = NftRule::tcp().destination_port(self.kubelet_port).on_loopback().bearing_our_mark();
         let mut messages = vec![self.name.rule(STEER, ours.accept())];
         for family in [Family::V4, Family::V6].into_iter().filter(|family| self.listens_on(*family)) {
-            let leased = Rule::tcp().destination_port_in(LEASE.0);
+            let leased = NftRule::tcp().destination_port_in(LEASE.0);
             let chosen = match served {
                 Served::One(address) if Family::of(address) == family => leased.destination(address),
                 Served::All(only) if only.is_none_or(|only| only == family) => {

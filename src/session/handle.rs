@@ -1,46 +1,96 @@
-//! One session, for whoever ends it and wants to know what became of its command.
+//! What a session's task shares with the rest of the process. The sockets are not among it.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::mem::discriminant;
+use std::sync::{Arc, Mutex};
+use std::task::Waker;
+use std::time::Instant;
 
-use super::mailbox::Finding;
-use super::registry::Entry;
-use super::registry::Registry;
-use crate::model::{Kind, Reason, Verdict};
+use super::engine::{Control, Progress};
+use crate::model::{About, Guard, Reason, lock};
+use crate::policy::Rule;
+use crate::wire::dialect::Dialect;
 
-/// It stays valid after the session has closed.
-pub struct Handle(Arc<Entry>);
+/// How the upgrade went.
+#[derive(Clone, Copy, Debug)]
+pub struct Handshake {
+    pub dialect: Dialect,
+    pub guard: Guard,
+    /// The command's process cannot have started before this.
+    pub requested_at: Instant,
+}
 
-impl Registry {
-    pub fn handles(&self, chosen: impl Fn(u64) -> bool) -> Vec<Handle> {
-        self.entries().into_iter().filter(|entry| chosen(entry.id)).map(Handle).collect()
-    }
+/// A handle stays valid after its session has closed.
+pub struct Handle {
+    pub id: u64,
+    pub about: Arc<About>,
+    pub handshake: Handshake,
+    pub(super) opened: Instant,
+    mailbox: Mutex<Mailbox>,
+}
+
+struct Mailbox {
+    progress: Progress,
+    /// The rule that the session has taken up.
+    rule: Option<Arc<Rule>>,
+    /// One of each kind at most.
+    controls: VecDeque<Control>,
+    /// The reason of the first [`Control::End`].
+    ended_for: Option<Reason>,
+    waker: Waker,
 }
 
 impl Handle {
-    pub fn id(&self) -> u64 {
-        self.0.id
+    pub(super) fn new(id: u64, about: Arc<About>, handshake: Handshake, rule: Option<Arc<Rule>>) -> Self {
+        let (opened, waker) = (Instant::now(), Waker::noop().clone());
+        let progress = Progress::opening(opened);
+        let mailbox =
+            Mutex::new(Mailbox { progress, rule, controls: VecDeque::new(), ended_for: None, waker });
+        Self { id, about, handshake, opened, mailbox }
     }
 
-    pub fn kind(&self) -> Kind {
-        self.0.about.target.kind
+    /// Replaces a control of the same kind that the session has not taken yet. The first reason to end stands.
+    pub fn send(&self, mut control: Control) {
+        let mut mailbox = lock(&self.mailbox);
+        if let Control::End(reason) = &mut control {
+            *reason = *mailbox.ended_for.get_or_insert(*reason);
+        }
+        match mailbox.controls.iter_mut().find(|waiting| discriminant(*waiting) == discriminant(&control)) {
+            Some(waiting) => *waiting = control,
+            None => mailbox.controls.push_back(control),
+        }
+        mailbox.waker.wake_by_ref();
     }
 
-    /// Has its command hung up when it ends, whatever its rule says.
-    pub fn ask_to_hang_up(&self) {
-        self.0.mailbox.ask_to_hang_up();
+    /// A later control wakes `waker`.
+    pub(super) fn next_control(&self, waker: &Waker) -> Option<Control> {
+        let mut mailbox = lock(&self.mailbox);
+        mailbox.waker.clone_from(waker);
+        mailbox.controls.pop_front()
     }
 
-    /// Whether the search for its process is under way.
-    pub fn is_searching(&self) -> bool {
-        self.0.mailbox.finding() == Some(Finding::Pending) && self.verdict().is_none()
+    pub(super) fn ended_for(&self) -> Option<Reason> {
+        lock(&self.mailbox).ended_for
     }
 
-    pub fn end(&self, reason: Reason) {
-        self.0.mailbox.order(reason);
+    pub(super) fn rule(&self) -> Option<Arc<Rule>> {
+        lock(&self.mailbox).rule.clone()
     }
 
-    /// What became of an exec's command, once that is known.
-    pub fn verdict(&self) -> Option<Verdict> {
-        self.0.mailbox.verdict()
+    pub(super) fn rule_name(&self) -> Option<String> {
+        self.rule().map(|rule| rule.name.clone())
+    }
+
+    pub(super) fn set_rule(&self, rule: Option<Arc<Rule>>) {
+        lock(&self.mailbox).rule = rule;
+    }
+
+    pub(super) fn progress(&self) -> Progress {
+        lock(&self.mailbox).progress
+    }
+
+    /// Returns the previous progress.
+    pub(super) fn set_progress(&self, progress: Progress) -> Progress {
+        std::mem::replace(&mut lock(&self.mailbox).progress, progress)
     }
 }

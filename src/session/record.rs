@@ -1,123 +1,58 @@
 //! A session's metrics, log lines and audit lines. Dropping it records the close, exactly once.
 
 use std::sync::Arc;
-use std::task::Waker;
-use std::time::Instant;
 
 use metrics::Counter;
 
-use super::command::Command;
-use super::custody::Custody;
-use super::engine::{Abandonment, Departure, Notice, Outcome, Plan, Policy, Progress, Start, Suspension};
-use super::mailbox::News;
-use super::registry::{Admission, Entry};
-use crate::model::{Guard, Kind, Reason};
-use crate::policy::Rule;
+use super::engine::{Event, Outcome, Progress, Suspension};
+use super::handle::Handle;
+use super::registry::Admission;
+use crate::model::Reason;
 use crate::telemetry::{audit, catalog};
-use crate::wire::dialect::Dialect;
-
-/// How the upgrade went.
-#[derive(Clone, Copy, Debug)]
-pub struct Handshake {
-    pub dialect: Dialect,
-    pub guard: Guard,
-    pub requested_at: Instant,
-}
 
 pub struct Record {
-    entry: Arc<Entry>,
-    handshake: Handshake,
+    pub session: Arc<Handle>,
+    pub admission: Admission,
+    /// `None` until the engine has closed the session.
+    pub outcome: Option<Outcome>,
     bytes_in: Counter,
     bytes_out: Counter,
     resets_withheld: u64,
-    /// Only an exec has one.
-    custody: Option<Box<Custody>>,
-    outcome: Option<Outcome>,
-    admission: Admission,
 }
 
 impl Record {
-    pub fn open(admission: Admission, handshake: Handshake) -> Self {
-        let protocol = handshake.dialect.protocol;
-        let entry = admission.registry.insert(admission.about.clone(), handshake.dialect, handshake.guard);
-        catalog::SESSIONS_OPENED.counter([entry.about.target.kind.label(), protocol.label()]).increment(1);
-        catalog::UPGRADE_DURATION.histogram([]).record(entry.opened - handshake.requested_at);
-        let event = audit::Event::Open { id: entry.id, rule: entry.mailbox.rule_name() };
-        admission.registry.audit.write(&entry.about, protocol.label(), event);
+    pub fn open(admission: Admission, session: Arc<Handle>) -> Self {
+        let protocol = session.handshake.dialect.protocol.label();
+        catalog::SESSIONS_OPENED.counter([session.about.target.kind.label(), protocol]).increment(1);
+        catalog::UPGRADE_DURATION.histogram([]).record(session.opened - session.handshake.requested_at);
+        let event = audit::Event::Open { id: session.id, rule: session.rule_name() };
+        admission.registry.audit.write(&session.about, protocol, event);
         let [bytes_in, bytes_out] =
             ["in", "out"].map(|direction| catalog::SESSION_BYTES.counter([direction]));
-        let signaller = admission.registry.signaller.get().filter(|_| entry.about.target.kind == Kind::Exec);
-        let custody = signaller.map(|signaller| {
-            let command = Command {
-                session: entry.id,
-                about: entry.about.clone(),
-                requested_at: handshake.requested_at,
-                mailbox: entry.mailbox.clone(),
-                protocol: protocol.label(),
-                audit: admission.registry.audit.clone(),
-            };
-            let mut custody = Box::new(Custody::new(command, signaller.clone()));
-            // Its command may be running already, even if the client never takes our 101.
-            custody.follow_rule(admission.registry.rule_of(&entry.about.target).as_deref());
-            custody
-        });
-        Self { custody, entry, handshake, bytes_in, bytes_out, resets_withheld: 0, outcome: None, admission }
+        Self { session, admission, outcome: None, bytes_in, bytes_out, resets_withheld: 0 }
     }
 
-    pub(super) fn start(&self, policy: Arc<Policy>) -> Start<'_> {
-        let (about, registry) = (&self.entry.about, &self.admission.registry);
-        Start {
-            policy,
-            target: &about.target,
-            dialect: self.handshake.dialect,
-            via: about.via,
-            guard: self.handshake.guard,
-            account: registry.budget.account(),
-        }
-    }
-
-    /// Later news wakes `waker`.
-    pub(super) fn news(&self, waker: &Waker) -> News {
-        self.entry.mailbox.collect(waker)
-    }
-
-    pub(super) fn took_rule(&mut self, rule: Option<Arc<Rule>>) {
-        if let Some(custody) = &mut self.custody {
-            custody.follow_rule(rule.as_deref());
-        }
-        self.entry.mailbox.took_rule(rule);
-    }
-
-    pub(super) fn asked_to_hang_up(&mut self) {
-        if let Some(custody) = &mut self.custody {
-            custody.follow_operator();
-        }
-    }
-
-    pub(super) fn plan(&self) -> Plan {
-        self.custody.as_ref().map_or(Plan::Keep, |custody| custody.plan())
-    }
-
-    pub(super) fn update(&self, progress: Progress) {
-        let before = self.entry.mailbox.report(progress);
+    pub fn update(&self, progress: Progress) {
+        let before = self.session.set_progress(progress);
         self.bytes_in.increment(progress.bytes_in - before.bytes_in);
         self.bytes_out.increment(progress.bytes_out - before.bytes_out);
     }
 
-    pub(super) fn notice(&mut self, notice: Notice) {
-        let (session, pod) = (self.entry.id, &self.entry.about.target.pod);
-        match notice {
-            Notice::Observed(reason) => {
+    pub fn note(&mut self, event: Event) {
+        let (session, pod) = (self.session.id, &self.session.about.target.pod);
+        match event {
+            Event::RuleTaken(rule) => self.session.set_rule(rule),
+            Event::Observed(reason) => {
                 catalog::OBSERVED_CUTS.counter([reason.label()]).increment(1);
                 tracing::info!(
                     session,
                     pod,
                     reason = reason.label(),
-                    rule = self.entry.mailbox.rule_name(),
+                    rule = self.session.rule_name(),
                     "without --observe this session would end now"
                 );
             }
-            Notice::Suspended(cause) => {
+            Event::Suspended(cause) => {
                 let cause = match cause {
                     Suspension::OutputBlocked => "output_blocked",
                     Suspension::NoEcho => "no_echo",
@@ -125,16 +60,16 @@ impl Record {
                 catalog::PACING_SUSPENSIONS.counter([cause]).increment(1);
                 tracing::debug!(session, pod, cause, "pacing is suspended");
             }
-            Notice::Unparsed(error) => {
+            Event::Unparsed(error) => {
                 catalog::UNPARSED_STREAMS.counter([]).increment(1);
                 tracing::warn!(session, pod, %error, "relaying a stream unread");
             }
-            Notice::Refused(error) => tracing::warn!(session, pod, %error, "ending a session"),
-            Notice::ResetWithheld => {
+            Event::Refused(error) => tracing::warn!(session, pod, %error, "ending a session"),
+            Event::ResetWithheld => {
                 catalog::RESETS_WITHHELD.counter([]).increment(1);
                 self.resets_withheld += 1;
             }
-            Notice::Undecided => {
+            Event::Undecided => {
                 catalog::UNDECIDED_STALLS.counter([]).increment(1);
                 tracing::info!(
                     session,
@@ -142,34 +77,20 @@ impl Record {
                     "input is overdue, and there is no room to learn whether its client is alive"
                 );
             }
-            Notice::LeftUpstream(Departure { unguarded, abandonment }) => {
-                if unguarded {
-                    catalog::UNGUARDED_CLOSES.counter([]).increment(1);
-                }
-                self.left_upstream(abandonment);
+            Event::LeftUpstream { unguarded, .. } => {
+                catalog::UNGUARDED_CLOSES.counter([]).increment(unguarded.into());
             }
         }
-    }
-
-    fn left_upstream(&mut self, abandonment: Option<Abandonment>) {
-        if let Some(custody) = self.custody.take() {
-            custody.end(abandonment);
-        }
-    }
-
-    pub(super) fn close(mut self, outcome: Outcome) {
-        self.outcome = Some(outcome);
     }
 }
 
 impl Drop for Record {
     fn drop(&mut self) {
-        self.left_upstream(Some(Abandonment::AtOnce));
-        let Entry { id, about, dialect, guard, opened, mailbox } = &*self.entry;
-        let (progress, order) = (mailbox.progress(), mailbox.collect(Waker::noop()).order);
+        let Handle { id, about, handshake, opened, .. } = &*self.session;
+        let (progress, dialect) = (self.session.progress(), handshake.dialect);
         // With no outcome, the task panicked, the process is exiting, or the client left before our 101 reached it.
-        let abrupt =
-            if std::thread::panicking() { Reason::Panic } else { order.unwrap_or(Reason::ClientLost) };
+        let ordered = self.session.ended_for().unwrap_or(Reason::ClientLost);
+        let abrupt = if std::thread::panicking() { Reason::Panic } else { ordered };
         let outcome = self.outcome.unwrap_or(Outcome::unfinished(abrupt));
         let (kind, reason, duration) = (about.target.kind.label(), outcome.reason.label(), opened.elapsed());
         let registry = &self.admission.registry;
@@ -184,7 +105,7 @@ impl Drop for Record {
         }
         let event = audit::Event::Close {
             id: *id,
-            rule: self.entry.mailbox.rule_name(),
+            rule: self.session.rule_name(),
             reason,
             exit_code: outcome.exit_code,
             failure_reported: outcome.failure_reported,
@@ -192,7 +113,7 @@ impl Drop for Record {
             goodbye_sent: outcome.goodbye_sent,
             unclean: outcome.unclean,
             translated: dialect.translated,
-            guard: guard.label(),
+            guard: handshake.guard.label(),
             resets_withheld: self.resets_withheld,
             bytes_in: progress.bytes_in,
             bytes_out: progress.bytes_out,

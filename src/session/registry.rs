@@ -6,13 +6,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tokio::sync::Notify;
 
-use super::command::Signaller;
-use super::engine::Budget;
-use super::mailbox::Mailbox;
+use super::custody::{Custody, Signaller};
+use super::engine::{Budget, Control};
+use super::handle::{Handle, Handshake};
 use crate::model::{About, Guard, Kind, Protocol, Reason, State, Target, Waiting, lock};
 use crate::policy::{Rule, Rules};
 use crate::telemetry::{Audit, catalog};
-use crate::wire::dialect::Dialect;
 
 /// A session counts as stalled once bytes have waited and none has moved for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(10);
@@ -60,30 +59,28 @@ pub struct Listing {
 
 pub struct Registry {
     limits: Limits,
-    table: Mutex<Table>,
+    table: Mutex<SessionTable>,
     pub(super) budget: Arc<Budget>,
     emptied: Notify,
     pub audit: Audit,
-    pub(super) signaller: OnceLock<Signaller>,
+    signaller: OnceLock<Signaller>,
 }
 
 #[derive(Default)]
-struct Table {
+struct SessionTable {
     /// Open sessions, and requests that may become one.
     admitted: usize,
     by_pod: HashMap<String, usize>,
-    open: BTreeMap<u64, Arc<Entry>>,
+    open: BTreeMap<u64, Registered>,
     last_id: u64,
     rules: Arc<Rules>,
 }
 
-pub(super) struct Entry {
-    pub id: u64,
-    pub about: Arc<About>,
-    pub dialect: Dialect,
-    pub guard: Guard,
-    pub opened: Instant,
-    pub mailbox: Arc<Mailbox>,
+#[derive(Clone)]
+pub struct Registered {
+    pub session: Arc<Handle>,
+    /// Only an exec has one.
+    pub custody: Option<Arc<Custody>>,
 }
 
 /// Room for one session, given back when dropped.
@@ -96,7 +93,7 @@ impl Registry {
     pub fn new(limits: Limits, audit: Audit) -> Arc<Self> {
         // Counting on from the clock keeps ids apart across restarts, in audit logs and during an upgrade.
         let last_id = SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_micros() as u64);
-        let table = Mutex::new(Table { last_id, ..Table::default() });
+        let table = Mutex::new(SessionTable { last_id, ..SessionTable::default() });
         Arc::new(Self {
             limits,
             table,
@@ -130,15 +127,15 @@ impl Registry {
     /// Oldest first.
     pub fn list(&self) -> Vec<Listing> {
         let now = Instant::now();
-        let listing = |entry: &Arc<Entry>| {
-            let progress = entry.mailbox.progress();
+        let listing = |Registered { session: entry, .. }: &Registered| {
+            let progress = entry.progress();
             Listing {
                 id: entry.id,
                 about: entry.about.clone(),
-                rule: entry.mailbox.rule_name(),
-                protocol: entry.dialect.protocol,
-                translated: entry.dialect.translated,
-                guard: entry.guard,
+                rule: entry.rule_name(),
+                protocol: entry.handshake.dialect.protocol,
+                translated: entry.handshake.dialect.translated,
+                guard: entry.handshake.guard,
                 buffered: progress.buffered,
                 state: progress.state,
                 waiting: progress.waiting,
@@ -153,11 +150,9 @@ impl Registry {
 
     /// Ends the sessions that `chosen` picks, telling their clients why. Returns their ids.
     pub fn end(&self, reason: Reason, chosen: impl Fn(u64, &About) -> bool) -> Vec<u64> {
-        let order = |entry: &Arc<Entry>| {
-            entry.mailbox.order(reason);
-            entry.id
-        };
-        self.entries().iter().filter(|entry| chosen(entry.id, &entry.about)).map(order).collect()
+        let sessions = self.entries().into_iter().map(|entry| entry.session);
+        let sessions = sessions.filter(|session| chosen(session.id, &session.about));
+        sessions.inspect(|session| session.send(Control::End(reason))).map(|session| session.id).collect()
     }
 
     pub fn rule_of(&self, target: &Target) -> Option<Arc<Rule>> {
@@ -168,15 +163,15 @@ impl Registry {
     pub fn set_rules(&self, rules: Rules) {
         let rules = Arc::new(rules);
         lock(&self.table).rules = rules.clone();
-        for entry in self.entries() {
-            entry.mailbox.offer_rule(rules.of(&entry.about.target));
+        for Registered { session, .. } in self.entries() {
+            session.send(Control::Rule(rules.of(&session.about.target)));
         }
     }
 
     /// Tells each terminal how long it has.
     pub fn warn_of_shutdown(&self, left: Duration) {
-        for entry in self.entries().iter().filter(|entry| entry.about.target.tty) {
-            entry.mailbox.warn_of_shutdown(left);
+        for entry in self.entries().iter().filter(|entry| entry.session.about.target.tty) {
+            entry.session.send(Control::ShutdownIn(left));
         }
     }
 
@@ -226,13 +221,16 @@ impl Registry {
         catalog::MEMORY_TIGHT.gauge([]).set(u8::from(self.budget.is_tight()));
     }
 
-    pub(super) fn insert(&self, about: Arc<About>, dialect: Dialect, guard: Guard) -> Arc<Entry> {
-        let opened = Instant::now();
+    pub(super) fn insert(&self, about: Arc<About>, handshake: Handshake) -> Registered {
         let mut table = lock(&self.table);
-        let mailbox = Arc::new(Mailbox::new(opened, table.rules.of(&about.target)));
         table.last_id += 1;
-        let entry = Arc::new(Entry { id: table.last_id, about, dialect, guard, opened, mailbox });
-        table.open.insert(entry.id, entry.clone());
+        let (id, rule) = (table.last_id, table.rules.of(&about.target));
+        let signaller = self.signaller.get().filter(|_| about.target.kind == Kind::Exec);
+        let session = Arc::new(Handle::new(id, about, handshake, rule));
+        let custody =
+            signaller.map(|signaller| Custody::new(session.clone(), signaller.clone(), self.audit.clone()));
+        let entry = Registered { session, custody };
+        table.open.insert(id, entry.clone());
         entry
     }
 
@@ -240,7 +238,7 @@ impl Registry {
         lock(&self.table).open.remove(&id);
     }
 
-    pub(super) fn entries(&self) -> Vec<Arc<Entry>> {
+    pub fn entries(&self) -> Vec<Registered> {
         lock(&self.table).open.values().cloned().collect()
     }
 }

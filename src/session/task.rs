@@ -8,71 +8,83 @@ use std::task::{Context, Poll};
 
 use tokio::time::{Instant, Sleep};
 
-use super::engine::{Engine, Leg, Outcome, Policy, Turn};
+use super::custody::Custody;
+use super::engine::{Abandonment, Control, Engine, Event, Leg, Outcome, Settings, Start, Turn};
+use super::handle::Handshake;
 use super::record::Record;
+use super::registry::{Admission, Registered};
 use crate::model::Reason;
 
-/// After this many turns other sessions get theirs, so that a download cannot starve a terminal.
-const TURNS_PER_POLL: usize = 2;
+/// A session from upstream's 101 on. Its command may be running, even if the client never takes our own 101.
+pub struct Opened {
+    custody: Option<Arc<Custody>>,
+    record: Record,
+}
 
-/// `legs` are the client's connection and the kubelet's.
-pub fn run<L: Leg>(legs: (L, L), policy: Arc<Policy>, record: Record) -> impl Future<Output = ()> {
-    let engine = Engine::new(legs, record.start(policy), Instant::now().into_std());
-    // Boxed, or the future would hold room for it twice.
-    let mut driver = Box::new(Driver { engine, record, panicked: false });
-    async move {
-        let mut timer = pin!(tokio::time::sleep_until(Instant::now()));
-        let outcome = poll_fn(|cx| driver.poll(cx, timer.as_mut())).await;
-        let Driver { engine, record, .. } = *driver;
-        drop(engine);
-        record.close(outcome);
+impl Opened {
+    pub fn new(admission: Admission, handshake: Handshake) -> Self {
+        let Registered { session, custody } = admission.registry.insert(admission.about.clone(), handshake);
+        Self { custody, record: Record::open(admission, session) }
+    }
+
+    /// `legs` are the client's connection and the upstream one.
+    pub fn run<L: Leg>(self, legs: (L, L), settings: Arc<Settings>) -> impl Future<Output = ()> {
+        let Record { session, admission, .. } = &self.record;
+        let start = Start {
+            settings,
+            target: &session.about.target,
+            rule: session.rule(),
+            dialect: session.handshake.dialect,
+            via: session.about.via,
+            guard: session.handshake.guard,
+            account: admission.registry.budget.account(),
+        };
+        let engine = Engine::new(legs, start, Instant::now().into_std());
+        // Boxed, or the future would hold room for it twice.
+        let mut driver = Box::new(Driver { engine, opened: self, panicked: false });
+        async move {
+            let mut timer = pin!(tokio::time::sleep_until(Instant::now()));
+            driver.opened.record.outcome = Some(poll_fn(|cx| driver.poll(cx, timer.as_mut())).await);
+        }
     }
 }
 
+impl Drop for Opened {
+    fn drop(&mut self) {
+        if let Some(custody) = &self.custody {
+            custody.end(Some(Abandonment::AtOnce));
+        }
+    }
+}
+
+/// The engine is first, so that its sockets are closed before the session's end is recorded.
 struct Driver<L> {
     engine: Engine<L>,
-    record: Record,
+    opened: Opened,
     panicked: bool,
 }
 
 impl<L: Leg> Driver<L> {
+    /// Takes one turn and then lets other sessions have theirs, so that a download cannot starve a terminal.
     fn poll(&mut self, cx: &mut Context<'_>, mut timer: Pin<&mut Sleep>) -> Poll<Outcome> {
         let now = Instant::now().into_std();
-        let news = self.record.news(cx.waker());
-        if let Some(rule) = news.rule
-            && self.engine.set_rule(rule.clone(), now)
-        {
-            self.record.took_rule(rule);
+        while let Some(control) = self.opened.record.session.next_control(cx.waker()) {
+            self.engine.control(control, now);
+            // A new rule can start a search, which the engine must know of before its turn.
+            self.hand_on_events();
         }
-        if news.hang_up {
-            self.record.asked_to_hang_up();
-        }
-        self.engine.set_plan(self.record.plan());
-        if let Some(tag) = news.tag {
-            self.engine.tag(tag);
-        }
-        if let Some(reason) = news.order {
-            self.engine.end(reason, now);
-        }
-        if let Some(left) = news.shutdown_in {
-            self.engine.warn_of_shutdown(left);
-        }
-        let turns = catch_unwind(AssertUnwindSafe(|| {
-            let turns = (0..TURNS_PER_POLL).map(|_| self.engine.turn(cx, now));
-            turns.into_iter().find(|turn| *turn != Turn::Again).unwrap_or(Turn::Again)
-        }));
-        let turn = match turns {
+        let turn = match catch_unwind(AssertUnwindSafe(|| self.engine.turn(cx, now))) {
             Ok(turn) => turn,
             Err(_) if self.panicked => Turn::Closed(Outcome::unfinished(Reason::Panic)),
             // Just closing would read as success, so the engine gets one try at saying what happened.
             Err(_) => {
                 self.panicked = true;
-                self.engine.end(Reason::Panic, now);
+                self.engine.control(Control::End(Reason::Panic), now);
                 Turn::Again
             }
         };
-        self.record.update(self.engine.progress());
-        self.engine.take_notices().into_iter().for_each(|notice| self.record.notice(notice));
+        self.opened.record.update(self.engine.progress(now));
+        self.hand_on_events();
         match turn {
             Turn::Closed(outcome) => return Poll::Ready(outcome),
             Turn::Again => yield_to_others(cx),
@@ -90,6 +102,17 @@ impl<L: Leg> Driver<L> {
         }
         Poll::Pending
     }
+
+    fn hand_on_events(&mut self) {
+        for event in self.engine.take_events() {
+            match (&event, &self.opened.custody) {
+                (Event::RuleTaken(rule), Some(custody)) => custody.follow_rule(rule.as_deref()),
+                (Event::LeftUpstream { abandonment, .. }, Some(custody)) => custody.end(*abandonment),
+                _ => {}
+            }
+            self.opened.record.note(event);
+        }
+    }
 }
 
 /// Unlike waking ourselves, this has the runtime look for other sessions' I/O before we run again.
@@ -105,7 +128,7 @@ mod tests {
 
     use super::super::engine::sim::Link;
     use super::super::engine::{End, Unsent};
-    use super::super::{Handshake, Limits, Registry, SocketLeg};
+    use super::super::{Limits, Registry, SocketLeg};
     use super::*;
     use crate::model::{About, Caller, Guard, Target, TcpHealth, Via};
     use crate::telemetry::{Audit, Spool};
@@ -186,7 +209,7 @@ mod tests {
         let handshake = Handshake { dialect, guard: Guard::None, requested_at: std::time::Instant::now() };
         let (client, panics) = (Link::default(), Rc::new(Cell::new(count)));
         let legs = (Faulty(client.clone(), panics.clone()), Faulty(Link::default(), panics));
-        run(legs, Arc::default(), Record::open(admission, handshake)).await;
+        Opened::new(admission, handshake).run(legs, Arc::default()).await;
         registry.idle().await;
         spool.flush(Duration::from_secs(60));
         (String::from_utf8_lossy(&client.take()).into(), std::fs::read_to_string(file).unwrap())

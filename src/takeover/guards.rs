@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
-use super::{Standing, Takeover};
+use super::{Takeover, TakeoverHealth};
 use crate::model::{Guard, GuardLabel};
 
 /// Which of the sessions that go through the kubelet have their input paced.
@@ -48,7 +48,8 @@ impl Guards {
 
     /// The guard of a session that goes through the kubelet.
     pub fn of_relayed(&self) -> Guard {
-        let cannot_work = self.takeover().is_none_or(|takeover| takeover.standing() == Standing::Failing);
+        let cannot_work =
+            self.takeover().is_none_or(|takeover| takeover.standing() == TakeoverHealth::Failing);
         match self.pacing {
             Pacing::Always => Guard::Pacer,
             Pacing::AsFallback if cannot_work => Guard::Pacer,
@@ -58,12 +59,12 @@ impl Guards {
 
     pub fn of_node(&self) -> NodeGuard {
         let obstacle = match self.takeover.as_ref().map(|takeover| takeover.standing()) {
-            Ok(Standing::Working) => return NodeGuard { label: GuardLabel::Takeover, obstacle: None },
-            Ok(Standing::Unproven) => return NodeGuard { label: GuardLabel::Unproven, obstacle: None },
-            Ok(Standing::Paused) => {
+            Ok(TakeoverHealth::Working) => return NodeGuard { label: GuardLabel::Takeover, obstacle: None },
+            Ok(TakeoverHealth::Unproven) => return NodeGuard { label: GuardLabel::Unproven, obstacle: None },
+            Ok(TakeoverHealth::Paused) => {
                 "a session could not be taken over, and the takeover pauses for a minute after that"
             }
-            Ok(Standing::Failing) => {
+            Ok(TakeoverHealth::Failing) => {
                 "the takeover has missed session after session, as it does with TLS to the runtime, or with a \
                  kubelet in another network namespace"
             }

@@ -10,7 +10,7 @@ pub const TOKEN_LIFE: Duration = Duration::from_secs(60);
 const MISSES_TO_FAIL: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum TakeoverHealth {
     /// The start-up proof says nothing of the kubelet and the runtime, and no session has.
     Unproven,
     Working,
@@ -34,12 +34,12 @@ impl Health {
         Self { proven: false, misses: 0, suspected: 0, table_since: now, paused_until: now }
     }
 
-    pub fn standing(&self, now: Instant) -> Standing {
+    pub fn standing(&self, now: Instant) -> TakeoverHealth {
         match self.proven {
-            _ if self.misses >= MISSES_TO_FAIL => Standing::Failing,
-            _ if !self.may_mark(now) => Standing::Paused,
-            true => Standing::Working,
-            false => Standing::Unproven,
+            _ if self.misses >= MISSES_TO_FAIL => TakeoverHealth::Failing,
+            _ if !self.may_mark(now) => TakeoverHealth::Paused,
+            true => TakeoverHealth::Working,
+            false => TakeoverHealth::Unproven,
         }
     }
 
@@ -86,13 +86,13 @@ mod tests {
         let now = Instant::now();
         let mut health = Health::new(now);
         for misses in 1..=MISSES_TO_FAIL {
-            assert_eq!(health.standing(now), Standing::Unproven, "{misses}");
+            assert_eq!(health.standing(now), TakeoverHealth::Unproven, "{misses}");
             health.record(Missed, now, now);
             health.table_checked(false, now);
         }
-        assert_eq!((health.standing(now), health.may_mark(now)), (Standing::Failing, true));
+        assert_eq!((health.standing(now), health.may_mark(now)), (TakeoverHealth::Failing, true));
         health.record(TakenOver, now, now);
-        assert_eq!(health.standing(now), Standing::Working);
+        assert_eq!(health.standing(now), TakeoverHealth::Working);
     }
 
     #[test]
@@ -103,7 +103,7 @@ mod tests {
             (0..100).for_each(|_| health.record(Missed, start, start + SECOND));
             health.table_checked(mended, start + SECOND);
         }
-        assert_eq!(health.standing(start + SECOND), Standing::Unproven);
+        assert_eq!(health.standing(start + SECOND), TakeoverHealth::Unproven);
     }
 
     #[test]
@@ -112,11 +112,11 @@ mod tests {
         let mut health = Health::new(now);
         for _ in 1..MISSES_TO_FAIL {
             (0..100).for_each(|_| health.record(CopyLost, now, now));
-            assert_eq!(health.standing(now + TOKEN_LIFE - SECOND), Standing::Paused);
+            assert_eq!(health.standing(now + TOKEN_LIFE - SECOND), TakeoverHealth::Paused);
             now += TOKEN_LIFE;
             assert!(health.may_mark(now));
         }
         health.record(CopyLost, now, now);
-        assert_eq!((health.standing(now), health.may_mark(now)), (Standing::Failing, false));
+        assert_eq!((health.standing(now), health.may_mark(now)), (TakeoverHealth::Failing, false));
     }
 }

@@ -26,10 +26,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 pub use guards::{Guards, NodeGuard, Pacing};
-use health::{Health, Standing};
+use health::{Health, TakeoverHealth};
 pub use mark::StreamUrl;
 use mark::Word;
-use table::{Switch, Table};
+use table::{ArmingSocket, SpoilingTable};
 
 use crate::model::{TakeoverOutcome, lock};
 use crate::nftables::{LogGroup, Netfilter};
@@ -54,7 +54,7 @@ pub struct Takeover {
     secret: Word,
     log: LogGroup,
     /// On while there is a ticket. It is set only under their lock.
-    switch: Switch,
+    switch: ArmingSocket,
     tickets: Mutex<HashMap<Word, Pending>>,
     health: Mutex<Health>,
     /// For callers with no verified certificate, and for those with one, whom strangers must not delay.
@@ -80,15 +80,15 @@ impl Takeover {
     /// Installs the table and proves that it works. The table stays for as long as the returned upkeep does.
     fn start() -> io::Result<(Arc<Self>, impl Future<Output = ()>)> {
         let netfilter = Netfilter::open()?;
-        Table::remove_dead(&netfilter)?;
+        SpoilingTable::remove_dead(&netfilter)?;
         let bind = |found: io::Result<LogGroup>, number| found.or_else(|_| LogGroup::bind(number));
         let log = LOG_GROUPS.skip(1).fold(LogGroup::bind(LOG_GROUPS.start), bind)?;
         log.set_queue_size(LOG_QUEUE)?;
         let secret = mark::random_word();
-        let table = Table::install(netfilter, log.number, secret)?;
+        let table = SpoilingTable::install(netfilter, log.number, secret)?;
         let takeover = Arc::new(Self {
             secret,
-            switch: Switch::new(log.number)?,
+            switch: ArmingSocket::new(log.number)?,
             log,
             tickets: Mutex::default(),
             health: Mutex::new(Health::new(Instant::now())),
@@ -114,7 +114,7 @@ impl Takeover {
         })
     }
 
-    fn standing(&self) -> Standing {
+    fn standing(&self) -> TakeoverHealth {
         lock(&self.health).standing(Instant::now())
     }
 
@@ -149,7 +149,7 @@ impl Takeover {
         });
     }
 
-    async fn keep_up(self: Arc<Self>, mut table: Table) {
+    async fn keep_up(self: Arc<Self>, mut table: SpoilingTable) {
         loop {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
             // A table that cannot be put back is no passing lapse, so its misses count.

@@ -18,7 +18,7 @@
 //! ```
 //!
 //! Session data may hold anything, even our own request. So only a connection's first segment of data can match,
-//! and only if that connection opened while a marked request was under way, which a [`Switch`] tells the table.
+//! and only if that connection opened while a marked request was under way, which an [`ArmingSocket`] tells the table.
 //! A table that outlives its process matches nothing, since nobody sends its secret any more.
 
 use std::io;
@@ -28,7 +28,7 @@ use std::time::Duration;
 use socket2::SockRef;
 
 use super::mark::{self, COPY_LEN, WINDOW, Word};
-use crate::nftables::{Attributes, Key, LogGroup, MARK, Netfilter, Rule, TableName};
+use crate::nftables::{Attributes, Key, LogGroup, MARK, Netfilter, NftRule, TableName};
 
 const JOB: &str = "takeover_";
 const OPENED: &str = "opened";
@@ -45,7 +45,7 @@ const PRIORITY: i32 = -350;
 const SPOILED: u8 = b' ';
 
 /// Dropping it removes the table.
-pub struct Table {
+pub struct SpoilingTable {
     netfilter: Netfilter,
     name: TableName,
     secret: Word,
@@ -55,12 +55,12 @@ pub struct Table {
 
 /// Arms the table with a packet. A transaction for each session would make other programs that list or restore
 /// rules start over, and would wait for theirs.
-pub struct Switch {
+pub struct ArmingSocket {
     socket: UdpSocket,
     group: u16,
 }
 
-impl Switch {
+impl ArmingSocket {
     pub fn new(group: u16) -> io::Result<Self> {
         let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0))?;
         socket.connect(socket.local_addr()?)?;
@@ -80,7 +80,7 @@ impl Switch {
     }
 }
 
-impl Table {
+impl SpoilingTable {
     /// The caller must own the log group, which also names the table.
     pub fn install(netfilter: Netfilter, group: u16, secret: Word) -> io::Result<Self> {
         let mut table =
@@ -113,7 +113,9 @@ impl Table {
     fn write(&mut self) -> io::Result<()> {
         let name = self.name;
         let switched = |armed| {
-            Rule::udp().bearing_our_mark().holding_at(UDP_HEADER_LEN, &Switch::payload(name.number, armed))
+            NftRule::udp()
+                .bearing_our_mark()
+                .holding_at(UDP_HEADER_LEN, &ArmingSocket::payload(name.number, armed))
         };
         let mut messages = name.renew();
         messages.extend([
@@ -124,19 +126,19 @@ impl Table {
             name.hooked_chain("output", libc::NF_INET_LOCAL_OUT, PRIORITY),
             name.rule("output", switched(true).keep_interface_in(ARMED).discard()),
             name.rule("output", switched(false).remove_interface_from(ARMED).discard()),
-            name.rule("first", Rule::tcp().opening().interface_in(ARMED).keep_ports_in(OPENED)),
-            name.rule("first", Rule::tcp().pushing().take_ports_from(OPENED).go_to("spoil")),
+            name.rule("first", NftRule::tcp().opening().interface_in(ARMED).keep_ports_in(OPENED)),
+            name.rule("first", NftRule::tcp().pushing().take_ports_from(OPENED).go_to("spoil")),
         ]);
         // The kubelet is root. Our own user makes the request of the start-up proof.
         let mut users = vec![0, rustix::process::geteuid().as_raw()];
         users.dedup();
         for user in users {
             messages.push(
-                name.rule("output", Rule::tcp().leaving_by_loopback().sent_by_user(user).go_to("first")),
+                name.rule("output", NftRule::tcp().leaving_by_loopback().sent_by_user(user).go_to("first")),
             );
         }
         for rotation in mark::rotations(self.secret) {
-            let marked = Rule::default().holding_at(WINDOW, &rotation);
+            let marked = NftRule::default().holding_at(WINDOW, &rotation);
             messages.push(
                 name.rule("spoil", marked.copy_to_log(name.number, COPY_LEN).overwrite_at(WINDOW, SPOILED)),
             );
@@ -147,7 +149,7 @@ impl Table {
     }
 }
 
-impl Drop for Table {
+impl Drop for SpoilingTable {
     fn drop(&mut self) {
         // If this fails, the next hangup removes it.
         let _ = self.netfilter.commit(&self.name.remove());

@@ -5,7 +5,7 @@
 use super::Error;
 use super::codec::Side;
 use super::dialect::Dialect;
-use super::pieces::{Control, Pieces};
+use super::pieces::{ControlFrame, Pieces};
 use super::translator::Translator;
 use super::tunnel::Unwrapper;
 use super::websocket::{self, Opcode};
@@ -76,11 +76,11 @@ impl Envelope {
                 Contents::Channels(translator) => translator.read(&mut outer, inner)?,
             };
             match control {
-                Some(Control { opcode: Opcode::Ping, payload }) if !self.closed => {
+                Some(ControlFrame { opcode: Opcode::Ping, payload }) if !self.closed => {
                     self.has_pinged = true;
                     websocket::frame(pongs, Opcode::Pong, self.side.mask(), &[&payload]);
                 }
-                Some(Control { opcode: Opcode::Close, payload }) => self.their_close = Some(payload),
+                Some(ControlFrame { opcode: Opcode::Close, payload }) => self.their_close = Some(payload),
                 Some(_) => {}
                 None => break,
             }

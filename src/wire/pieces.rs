@@ -1,26 +1,26 @@
 //! Reads a WebSocket as its bytes come, so that a frame of any length needs no buffer.
 
 use super::Error;
-use super::websocket::{self, Head, Opcode};
+use super::websocket::{self, Opcode, WebSocketHead};
 
 #[derive(Default)]
 pub struct Pieces {
     /// The start of a head or of a control frame: at most 139 bytes.
     partial: Vec<u8>,
     /// The data frame under way, and how much of its payload has passed.
-    current: Option<(Head, usize)>,
+    current: Option<(WebSocketHead, usize)>,
     /// Nobody behind us reads these frames, so it is for us to refuse what a server would.
     ends_here: bool,
 }
 
 pub enum Piece<'a> {
     Data(Data<'a>),
-    Control(Control),
+    Control(ControlFrame),
 }
 
 /// Some of a data frame's payload. It is empty only if the frame is.
 pub struct Data<'a> {
-    pub head: Head,
+    pub head: WebSocketHead,
     /// Where in the payload it starts.
     pub offset: usize,
     masked: &'a [u8],
@@ -28,7 +28,7 @@ pub struct Data<'a> {
 
 /// A whole control frame, unmasked.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Control {
+pub struct ControlFrame {
     pub opcode: Opcode,
     pub payload: Vec<u8>,
 }
@@ -56,7 +56,7 @@ impl Pieces {
                 return Ok(None);
             };
             self.partial.push(*byte);
-            let Some(head) = Head::parse(&self.partial)? else {
+            let Some(head) = WebSocketHead::parse(&self.partial)? else {
                 continue;
             };
             if self.ends_here && head.mask.is_none() {
@@ -68,7 +68,7 @@ impl Pieces {
             } else if self.partial.len() == head.frame_len() {
                 let payload = head.payload(&self.partial, usize::MAX);
                 self.partial.clear();
-                return Ok(Some(Piece::Control(Control { opcode: head.opcode, payload })));
+                return Ok(Some(Piece::Control(ControlFrame { opcode: head.opcode, payload })));
             }
         }
     }

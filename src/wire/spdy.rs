@@ -50,13 +50,13 @@ pub enum Frame<'a> {
 
 /// The first eight bytes of a frame.
 #[derive(Clone, Copy, Debug)]
-pub struct Head {
+pub struct SpdyHead {
     word: u32,
     flags: u8,
     pub body_len: usize,
 }
 
-impl Head {
+impl SpdyHead {
     /// `None` until eight bytes have come.
     pub fn parse(mut bytes: &[u8]) -> Result<Option<Self>, Error> {
         let (Some(word), Some(sizes)) = (take_u32(&mut bytes), take_u32(&mut bytes)) else {
@@ -100,7 +100,7 @@ impl Head {
 
 /// The first frame of `bytes` and its length, or `None` until all of it has come.
 pub fn parse(bytes: &[u8]) -> Result<Option<(Frame<'_>, usize)>, Error> {
-    let Some(head) = Head::parse(bytes)? else {
+    let Some(head) = SpdyHead::parse(bytes)? else {
         return Ok(None);
     };
     let len = HEAD_LEN + head.body_len;

@@ -4,7 +4,7 @@
 //! order. Data passes as it comes. Only the status is kept, since it must be the last message.
 
 use super::dialect::channel::{self, ERROR, RESIZE, STDERR, STDIN, STDOUT};
-use super::pieces::{Control, Data, Piece, Pieces};
+use super::pieces::{ControlFrame, Data, Piece, Pieces};
 use super::spdy::{self, Frame};
 use super::websocket::{self, Opcode};
 use super::{Error, headers};
@@ -24,14 +24,14 @@ const SPDY_PING: &[u8] = b"hangup";
 
 pub struct Translator {
     /// In the order of [`STREAMS`].
-    streams: [Stream; STREAMS.len()],
+    streams: [TranslatedStream; STREAMS.len()],
     pieces: Pieces,
     message: Message,
     status: Vec<u8>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stream {
+enum TranslatedStream {
     Unused,
     /// The runtime discards data that comes before its reply.
     Requested,
@@ -54,7 +54,7 @@ enum Message {
 impl Translator {
     pub fn new(target: &Target) -> Self {
         let streams = [true, target.stdin, target.stdout, target.stderr, target.tty]
-            .map(|wanted| if wanted { Stream::Requested } else { Stream::Unused });
+            .map(|wanted| if wanted { TranslatedStream::Requested } else { TranslatedStream::Unused });
         Self { streams, pieces: Pieces::as_server(), message: Message::Between, status: Vec::new() }
     }
 
@@ -69,17 +69,19 @@ impl Translator {
     }
 
     pub fn is_ready(&self) -> bool {
-        !self.streams.contains(&Stream::Requested)
+        !self.streams.contains(&TranslatedStream::Requested)
     }
 
     /// Whether the status and all output have come.
     pub fn is_over(&self) -> bool {
-        let ended = |channel| matches!(self.streams[index(channel)], Stream::Unused | Stream::Ended);
+        let ended = |channel| {
+            matches!(self.streams[index(channel)], TranslatedStream::Unused | TranslatedStream::Ended)
+        };
         !self.status.is_empty() && [ERROR, STDOUT, STDERR].into_iter().all(ended)
     }
 
     /// Turns the client's `bytes` into `frames`, and stops early at a control frame.
-    pub fn read(&mut self, bytes: &mut &[u8], frames: &mut Vec<u8>) -> Result<Option<Control>, Error> {
+    pub fn read(&mut self, bytes: &mut &[u8], frames: &mut Vec<u8>) -> Result<Option<ControlFrame>, Error> {
         loop {
             match self.pieces.next(bytes)? {
                 Some(Piece::Data(data)) => self.read_data(data, frames)?,
@@ -128,7 +130,7 @@ impl Translator {
         if data.ends_message() {
             match std::mem::replace(&mut self.message, Message::Between) {
                 Message::Signal(Some(channel)) if self.takes_input(channel) => {
-                    self.streams[index(channel)] = Stream::Ended;
+                    self.streams[index(channel)] = TranslatedStream::Ended;
                     spdy::data(frames, stream_id(channel), true, &[]);
                 }
                 Message::Signal(Some(..=RESIZE)) | Message::Between | Message::Unnamed | Message::Data(_) => {
@@ -155,22 +157,22 @@ impl Translator {
                     websocket::frame(messages, Opcode::Binary, None, &[&[channel], payload]);
                 }
                 if fin {
-                    self.streams[index(channel)] = Stream::Ended;
+                    self.streams[index(channel)] = TranslatedStream::Ended;
                 }
                 return payload.len();
             }
             Frame::SynReply { stream, .. } => {
-                let requested = |channel: &u8| self.streams[index(*channel)] == Stream::Requested;
+                let requested = |channel: &u8| self.streams[index(*channel)] == TranslatedStream::Requested;
                 if let Some(channel) = self.channel_of(stream).filter(requested) {
-                    self.streams[index(channel)] = Stream::Open;
+                    self.streams[index(channel)] = TranslatedStream::Open;
                 }
             }
             Frame::Reset { stream } => {
                 if let Some(channel) = self.channel_of(stream) {
-                    self.streams[index(channel)] = Stream::Ended;
+                    self.streams[index(channel)] = TranslatedStream::Ended;
                 }
             }
-            Frame::GoAway => self.streams = [Stream::Ended; STREAMS.len()],
+            Frame::GoAway => self.streams = [TranslatedStream::Ended; STREAMS.len()],
             Frame::Ping(id) => {
                 websocket::frame(messages, Opcode::Ping, None, &[SPDY_PING, &id.to_be_bytes()])
             }
@@ -188,12 +190,12 @@ impl Translator {
     }
 
     fn is_used(&self, channel: u8) -> bool {
-        self.streams[index(channel)] != Stream::Unused
+        self.streams[index(channel)] != TranslatedStream::Unused
     }
 
     /// Data for any other channel is dropped, as Kubernetes' own translator does.
     fn takes_input(&self, channel: u8) -> bool {
-        matches!(channel, STDIN | RESIZE) && self.streams[index(channel)] == Stream::Open
+        matches!(channel, STDIN | RESIZE) && self.streams[index(channel)] == TranslatedStream::Open
     }
 
     fn channel_of(&self, stream: u32) -> Option<u8> {
@@ -212,7 +214,7 @@ fn stream_id(channel: u8) -> u32 {
 }
 
 /// A SPDY client echoes only the ids of a server, which are even.
-fn echoed_ping(control: &Control) -> Option<u32> {
+fn echoed_ping(control: &ControlFrame) -> Option<u32> {
     let id = control.payload.strip_prefix(SPDY_PING).filter(|_| control.opcode == Opcode::Pong)?;
     Some(u32::from_be_bytes(id.try_into().ok()?)).filter(|id| id % 2 == 0)
 }

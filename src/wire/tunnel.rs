@@ -3,14 +3,14 @@
 //! Messages do not line up with SPDY frames, so their boundaries mean nothing and are not kept.
 
 use super::Error;
-use super::pieces::{Control, Piece, Pieces};
+use super::pieces::{ControlFrame, Piece, Pieces};
 
 #[derive(Default)]
 pub struct Unwrapper(pub(super) Pieces);
 
 impl Unwrapper {
     /// Moves tunnelled bytes from `bytes` to `inner`, and stops early at a control frame.
-    pub fn unwrap(&mut self, bytes: &mut &[u8], inner: &mut Vec<u8>) -> Result<Option<Control>, Error> {
+    pub fn unwrap(&mut self, bytes: &mut &[u8], inner: &mut Vec<u8>) -> Result<Option<ControlFrame>, Error> {
         loop {
             match self.0.next(bytes)? {
                 Some(Piece::Data(data)) => data.append_to(inner),
@@ -41,7 +41,7 @@ mod tests {
                 }
             }
             assert_eq!(inner, b"first second");
-            assert_eq!(controls, [Control { opcode: Opcode::Ping, payload: b"hi".to_vec() }]);
+            assert_eq!(controls, [ControlFrame { opcode: Opcode::Ping, payload: b"hi".to_vec() }]);
         }
     }
 }

@@ -30,7 +30,7 @@ impl Opcode {
 
 /// Everything in a frame before its payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Head {
+pub struct WebSocketHead {
     pub fin: bool,
     pub opcode: Opcode,
     pub mask: Option<Mask>,
@@ -38,7 +38,7 @@ pub struct Head {
     pub payload_len: usize,
 }
 
-impl Head {
+impl WebSocketHead {
     /// `None` until the whole head has come.
     pub fn parse(bytes: &[u8]) -> Result<Option<Self>, Error> {
         let [first, second, ref rest @ ..] = *bytes else {
@@ -149,7 +149,7 @@ mod tests {
     #[test]
     fn reads_the_masked_example_of_the_rfc() {
         let bytes = b"\x81\x85\x37\xfa\x21\x3d\x7f\x9f\x4d\x51\x58";
-        let head = Head::parse(bytes).unwrap().unwrap();
+        let head = WebSocketHead::parse(bytes).unwrap().unwrap();
         assert_eq!((head.opcode, head.frame_len()), (Opcode::Text, bytes.len()));
         assert_eq!(head.payload(bytes, 99), b"Hello");
     }
@@ -165,8 +165,8 @@ mod tests {
             let payload: Vec<u8> = (0..len).map(|i| i as u8).collect();
             let mut bytes = Vec::new();
             frame(&mut bytes, Opcode::Binary, Some([1, 2, 3, 4]), &[&payload]);
-            let head = Head::parse(&bytes).unwrap().unwrap();
-            assert_eq!(Head::parse(&bytes[..head.head_len - 1]), Ok(None));
+            let head = WebSocketHead::parse(&bytes).unwrap().unwrap();
+            assert_eq!(WebSocketHead::parse(&bytes[..head.head_len - 1]), Ok(None));
             assert_eq!(head.payload(&bytes, usize::MAX), payload);
         }
     }
@@ -175,7 +175,7 @@ mod tests {
     fn refuses_what_the_rfc_forbids() {
         for bytes in [&b"\xc2\0"[..], b"\x83\0", b"\x09\0", b"\x89\x7e\0\x7e", b"\x82\x7f\xff\0\0\0\0\0\0\0"]
         {
-            assert!(Head::parse(bytes).is_err(), "{bytes:?}");
+            assert!(WebSocketHead::parse(bytes).is_err(), "{bytes:?}");
         }
     }
 }

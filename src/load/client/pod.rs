@@ -17,7 +17,7 @@ use super::{ClientSession, ClientStyle, Dialer, STEP_TIMEOUT};
 use crate::load::program::PodProgram;
 use crate::load::stream::http::HttpReply;
 use crate::load::stream::{ChannelCodec, ChannelLink, Protocol, StreamTypes};
-use crate::model::deadlines::{self, Deadlines};
+use crate::model::deadlines::{self, AnnouncedDeadlines};
 use crate::model::{duration, random, text};
 use crate::wire::codec::Side;
 use crate::wire::dialect::channel::{RESIZE, STDERR, STDIN, STDOUT};
@@ -117,15 +117,15 @@ impl TargetPod {
     }
 
     /// The deadlines for a terminal in this pod, or `None` if no hangup stands in front of its kubelet.
-    pub async fn hangup_deadlines(&self, style: ClientStyle) -> Result<Option<Deadlines>> {
-        let probe = async |protocol| -> Result<Option<Deadlines>> {
+    pub async fn hangup_deadlines(&self, style: ClientStyle) -> Result<Option<AnnouncedDeadlines>> {
+        let probe = async |protocol| -> Result<Option<AnnouncedDeadlines>> {
             // An apiserver passes the node's 101 on only where it does not translate, so this asks for version 4.
             let request =
                 Request::builder().uri(self.exec_uri(PodProgram::Probe)).header(deadlines::HEADER, "1");
             let (response, link) = self.upgrade(request, protocol, V4, StreamTypes::EXEC).await?;
             open(link, ClientStyle { protocol, ..style }, PodProgram::Probe).await?.output().await?;
             let Some(header) = response.headers().get(deadlines::HEADER) else { return Ok(None) };
-            let told = header.to_str().ok().and_then(Deadlines::parse);
+            let told = header.to_str().ok().and_then(AnnouncedDeadlines::parse);
             told.map(Some).context(UNREADABLE)
         };
         match probe(Protocol::Spdy).await {

@@ -18,7 +18,7 @@ const POLL: Duration = Duration::from_millis(500);
 /// How long the pod may take to start, and to go.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-pub struct Lifecycle {
+pub struct PodLifecycle {
     api: Api<Pod>,
     namespace: String,
     /// The name of the pod, from the moment at which it may exist.
@@ -34,7 +34,7 @@ enum PodStart {
     Waiting(String),
 }
 
-impl Lifecycle {
+impl PodLifecycle {
     pub fn new(client: Client, namespace: &str) -> Self {
         Self { api: Api::namespaced(client, namespace), namespace: namespace.into(), created: None }
     }

@@ -18,7 +18,7 @@ use super::results::{LoadRun, OwnPod};
 use super::run::{Noise, Runner, warning};
 use crate::fleet::explain;
 use crate::model::{duration, text};
-use lifecycle::Lifecycle;
+use lifecycle::PodLifecycle;
 
 pub const DEFAULT_IMAGE: &str = "busybox:1.37";
 /// The port on which the pod accepts connections and never reads, unless the user names another.
@@ -73,7 +73,7 @@ impl Checked<'_> {
 
     pub async fn run(self, interrupt: &mut Interrupt) -> Result<LoadRun> {
         let Self { request, progress, .. } = self;
-        let mut pod = Lifecycle::new(self.client.clone(), &self.site.namespace);
+        let mut pod = PodLifecycle::new(self.client.clone(), &self.site.namespace);
         let ran = async {
             let name = self.start(&mut pod, interrupt).await?;
             let address = PodAddress {
@@ -100,7 +100,7 @@ impl Checked<'_> {
     }
 
     /// Returns the name of a running pod.
-    async fn start(&self, pod: &mut Lifecycle, interrupt: &mut Interrupt) -> Result<String> {
+    async fn start(&self, pod: &mut PodLifecycle, interrupt: &mut Interrupt) -> Result<String> {
         let Site { namespace, image, .. } = &self.site;
         let mut refusal = String::new();
         for node in &self.nodes {

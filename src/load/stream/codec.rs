@@ -143,7 +143,7 @@ impl ChannelCodec {
     }
 
     fn decode_websocket(&mut self, incoming: &mut BytesMut) -> Result<Option<LinkEvent>> {
-        let Some(head) = websocket::Head::parse(incoming)? else {
+        let Some(head) = websocket::WebSocketHead::parse(incoming)? else {
             return Ok(None);
         };
         ensure!(head.payload_len <= MAX_MESSAGE, "a WebSocket frame of over 32 MiB");

@@ -1,6 +1,6 @@
 //! The memory that all sessions of the process share, kernel buffers included.
 //!
-//! It never refuses a session. Each has an allowance, which is enough to work with small buffers, and
+//! The budget never refuses a session. Each session has an allowance, which is enough to work with small buffers, and
 //! the budget decides only who gets more.
 
 use std::sync::Arc;
@@ -17,13 +17,13 @@ pub struct Budget {
 /// What memory is wanted for. Each claim leaves some of the budget to those listed after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Claim {
-    /// Reading on where a probe would do too.
+    /// Reading ahead where a probe would do too.
     Spare,
-    /// Large buffers, and reading on for the sake of a healthy session.
+    /// Large buffers, and reading ahead for the sake of a healthy session.
     Comfort,
-    /// Reading on, to find a dead client.
+    /// Reading ahead, to find a dead client.
     FirstLook,
-    /// Finishing that. Without a share of their own, sessions could all be stuck half way.
+    /// Finishing a first look. Without a share for that, sessions could all be stuck half way.
     FurtherLook,
 }
 

@@ -1,19 +1,17 @@
-//! One leg of a session: its connection and envelope, what it has sent, and what we know of its fate.
+//! One peer of a session: its connection, the WebSocket around its frames, and its inbox and outbox.
 
 use std::collections::VecDeque;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::half::{Flow, Source};
 use super::inbox::Inbox;
+use super::kernel_buffers::KernelBuffers;
 use super::leg::{End, Leg};
-use super::outlet::{self, Outlet};
-use super::room::Room;
+use super::outbox::Outbox;
+use super::situation::{Flow, Source};
 use crate::wire::Error;
 use crate::wire::envelope::Envelope;
 
-/// A peer that sends pings and reads no answers is not read beyond this many bytes of them.
-const MAX_UNREAD_REPLIES: usize = 16 << 10;
 /// What keeping one more chunk costs, however short it is.
 const CHUNK_OVERHEAD: usize = 64;
 
@@ -21,37 +19,35 @@ pub struct Endpoint<L> {
     leg: Option<L>,
     envelope: Option<Box<Envelope>>,
     pub inbox: Inbox,
-    /// Bytes read ahead of their turn, which reach the inbox one chunk at a time.
+    /// Bytes read ahead, which reach the inbox one chunk at a time.
     ahead: VecDeque<Vec<u8>>,
     ahead_size: usize,
     pub framing: Framing,
     intake: Intake,
     source: Source,
     pub said_goodbye: bool,
-    pub outlet: Outlet,
+    pub outbox: Outbox,
     /// The kernel's buffers for what this peer sends.
-    pub room: Room,
-    unread_replies: usize,
-    pub last_write: Instant,
+    buffers: KernelBuffers,
     received: u64,
-    reads: u64,
+    received_at_sample: u64,
 }
 
 /// Where we are in what the peer sends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Framing {
-    /// Between frames, so one of ours fits in.
+    /// Between frames, so a frame of our own fits in.
     Boundary,
     /// This much is left of a long frame that is being passed on as it arrives.
     Inside(usize),
-    /// Its bytes are relayed unread.
+    /// The peer's bytes are relayed unread.
     Opaque,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Intake {
     Passing,
-    /// Its bytes are read and dropped, so that it can close in good order.
+    /// The peer's bytes are read and dropped, so that it can close in good order.
     Discarding,
 }
 
@@ -64,10 +60,6 @@ pub enum Want {
     /// Up to this many bytes, to keep for later.
     Ahead(usize),
 }
-
-/// Changes whenever an endpoint has done anything.
-#[derive(PartialEq, Eq)]
-pub struct Fingerprint([u64; 4], outlet::State, Framing, Intake);
 
 impl<L: Leg> Endpoint<L> {
     pub fn new(leg: L, envelope: Option<Envelope>, framing: Framing, now: Instant) -> Self {
@@ -86,12 +78,10 @@ impl<L: Leg> Endpoint<L> {
             intake: Intake::Passing,
             source: Source::Open,
             said_goodbye: false,
-            outlet: Outlet::new(),
-            room: Room::NEW,
-            unread_replies: 0,
-            last_write: now,
+            outbox: Outbox::new(now),
+            buffers: KernelBuffers::NEW,
             received: 0,
-            reads: 0,
+            received_at_sample: 0,
         };
         endpoint.queue(&greeting);
         endpoint
@@ -113,10 +103,6 @@ impl<L: Leg> Endpoint<L> {
         self.envelope().is_none_or(Envelope::is_ready)
     }
 
-    pub fn received(&self) -> u64 {
-        self.received
-    }
-
     pub fn read_ahead(&self) -> usize {
         self.ahead_size
     }
@@ -128,77 +114,73 @@ impl<L: Leg> Endpoint<L> {
 
     /// The memory that holds bytes from this peer and for it, the kernel's included.
     pub fn memory(&self) -> usize {
-        let from = self.inbox.capacity() + self.ahead_size + self.room.charge();
+        let from = self.inbox.capacity() + self.ahead_size + self.buffers.charge();
         from + self.backlog()
     }
 
-    pub fn fingerprint(&self) -> Fingerprint {
-        let waiting = self.inbox.bytes().len() + self.ahead_size;
-        let counts = [self.reads, self.outlet.sent(), waiting as u64, self.unread_replies as u64];
-        Fingerprint(counts, self.outlet.state(), self.framing, self.intake)
-    }
-
-    /// Reads once at most.
-    pub fn read(&mut self, cx: &mut Context<'_>, want: Want) -> Result<(), Error> {
+    /// Reads once at most. Returns whether anything changed.
+    pub fn read(&mut self, cx: &mut Context<'_>, want: Want) -> Result<bool, Error> {
         let ready = self.is_ready() || self.intake == Intake::Discarding;
-        let want = if ready && self.unread_replies <= MAX_UNREAD_REPLIES { want } else { Want::Nothing };
-        let limit = self.room.read_size();
-        let mut result = Ok(());
-        match (want, self.source) {
-            (_, Source::Exhausted(_)) | (Want::Nothing | Want::Ahead(_), Source::Buffered(_)) => {}
-            (Want::Nothing, Source::HungUp(_)) => {}
+        let want = if ready && self.outbox.has_room_for_replies() { want } else { Want::Nothing };
+        let (limit, before) = (self.buffers.read_size(), self.source);
+        let result = match (want, self.source) {
+            (_, Source::Exhausted(_)) | (Want::Nothing | Want::Ahead(_), Source::Buffered(_)) => Ok(false),
+            (Want::Nothing, Source::HungUp(_)) => Ok(false),
             (Want::Nothing, Source::Open) => {
                 if let Some(Poll::Ready(end)) = self.leg.as_mut().map(|leg| leg.poll_hangup(cx)) {
                     self.hung_up(end);
                 }
+                Ok(false)
             }
             (Want::Frames, _) if !self.ahead.is_empty() => {
                 let chunk = self.ahead.pop_front().unwrap_or_default();
                 self.ahead_size -= chunk.len() + CHUNK_OVERHEAD;
                 self.inbox.tail().extend(chunk);
+                Ok(true)
             }
-            (Want::Frames, Source::Buffered(_)) => {}
+            (Want::Frames, Source::Buffered(_)) => Ok(false),
             (Want::Frames, Source::Open | Source::HungUp(_)) => {
                 let mut inbox = std::mem::take(&mut self.inbox);
-                result = self.receive(cx, limit, inbox.tail());
+                let result = self.receive(cx, limit, inbox.tail());
                 inbox.consume(0);
                 self.inbox = inbox;
+                result
             }
             (Want::Ahead(room), Source::Open | Source::HungUp(_)) => {
                 let mut chunk = Inbox::default();
-                result = self.receive(cx, limit.min(room), chunk.tail());
+                let result = self.receive(cx, limit.min(room), chunk.tail());
                 if !chunk.is_empty() {
-                    self.ahead_size += chunk.bytes().len() + CHUNK_OVERHEAD;
-                    self.ahead.push_back(chunk.bytes().to_vec());
+                    self.ahead_size += chunk.unread().len() + CHUNK_OVERHEAD;
+                    self.ahead.push_back(chunk.unread().to_vec());
                 }
                 chunk.clear();
+                result
             }
-        }
+        };
         if let (Source::Buffered(end), true) = (self.source, self.ahead.is_empty()) {
             self.source = Source::Exhausted(end);
         }
-        result
+        Ok(result? || self.source != before)
     }
 
-    fn receive(&mut self, cx: &mut Context<'_>, limit: usize, into: &mut Vec<u8>) -> Result<(), Error> {
-        let Some(leg) = &mut self.leg else { return Ok(()) };
+    /// Returns whether the leg was ready.
+    fn receive(&mut self, cx: &mut Context<'_>, limit: usize, into: &mut Vec<u8>) -> Result<bool, Error> {
+        let Some(leg) = &mut self.leg else { return Ok(false) };
         let mut outer = Inbox::default();
         let bare = self.envelope.is_none() && self.intake == Intake::Passing;
         let buffer = if bare { &mut *into } else { outer.tail() };
         let before = buffer.len();
-        let mut end = match leg.poll_read(cx, limit, buffer) {
-            Poll::Ready(result) => {
-                self.reads += 1;
-                result.err()
-            }
-            // A dead host sends no end.
+        let read = leg.poll_read(cx, limit, buffer);
+        let mut end = match read {
+            Poll::Ready(result) => result.err(),
+            // A dead host sends no FIN.
             Poll::Pending => self.source.end().filter(|end| *end == End::Dead),
         };
         self.received += (buffer.len() - before) as u64;
         let mut result = Ok(());
         if let Some(envelope) = self.envelope.as_mut().filter(|_| self.intake == Intake::Passing) {
             let mut pongs = Vec::new();
-            result = envelope.open(outer.bytes(), into, &mut pongs);
+            result = envelope.open(outer.unread(), into, &mut pongs);
             if envelope.their_close().is_some() {
                 (self.said_goodbye, end) = (true, Some(End::Closed));
             }
@@ -211,10 +193,10 @@ impl<L: Leg> Endpoint<L> {
             self.hung_up(end);
             self.source = Source::Buffered(self.source.end().unwrap_or(end));
         }
-        result
+        result.map(|()| read.is_ready())
     }
 
-    /// Drops what it has sent and will send.
+    /// Drops what the peer has sent and will send.
     pub fn discard(&mut self) {
         self.intake = Intake::Discarding;
         self.inbox.clear();
@@ -226,13 +208,8 @@ impl<L: Leg> Endpoint<L> {
             self.source = Source::HungUp(end);
         }
         if matches!(end, End::Broken | End::Dead) {
-            self.give_up_writing();
+            self.outbox.give_up();
         }
-    }
-
-    fn give_up_writing(&mut self) {
-        self.outlet.give_up();
-        self.unread_replies = 0;
     }
 
     /// Sends frames, in the peer's envelope if it has one.
@@ -240,7 +217,7 @@ impl<L: Leg> Endpoint<L> {
         let Some(envelope) = &mut self.envelope else { return self.queue(frames) };
         let mut outer = Inbox::default();
         envelope.seal(frames, outer.tail());
-        self.queue(outer.bytes());
+        self.queue(outer.unread());
         outer.clear();
     }
 
@@ -250,10 +227,10 @@ impl<L: Leg> Endpoint<L> {
         }
     }
 
-    /// To a client that wrote and left, an answer would draw a reset and cut its upload short.
+    /// If the client has closed its socket, an answer draws a RST, which discards the upload that it has not yet sent.
     fn may_reply(&mut self, len: usize) -> bool {
-        let wanted = self.source == Source::Open && self.outlet.is_open();
-        self.unread_replies += if wanted { len } else { 0 };
+        let wanted = self.source == Source::Open && self.outbox.is_open();
+        self.outbox.reply_queued(if wanted { len } else { 0 });
         wanted
     }
 
@@ -268,70 +245,74 @@ impl<L: Leg> Endpoint<L> {
 
     fn queue(&mut self, bytes: &[u8]) {
         if let Some(leg) = &mut self.leg {
-            self.outlet.queue(leg, bytes);
+            self.outbox.queue(leg, bytes);
         }
     }
 
     pub fn finish(&mut self, clean: bool) {
         if let Some(leg) = &mut self.leg {
-            self.outlet.finish(leg, clean);
+            self.outbox.finish(leg, clean);
         }
     }
 
-    pub fn flush(&mut self, cx: &mut Context<'_>, now: Instant) {
-        let Some(result) = self.leg.as_mut().and_then(|leg| self.outlet.flush(leg, cx)) else { return };
-        self.last_write = now;
-        match result {
-            Poll::Pending => {}
-            Poll::Ready(Ok(())) => self.unread_replies = 0,
-            Poll::Ready(Err(end)) => {
-                self.hung_up(end);
-                self.give_up_writing();
-            }
-        }
+    /// Returns whether anything changed.
+    pub fn flush(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
+        let Some(leg) = &mut self.leg else { return false };
+        self.outbox.flush(leg, cx, now).unwrap_or_else(|end| {
+            self.hung_up(end);
+            self.outbox.give_up();
+            true
+        })
+    }
+
+    pub fn needs_sample(&self) -> bool {
+        self.outbox.needs_sample() || self.buffers.charge() > 0
     }
 
     /// Asks the kernel about what it holds. Returns whether a slow reader has taken some.
     pub fn sample(&mut self, dead_after: Option<Duration>) -> bool {
         self.inbox.trim();
-        let Some(leg) = self.leg.as_ref().filter(|_| self.outlet.needs_sample()) else { return false };
+        let Some(leg) = self.leg.as_ref().filter(|_| self.outbox.needs_sample()) else { return false };
         let health = leg.health().unwrap_or_default();
         if dead_after.is_some_and(|timeout| health.is_dead(timeout)) {
             self.hung_up(End::Dead);
             return false;
         }
-        self.outlet.sample(&health)
+        self.outbox.sample(&health)
     }
 
-    /// Sizes the kernel's buffers on the way from this peer to `destination`.
-    pub fn fit_room(&mut self, destination: &mut Self, tight: bool) {
+    /// Sizes the kernel's buffers on the way from this peer to `destination`. Returns whether they changed.
+    pub fn fit_kernel_buffers(&mut self, destination: &mut Self, tight: bool) -> bool {
+        let before = self.buffers;
         if let (Some(source), Some(destination)) = (&mut self.leg, &mut destination.leg) {
-            self.room.fit(source, destination, self.received, tight);
+            self.buffers.fit(source, destination, self.received, tight);
         }
+        self.buffers != before
     }
 
-    /// Nothing from this peer waits, and it has sent `news` bytes since the last sample.
-    pub fn rest_room(&mut self, news: u64) {
-        if let Some(leg) = &mut self.leg {
-            self.room.rest(leg, self.received, news);
+    /// Call at each sample, with whether bytes from this peer wait for their destination.
+    pub fn rest_kernel_buffers(&mut self, bytes_wait: bool) {
+        let recent = self.received - std::mem::replace(&mut self.received_at_sample, self.received);
+        if let Some(leg) = self.leg.as_mut().filter(|_| !bytes_wait) {
+            self.buffers.rest(leg, self.received, recent);
         }
     }
 
     /// Whether a close would drop bytes that the peer has not taken.
     pub fn is_stuck(&self) -> bool {
-        self.outlet.flow().waits() || self.source.end() == Some(End::Dead)
+        self.outbox.flow().waits() || self.source.end() == Some(End::Dead)
     }
 
     /// Gives up the connection with everything queued on it, for someone else to close.
     pub fn detach(&mut self) -> Option<L> {
-        self.give_up_writing();
-        self.room = Room::NEW;
+        self.outbox.give_up();
+        self.buffers = KernelBuffers::NEW;
         self.leg.take()
     }
 
     /// Sends what it can at once, then closes.
     pub fn close(&mut self, cx: &mut Context<'_>) {
-        let (stuck, flow) = (self.is_stuck(), self.outlet.flow());
+        let (stuck, flow) = (self.is_stuck(), self.outbox.flow());
         // A peer that has hung up sends nothing that could reset the socket, so the kernel may finish the job.
         let kernel_may_finish = flow == Flow::InKernel && self.source.is_exhausted();
         if let Some(mut leg) = self.detach() {

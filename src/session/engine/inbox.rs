@@ -1,4 +1,4 @@
-//! Bytes that have been read and not yet passed on. It owns memory only while it holds some.
+//! Bytes that have been read and not yet passed on. An empty inbox owns no memory.
 
 use std::cell::RefCell;
 
@@ -14,11 +14,27 @@ thread_local! {
 pub struct Inbox {
     buffer: Vec<u8>,
     start: usize,
+    /// So many bytes from `start` on have passed the gate, and are about to be sent.
+    admitted: usize,
 }
 
 impl Inbox {
-    pub fn bytes(&self) -> &[u8] {
-        &self.buffer[self.start..]
+    pub fn unread(&self) -> &[u8] {
+        &self.buffer[self.start + self.admitted..]
+    }
+
+    /// Admits as many of the next `len` bytes as have come, and returns their number.
+    pub fn admit(&mut self, len: usize) -> usize {
+        let len = len.min(self.unread().len());
+        self.admitted += len;
+        len
+    }
+
+    pub fn take_admitted(&mut self, send: impl FnOnce(&[u8])) {
+        if let len @ 1.. = std::mem::take(&mut self.admitted) {
+            send(&self.buffer[self.start..][..len]);
+            self.consume(len);
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -47,8 +63,8 @@ impl Inbox {
 
     /// Gives up the room that waiting bytes do not need.
     pub fn trim(&mut self) {
-        if self.bytes().len() < self.capacity() / 2 {
-            let buffer = self.bytes().to_vec();
+        if self.unread().len() < self.capacity() / 2 {
+            let buffer = self.unread().to_vec();
             self.clear();
             self.buffer = buffer;
         }
@@ -56,7 +72,7 @@ impl Inbox {
 
     pub fn clear(&mut self) {
         let mut buffer = std::mem::take(&mut self.buffer);
-        self.start = 0;
+        (self.start, self.admitted) = (0, 0);
         if (1..=MAX_SPARE_CAPACITY).contains(&buffer.capacity()) {
             buffer.clear();
             SPARES.with_borrow_mut(|spares| {

@@ -1,72 +1,84 @@
-//! A whole session without I/O: two [`Leg`]s and the time go in, the next deadline comes out.
+//! A whole session without I/O. Two [`Leg`]s, the time and [`Control`]s go in, and [`Event`]s come out.
 //!
 //! ```text
-//! client <-> endpoint <-> bridge <-> endpoint <-> kubelet
+//!             +--> input pump  --> gate --+
+//! client <-> endpoint                  endpoint <-> upstream (the runtime, or the kubelet)
+//!             +--- gate <-- output pump <-+
 //! ```
 //!
-//! Each turn moves bytes ([`transfer`], [`bridge`]) and sums up the result as a [`Situation`]. From that,
-//! [`ending`] decides the stage and [`deadlines`] the timers. [`farewell`] and [`schedule`] carry out
-//! what those two decide.
+//! A turn runs the pumps, decides, and runs the pumps again. The session sleeps only if that second run moved
+//! nothing, so no decision is left without its effect, and no movement without its decision.
+//!
+//! Deciding starts from a [`Situation`], which is a snapshot of the traffic. Each feature is a struct that reads
+//! the snapshot, keeps its own state, and returns the time when it next needs a turn. No feature sees the engine.
+//!
+//! | To add | Change |
+//! |---|---|
+//! | A deadline that ends a session or warns of its end | [`deadlines`] |
+//! | A kind of frame that hangup itself writes | [`own_frame`] |
+//! | A reason to hold a frame back, or to drop one | [`gate`] |
 
-mod bridge;
+mod activity;
 mod budget;
-mod command;
+mod closing;
 mod deadlines;
-mod ending;
+mod delivery;
 mod endpoint;
-mod farewell;
-mod half;
-mod hold;
+mod gate;
+mod graceful_close;
 mod inbox;
+mod keepalive;
+mod kernel_buffers;
 mod leg;
-mod lookahead;
-mod outlet;
+mod lifecycle;
+mod lifetime;
+mod messages;
+mod outbox;
+mod own_frame;
 mod pacer;
-mod parting;
-mod policy;
-mod report;
-mod room;
-mod schedule;
+mod peers;
+mod pump;
+mod read_ahead;
+mod sampler;
+mod settings;
 #[cfg(any(test, feature = "fuzzing"))]
 pub mod sim;
-mod terms;
+mod situation;
+mod tagger;
 #[cfg(test)]
 mod tests;
-mod timers;
-mod transfer;
 
 use std::sync::Arc;
 use std::task::Context;
 use std::time::{Duration, Instant};
 
 pub use budget::{Account, Budget};
-pub use command::Plan;
+pub use kernel_buffers::READ_SIZE;
 pub use leg::{End, Leg, Unsent};
-pub use pacer::Suspension;
-pub use policy::{Idle, Policy};
-pub use report::{Abandonment, Departure, Notice, Outcome, Progress, Turn};
-pub use room::READ_SIZE;
+pub use messages::{Abandonment, Control, Event, Outcome, Progress, Search, Suspension, Turn};
+pub use settings::{Idle, Settings};
 
-use crate::model::{Guard, Protocol, Reason, State, Target, Via, Waiting};
+use crate::model::{Guard, Protocol, Reason, Target, Via, duration};
 use crate::policy::Rule;
 use crate::wire::Error;
-use crate::wire::codec::{Codec, Side};
+use crate::wire::codec::Side;
 use crate::wire::dialect::Dialect;
-use crate::wire::envelope::Envelope;
-use command::Tagging;
-use deadlines::Deadlines;
-use ending::{Ending, Stage};
-use endpoint::{Endpoint, Framing};
-use half::{Flow, Half, Holding, Situation, Streams};
-use hold::Hold;
-use lookahead::Lookahead;
-use pacer::Pacer;
-use parting::Parting;
+use closing::Closing;
+use deadlines::{Action, Deadline, Deadlines};
+use gate::Gate;
+use keepalive::Keepalive;
+use lifecycle::{Lifecycle, Step};
+use own_frame::{Inject, OwnFrame};
+use peers::Peers;
+use read_ahead::ReadAhead;
+use sampler::Sampler;
+use situation::Situation;
 
 /// What a session starts from, apart from its connections.
 pub struct Start<'a> {
-    pub policy: Arc<Policy>,
+    pub settings: Arc<Settings>,
     pub target: &'a Target,
+    pub rule: Option<Arc<Rule>>,
     pub dialect: Dialect,
     pub via: Via,
     pub guard: Guard,
@@ -74,238 +86,211 @@ pub struct Start<'a> {
 }
 
 pub struct Engine<L> {
-    policy: Arc<Policy>,
-    dialect: Dialect,
-    via: Via,
-    purpose: Purpose,
-    guard: Guard,
-
-    client: Endpoint<L>,
-    upstream: Endpoint<L>,
-    parting: Option<Box<Parting<L>>>,
-    codec: Codec,
-    input: Input,
-    told: Told,
-    goodbye_sent: bool,
-    keepalive_unanswered: bool,
-    plan: Plan,
-    tagging: Tagging,
-
-    ending: Ending,
+    settings: Arc<Settings>,
+    peers: Peers<L>,
+    gate: Gate,
+    lifecycle: Lifecycle,
+    closing: Closing<L>,
     deadlines: Deadlines,
-    pacer: Pacer,
-    lookahead: Lookahead,
-    hold: Hold,
+    keepalive: Keepalive,
+    read_ahead: ReadAhead,
+    sampler: Sampler,
     account: Account,
-    sampling: Sampling,
-    next_probe: Instant,
-
-    counts: Counts,
-    notices: Vec<Notice>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Purpose {
-    Command,
-    /// A download of `kubectl cp --retries`, which resumes only after an end that looks like success.
-    ResumableCopy,
-    Other,
-}
-
-/// The client's next frame, or the end of its input.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Input {
-    Passing,
-    /// The guard holds it back.
-    Held,
-}
-
-/// What the client has had from us about the command's status.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Told {
-    /// We have yet to send [`Codec::open_status`].
-    StatusToOpen,
-    Nothing,
-    Failure,
-    /// A clean end, so that it resumes.
-    ToResume,
-}
-
-struct Sampling {
-    next: Option<Instant>,
-    /// What had been received from each [`Side`] at the last sample.
-    received: [u64; 2],
-}
-
-#[derive(Default)]
-struct Counts {
-    bytes_in: u64,
-    bytes_out: u64,
-    /// Output dropped for a client that has gone, since the runtime last took input.
-    discarded: u64,
+    events: Vec<Event>,
 }
 
 impl<L: Leg> Engine<L> {
-    /// `legs` are the client's connection and the kubelet's.
+    /// `legs` are the client's connection and the upstream one.
     pub fn new(legs: (L, L), start: Start<'_>, now: Instant) -> Self {
-        let Start { policy, target, dialect, via, guard, account } = start;
-        let framing = if dialect.version.is_some() { Framing::Boundary } else { Framing::Opaque };
-        let endpoint = |side, leg| Endpoint::new(leg, Envelope::of(side, dialect, target), framing, now);
-        let purpose = match target.kind.runs_command() {
-            true if target.resumable_copy => Purpose::ResumableCopy,
-            true => Purpose::Command,
-            false => Purpose::Other,
-        };
+        let Start { settings, target, rule, dialect, via, guard, account } = start;
         // An apiserver translates only exec and attach, and only into SPDY.
-        let from_translator = purpose != Purpose::Other && dialect.protocol == Protocol::Spdy;
-        let via = if via == Via::Translator && !from_translator { Via::Direct } else { via };
-        // Only client-go speaks SPDY to an apiserver. A program that dials the kubelet may be anything.
-        let opens_status = from_translator && via != Via::Direct && purpose == Purpose::Command;
-        let mut engine = Self {
-            dialect,
-            via,
-            purpose,
-            guard,
-            client: endpoint(Side::Client, legs.0),
-            upstream: endpoint(Side::Upstream, legs.1),
-            parting: None,
-            codec: Codec::new(dialect, target),
-            input: Input::Passing,
-            told: if policy.require_status && opens_status { Told::StatusToOpen } else { Told::Nothing },
-            goodbye_sent: false,
-            keepalive_unanswered: false,
-            plan: Plan::Keep,
-            tagging: Tagging::Untagged,
-            ending: Ending::new(),
-            deadlines: Deadlines::new(policy.clone(), target, now),
-            pacer: Pacer::new(guard == Guard::Pacer),
-            lookahead: Lookahead::default(),
-            hold: Hold::new(via),
+        let translatable = target.kind.runs_command() && dialect.protocol == Protocol::Spdy;
+        let via = if via == Via::Translator && !translatable { Via::Direct } else { via };
+        let unknown = Error::Malformed("an unknown path, subprotocol or extension");
+        Self {
+            peers: Peers::new(legs, dialect, target, now),
+            gate: Gate::new(&settings, target, dialect, via, guard),
+            lifecycle: Lifecycle::new(),
+            closing: Closing::new(target, guard),
+            deadlines: Deadlines::new(&settings, target, rule, now),
+            keepalive: Keepalive::new(dialect),
+            read_ahead: ReadAhead::new(via, guard, now),
+            sampler: Sampler::default(),
             account,
-            sampling: Sampling { next: None, received: [0; 2] },
-            next_probe: now,
-            counts: Counts::default(),
-            notices: Vec::new(),
-            policy,
-        };
-        if framing == Framing::Opaque {
-            engine.pacer.stop();
-            engine.hold.release();
-            engine
-                .notices
-                .push(Notice::Unparsed(Error::Malformed("an unknown path, subprotocol or extension")));
+            events: Vec::from_iter(dialect.version.is_none().then_some(Event::Unparsed(unknown))),
+            settings,
         }
-        engine
     }
 
     /// Does a bounded amount of work.
     pub fn turn(&mut self, cx: &mut Context<'_>, now: Instant) -> Turn {
-        let before = self.fingerprint();
-        self.transfer(cx, now);
-        let deadline = self.decide(cx, now);
-        self.account.hold(self.memory() + self.lookahead.room(self.client.read_ahead()));
-        match self.ending.stage() {
-            Stage::Closed(reason) if self.parting.is_none() => Turn::Closed(self.outcome(reason)),
-            // One part of a turn can unblock a part that ran before it.
-            Stage::Live(_) | Stage::Closed(_) if self.fingerprint() != before => Turn::Again,
-            Stage::Live(_) | Stage::Closed(_) => Turn::Wait(deadline),
+        self.run_pumps(cx, now);
+        let next = self.decide(cx, now);
+        let moved = self.run_pumps(cx, now);
+        self.account.hold(self.peers.memory() + self.read_ahead.room(self.peers.client.read_ahead()));
+        match self.lifecycle.closed() {
+            Some(reason) if self.closing.deadline().is_none() => {
+                let by_rule = self.deadlines.lifetime.rule_behind(reason).is_some();
+                Turn::Closed(self.closing.outcome(&self.peers, reason, by_rule))
+            }
+            Some(_) | None if moved => Turn::Again,
+            Some(_) | None => Turn::Wait(next),
         }
     }
 
-    /// Ends the session, telling the client why. Takes effect in the turns that follow.
-    pub fn end(&mut self, reason: Reason, now: Instant) {
-        if reason == Reason::Panic {
-            // What they hold may have been half passed on.
-            self.client.discard();
-            self.upstream.discard();
+    /// A control takes effect in the turns that follow.
+    pub fn control(&mut self, control: Control, now: Instant) {
+        match control {
+            Control::End(reason) => {
+                if reason == Reason::Panic {
+                    // A panic may have left a frame half passed on.
+                    self.peers.client.discard();
+                    self.peers.upstream.discard();
+                }
+                self.cut(reason, self.settings.half_close, now);
+            }
+            // A session that is ending keeps the rule that it ended under.
+            Control::Rule(_) if self.lifecycle.cut().is_some() || self.situation(now).left_upstream() => {}
+            Control::Rule(rule) => {
+                self.deadlines.set_rule(rule.clone(), now);
+                self.events.push(Event::RuleTaken(rule));
+            }
+            Control::Search(search) => self.gate.tagger.search = search,
+            Control::Tag(tag) => self.gate.tagger.tag(tag),
+            Control::ShutdownIn(left) => {
+                let left = duration::format(left);
+                let text = format!("this node's proxy is stopping; this session will be closed in {left}");
+                if self.situation(now).client_may_be_alive() {
+                    self.peers.inject(OwnFrame::Notice(&text));
+                }
+            }
         }
-        self.cut(reason, self.policy.half_close, now);
     }
 
-    /// Returns false for a session that is ending, which keeps the rule that it ended under.
-    pub fn set_rule(&mut self, rule: Option<Arc<Rule>>, now: Instant) -> bool {
-        let open = self.ending.cut().is_none() && !self.ending.left_upstream();
-        if open {
-            self.deadlines.set_rule(rule, now);
-        }
-        open
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
     }
 
-    pub fn take_notices(&mut self) -> Vec<Notice> {
-        std::mem::take(&mut self.notices)
-    }
-
-    pub fn progress(&self) -> Progress {
-        let Situation { input, output, holding, .. } = self.situation();
-        let state = match self.ending.stage() {
-            Stage::Live(state) => state,
-            Stage::Closed(_) => State::Lingering,
-        };
-        let waiting = match state {
-            _ if output.flow.waits() || holding != Holding::Nothing => Waiting::ClientRead,
-            _ if input.flow.waits() => Waiting::RuntimeRead,
-            State::Opening => Waiting::Streams,
-            State::Open if self.codec.stdin_ended() => Waiting::Exit,
-            State::Open => Waiting::Payload,
-            State::ClientClosed => Waiting::UpstreamClose,
-            State::UpstreamClosed | State::Draining | State::Lingering => Waiting::ClientClose,
-        };
+    pub fn progress(&self, now: Instant) -> Progress {
+        let situation = self.situation(now);
         Progress {
-            state,
-            waiting,
-            last_payload: self.deadlines.last_payload(),
-            bytes_in: self.counts.bytes_in,
-            bytes_out: self.counts.bytes_out,
-            buffered: self.memory(),
+            state: situation.state,
+            waiting: situation.waiting(self.peers.codec.stdin_ended()),
+            last_payload: self.peers.activity.last_payload,
+            bytes_in: self.peers.activity.bytes_in,
+            bytes_out: self.peers.activity.bytes_out,
+            buffered: self.peers.memory(),
         }
     }
 
-    fn situation(&self) -> Situation {
-        let half =
-            |from: &Endpoint<L>, flow| Half { source: from.source(), said_goodbye: from.said_goodbye, flow };
-        let input_flow = match self.upstream.outlet.flow() {
-            Flow::Gone => Flow::Gone,
-            _ if self.input == Input::Held || self.client.read_ahead() > 0 => Flow::Blocked,
-            flow => flow,
+    /// Reads, forwards and writes once in each direction. Returns whether anything changed.
+    fn run_pumps(&mut self, cx: &mut Context<'_>, now: Instant) -> bool {
+        let tight = self.account.is_tight();
+        let mut moved = self.closing.poll(cx, now) | self.peers.fit_kernel_buffers(tight);
+        moved |= self.peers.flush(cx, now);
+        // Output goes first, since the echoes in it let input through.
+        for from in [Side::Upstream, Side::Client] {
+            let want = match from {
+                Side::Upstream => self.gate.want_output(&self.peers, tight, now),
+                Side::Client => self.gate.want_input(&self.peers, &self.read_ahead),
+            };
+            moved |= pump::run(from, want, &mut self.peers, &mut self.gate, &mut self.events, cx, now)
+                .unwrap_or_else(|error| {
+                    self.peers.endpoint(from).discard();
+                    self.events.push(Event::Refused(error));
+                    self.cut(Reason::ProtocolError, self.settings.half_close, now);
+                    true
+                });
+            moved |= self.peers.flush(cx, now);
+        }
+        moved
+    }
+
+    /// Takes every step that is due. Returns when the next one is.
+    fn decide(&mut self, cx: &mut Context<'_>, now: Instant) -> Option<Instant> {
+        let (input_held, idle) = (self.gate.holds(Side::Client), self.deadlines.lifetime.idle());
+        let next_sample = self.sampler.update(&mut self.peers, input_held, &self.settings, idle, now);
+        self.gate.update(&self.situation(now), &mut self.peers, &mut self.events);
+        let (situation, next_deadline) = loop {
+            let situation = self.situation(now);
+            if self.closing.relay_clients_end(&situation, &mut self.peers, &self.gate.tagger) {
+                continue;
+            }
+            if let Some(step) = self.lifecycle.advance(&situation) {
+                self.take(step, cx, now);
+                continue;
+            }
+            self.peers.activity.track(&situation);
+            match self.deadlines.earliest(&self.settings, &situation, &self.lifecycle, &self.peers.activity) {
+                Some(deadline) if deadline.at <= now => self.fire(deadline, cx, now),
+                next => break (situation, next.map(|deadline| deadline.at)),
+            }
         };
-        let streams = match (self.client.framing, self.upstream.framing) {
-            (_, Framing::Opaque) => Streams::Opaque,
-            (Framing::Opaque, _) => Streams::Open,
-            _ if self.codec.opened() && self.client.is_ready() => Streams::Open,
-            _ => Streams::Awaited,
-        };
+        let Self { settings, peers, account, events, .. } = self;
+        let activity = peers.activity;
+        let next_read = self.read_ahead.update(settings, &situation, &activity, account, peers, events);
+        let next_keepalive = self.keepalive.update(settings, &situation, &activity, peers);
+        let (next_gate, next_close) = (self.gate.deadline(&situation), self.closing.deadline());
+        [next_sample, next_deadline, next_read, next_keepalive, next_gate, next_close]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    fn take(&mut self, step: Step, cx: &mut Context<'_>, now: Instant) {
+        self.peers.activity.state_changed();
+        match step {
+            Step::Nothing => {}
+            Step::LeaveUpstream => {
+                let cut = self.lifecycle.cut().map(|cut| cut.reason);
+                self.events.push(self.closing.leave_upstream(&mut self.peers, &mut self.gate, cut, cx, now));
+            }
+            Step::TellClient(reason) => {
+                let why = self.deadlines.lifetime.cite(reason.message(), reason);
+                self.closing.tell_client(&mut self.peers, reason, &why);
+            }
+            Step::FinishClient => self.closing.finish_client(&mut self.peers),
+            Step::Close => self.peers.client.close(cx),
+        }
+    }
+
+    fn fire(&mut self, deadline: Deadline, cx: &mut Context<'_>, now: Instant) {
+        self.deadlines.spend(deadline);
+        let reason = deadline.reason;
+        match deadline.action {
+            Action::Cut { patience } => self.cut(reason, patience, now),
+            Action::Abandon => {
+                self.lifecycle.abandon(reason);
+                self.peers.client.close(cx);
+            }
+            Action::Observe => self.events.push(Event::Observed(reason)),
+            Action::Warn { because, left } => {
+                let text = format!("this session {because} and will be closed in {}", duration::format(left));
+                self.peers.inject(OwnFrame::Notice(&self.deadlines.lifetime.cite(&text, reason)));
+            }
+        }
+    }
+
+    /// Ends the session for a reason of our own. The client has `patience` to collect that reason.
+    fn cut(&mut self, reason: Reason, patience: Option<Duration>, now: Instant) {
+        if self.lifecycle.cut_short(reason, patience) {
+            self.peers.activity.session_cut(now);
+        }
+        self.gate.delivery.hurry();
+    }
+
+    fn situation(&self, now: Instant) -> Situation {
+        let peers = &self.peers;
         Situation {
-            input: half(&self.client, input_flow),
-            output: half(&self.upstream, self.client.outlet.flow()),
-            streams,
-            holding: self.hold.holding(),
+            now,
+            state: self.lifecycle.state(),
+            input: peers.direction(Side::Client, self.gate.holds(Side::Client)),
+            output: peers.direction(Side::Upstream, false),
+            streams: peers.streams(),
+            parsed: peers.is_parsed(),
+            websocket_pings: peers.websocket_pings(),
+            command_end: peers.command_end,
+            withheld: self.gate.withheld(),
         }
-    }
-
-    /// Changes whenever the engine has done anything.
-    fn fingerprint(&self) -> impl PartialEq + use<L> {
-        let endpoints = (self.client.fingerprint(), self.upstream.fingerprint());
-        let parting = self.parting.as_ref().map(|parting| parting.dropped);
-        (endpoints, parting, self.situation(), self.input, self.ending, self.pacer.guarding(), self.lookahead)
-    }
-
-    fn memory(&self) -> usize {
-        self.client.memory() + self.upstream.memory()
-    }
-
-    fn endpoint(&mut self, side: Side) -> &mut Endpoint<L> {
-        match side {
-            Side::Client => &mut self.client,
-            Side::Upstream => &mut self.upstream,
-        }
-    }
-
-    fn input_moved(&mut self, at: Instant) {
-        self.counts.discarded = 0;
-        self.deadlines.input_moved(at);
-    }
-
-    fn hold_patience(&self) -> Duration {
-        self.policy.half_close.unwrap_or(Duration::MAX)
     }
 }

@@ -7,7 +7,7 @@ use super::{Console, MAX_STATUS, Meaning, Noted, Side, Unit};
 use crate::model::Target;
 use crate::wire::Error;
 use crate::wire::dialect::{Dialect, channel};
-use crate::wire::websocket::{self, CLOSE_INTERNAL_ERROR, CLOSE_NORMAL, Head, Opcode};
+use crate::wire::websocket::{self, CLOSE_INTERNAL_ERROR, CLOSE_NORMAL, Opcode, WebSocketHead};
 
 /// Starts the payload of our pings, ahead of the token.
 const OUR_PINGS: &[u8] = b"hangup";
@@ -44,7 +44,7 @@ impl Channels {
     }
 
     pub fn peek(&self, from: Side, bytes: &[u8]) -> Result<Option<Unit>, Error> {
-        let Some(head) = Head::parse(bytes)? else { return Ok(None) };
+        let Some(head) = WebSocketHead::parse(bytes)? else { return Ok(None) };
         let len = head.frame_len();
         let meaning = match head.opcode {
             _ if len > from.max_whole() => Meaning::Payload(self.decoded_len(head.payload_len - 1)),
@@ -68,7 +68,7 @@ impl Channels {
     }
 
     pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<Noted, Error> {
-        let Some(head) = Head::parse(bytes)?.filter(|head| !head.opcode.is_control()) else {
+        let Some(head) = WebSocketHead::parse(bytes)?.filter(|head| !head.opcode.is_control()) else {
             return Ok(Noted::Nothing);
         };
         let (channel, prefix) = self.channel(from, &head, bytes);
@@ -87,7 +87,7 @@ impl Channels {
     }
 
     /// A data frame's channel, and how many of its payload bytes name that channel.
-    fn channel(&self, from: Side, head: &Head, bytes: &[u8]) -> (Option<u8>, usize) {
+    fn channel(&self, from: Side, head: &WebSocketHead, bytes: &[u8]) -> (Option<u8>, usize) {
         if let (Opcode::Continuation, Some(Fragmented { channel: Some(channel) })) =
             (head.opcode, self.fragmented[from as usize])
         {
@@ -169,7 +169,7 @@ pub fn ping(to: Side, token: u32) -> Vec<u8> {
 
 pub fn pong(ping: &[u8]) -> Vec<u8> {
     let mut out = Vec::new();
-    if let Ok(Some(head)) = Head::parse(ping) {
+    if let Ok(Some(head)) = WebSocketHead::parse(ping) {
         websocket::frame(&mut out, Opcode::Pong, None, &[&head.payload(ping, usize::MAX)]);
     }
     out

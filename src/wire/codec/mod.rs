@@ -106,14 +106,14 @@ enum Noted {
     Resize(Vec<u8>),
 }
 
-enum Framing {
+enum Multiplexing {
     Spdy(Streams),
     WebSocket(Channels),
 }
 
 pub struct Codec {
-    dialect: Dialect,
-    framing: Framing,
+    pub dialect: Dialect,
+    multiplexing: Multiplexing,
     console: Console,
     runs_command: bool,
     status: Vec<u8>,
@@ -123,9 +123,9 @@ pub struct Codec {
 
 impl Codec {
     pub fn new(dialect: Dialect, target: &Target) -> Self {
-        let framing = match dialect.carries_spdy() {
-            true => Framing::Spdy(Streams::new(dialect, target)),
-            false => Framing::WebSocket(Channels::new(dialect, target)),
+        let multiplexing = match dialect.carries_spdy() {
+            true => Multiplexing::Spdy(Streams::new(dialect, target)),
+            false => Multiplexing::WebSocket(Channels::new(dialect, target)),
         };
         let console = match (target.tty && target.stdout, target.stderr) {
             (true, _) => Console::Terminal,
@@ -135,7 +135,7 @@ impl Codec {
         let window = (target.tty && target.kind == Kind::Exec).then(|| Box::new(Window::new()));
         Self {
             dialect,
-            framing,
+            multiplexing,
             console,
             runs_command: target.kind.runs_command(),
             status: Vec::new(),
@@ -145,17 +145,17 @@ impl Codec {
 
     /// Looks at the frame that `bytes` starts with. `None` asks for more bytes.
     pub fn peek(&self, from: Side, bytes: &[u8]) -> Result<Option<Unit>, Error> {
-        match &self.framing {
-            Framing::Spdy(streams) => streams.peek(from, bytes),
-            Framing::WebSocket(channels) => channels.peek(from, bytes),
+        match &self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.peek(from, bytes),
+            Multiplexing::WebSocket(channels) => channels.peek(from, bytes),
         }
     }
 
     /// Takes note of the peeked frame, which is being passed on.
     pub fn commit(&mut self, from: Side, bytes: &[u8]) -> Result<(), Error> {
-        let noted = match &mut self.framing {
-            Framing::Spdy(streams) => streams.commit(from, bytes)?,
-            Framing::WebSocket(channels) => channels.commit(from, bytes)?,
+        let noted = match &mut self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.commit(from, bytes)?,
+            Multiplexing::WebSocket(channels) => channels.commit(from, bytes)?,
         };
         match (noted, &mut self.window) {
             (Noted::Status(status), _) => {
@@ -169,25 +169,25 @@ impl Codec {
 
     /// False while a SPDY exec or attach has opened no stream.
     pub fn opened(&self) -> bool {
-        match &self.framing {
-            Framing::Spdy(streams) => !self.runs_command || streams.any_opened(),
-            Framing::WebSocket(_) => true,
+        match &self.multiplexing {
+            Multiplexing::Spdy(streams) => !self.runs_command || streams.any_opened(),
+            Multiplexing::WebSocket(_) => true,
         }
     }
 
     /// client-go throws away SPDY bytes that reach it together with the 101, so it speaks first.
     pub fn client_listens(&self) -> bool {
-        match &self.framing {
-            Framing::Spdy(streams) => streams.client_spoke,
-            Framing::WebSocket(_) => true,
+        match &self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.client_spoke,
+            Multiplexing::WebSocket(_) => true,
         }
     }
 
     /// Whether the client has sent the end of stdin, where the protocol has one.
     pub fn stdin_ended(&self) -> bool {
-        match &self.framing {
-            Framing::Spdy(streams) => streams.stdin_ended(),
-            Framing::WebSocket(channels) => channels.stdin_ended,
+        match &self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.stdin_ended(),
+            Multiplexing::WebSocket(channels) => channels.stdin_ended,
         }
     }
 
@@ -198,26 +198,26 @@ impl Codec {
 
     /// The answer to the client's ping at the start of `bytes`.
     pub fn pong(&mut self, bytes: &[u8]) -> Vec<u8> {
-        match &mut self.framing {
-            Framing::Spdy(streams) => streams.pong(bytes),
-            Framing::WebSocket(_) => channels::pong(bytes),
+        match &mut self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.pong(bytes),
+            Multiplexing::WebSocket(_) => channels::pong(bytes),
         }
     }
 
     /// A ping whose answer comes back as [`Meaning::Echo`] of `token`.
     pub fn ping(&self, to: Side, token: u32) -> Vec<u8> {
-        match self.framing {
-            Framing::Spdy(_) => streams::ping(to, token),
-            Framing::WebSocket(_) => channels::ping(to, token),
+        match self.multiplexing {
+            Multiplexing::Spdy(_) => streams::ping(to, token),
+            Multiplexing::WebSocket(_) => channels::ping(to, token),
         }
     }
 
     /// A frame for the client that asks for no reply: a ping would deadlock client-go behind its own stdin.
     pub fn probe(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        match self.framing {
-            Framing::Spdy(_) => spdy::empty_settings(&mut out),
-            Framing::WebSocket(_) => websocket::frame(&mut out, Opcode::Pong, None, &[]),
+        match self.multiplexing {
+            Multiplexing::Spdy(_) => spdy::empty_settings(&mut out),
+            Multiplexing::WebSocket(_) => websocket::frame(&mut out, Opcode::Pong, None, &[]),
         }
         out
     }
@@ -226,9 +226,9 @@ impl Codec {
     pub fn notice(&self, text: &str) -> Vec<u8> {
         let mut out = Vec::new();
         let line = self.console.line(text);
-        match &self.framing {
-            Framing::Spdy(streams) => streams.print(&mut out, self.console, line.as_bytes()),
-            Framing::WebSocket(channels) => channels.print(&mut out, self.console, line.as_bytes()),
+        match &self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.print(&mut out, self.console, line.as_bytes()),
+            Multiplexing::WebSocket(channels) => channels.print(&mut out, self.console, line.as_bytes()),
         }
         out
     }
@@ -241,16 +241,16 @@ impl Codec {
             Tag::Remove => window.latest.unwrap_or(USUAL_WINDOW),
         });
         let mut out = Vec::new();
-        let written = match &self.framing {
-            Framing::Spdy(streams) => streams.resize(&mut out, &size),
-            Framing::WebSocket(channels) => channels.resize(&mut out, &size),
+        let written = match &self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.resize(&mut out, &size),
+            Multiplexing::WebSocket(channels) => channels.resize(&mut out, &size),
         };
         written.then_some(out)
     }
 
     /// Whether the client's frame at the start of `bytes` ends the stream of window sizes.
     pub fn ends_resizing(&self, bytes: &[u8]) -> bool {
-        matches!(&self.framing, Framing::Spdy(streams) if streams.ends_resizing(bytes))
+        matches!(&self.multiplexing, Multiplexing::Spdy(streams) if streams.ends_resizing(bytes))
     }
 
     /// A frame that begins the status, where and once the protocol allows one.
@@ -258,22 +258,22 @@ impl Codec {
     /// client-go takes an empty SPDY error stream for success, however the connection ended. After this
     /// frame, a session that is cut where we cannot say so fails too. A WebSocket shows its own cuts.
     pub fn open_status(&self) -> Option<Vec<u8>> {
-        let Framing::Spdy(streams) = &self.framing else { return None };
+        let Multiplexing::Spdy(streams) = &self.multiplexing else { return None };
         let mut out = Vec::new();
         (self.dialect.has_json_status() && streams.open_status(&mut out, status::OPENING)).then_some(out)
     }
 
-    /// Ends a session whose kubelet never did. Also says whether a failure status is in it.
-    pub fn farewell(&self, why: &str) -> (Vec<u8>, bool) {
+    /// The frames that end a session which the runtime never ended, and whether a failure status is among them.
+    pub fn failure(&self, why: &str) -> (Vec<u8>, bool) {
         let mut out = self.notice(why);
         let message = format!("hangup: {why}");
         let status = match self.runs_command && self.dialect.has_json_status() {
             true => status::failure(status::CUT_EXIT_CODE, &message),
             false => message.clone().into_bytes(),
         };
-        let reported = match &self.framing {
-            Framing::Spdy(streams) => streams.fail(&mut out, &status),
-            Framing::WebSocket(channels) => channels.fail(&mut out, &status, &message),
+        let reported = match &self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.fail(&mut out, &status),
+            Multiplexing::WebSocket(channels) => channels.fail(&mut out, &status, &message),
         };
         (out, reported && self.runs_command)
     }
@@ -281,9 +281,9 @@ impl Codec {
     /// GOAWAY or Close.
     pub fn goodbye(&self, to: Side) -> Vec<u8> {
         let mut out = Vec::new();
-        match &self.framing {
-            Framing::Spdy(streams) => streams.goaway(&mut out),
-            Framing::WebSocket(channels) => channels.close(&mut out, to),
+        match &self.multiplexing {
+            Multiplexing::Spdy(streams) => streams.goaway(&mut out),
+            Multiplexing::WebSocket(channels) => channels.close(&mut out, to),
         }
         out
     }

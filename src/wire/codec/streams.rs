@@ -4,7 +4,7 @@ use super::resets::Resets;
 use super::{Console, Meaning, Noted, Side, Unit};
 use crate::model::Target;
 use crate::wire::dialect::Dialect;
-use crate::wire::spdy::{self, Frame, Head};
+use crate::wire::spdy::{self, Frame, SpdyHead};
 use crate::wire::{Error, headers};
 
 /// Our ping ids start here. Peers count up from 1 or 2.
@@ -69,7 +69,7 @@ impl Streams {
     }
 
     pub fn peek(&self, from: Side, bytes: &[u8]) -> Result<Option<Unit>, Error> {
-        let Some(head) = Head::parse(bytes)? else { return Ok(None) };
+        let Some(head) = SpdyHead::parse(bytes)? else { return Ok(None) };
         let len = spdy::HEAD_LEN + head.body_len;
         if len > from.max_whole() {
             return Ok(Some(Unit { meaning: Meaning::Payload(head.body_len), len }));

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use link::{Link, RECEIVE_BUFFER};
 
-use super::{Budget, End, Engine, Notice, Outcome, Policy, Start, Turn};
+use super::{Budget, Control, End, Engine, Event, Outcome, Progress, Settings, Start, Turn};
 use crate::model::{Guard, Protocol, Target, Via};
 use crate::wire::codec::Side;
 use crate::wire::dialect::Dialect;
@@ -44,6 +44,7 @@ impl Setup {
     };
     pub const WEBSOCKET: Self = Self { websocket: true, ..Self::SPDY };
     pub const TTY: Self = Self { query: "input=1&output=1&tty=1", ..Self::WEBSOCKET };
+    pub const SPDY_TTY: Self = Self { query: Self::TTY.query, ..Self::SPDY };
     pub const PORT_FORWARD: Self =
         Self { path: "/portForward/ns/pod", subprotocol: "portforward.k8s.io", ..Self::SPDY };
     pub const TUNNEL: Self =
@@ -59,6 +60,7 @@ pub const STDERR: u32 = 1;
 pub const STDIN: u32 = 3;
 pub const ERROR: u32 = 5;
 pub const STDOUT: u32 = 7;
+pub const RESIZE: u32 = 9;
 
 pub struct Sim {
     pub engine: Engine<Link>,
@@ -68,23 +70,24 @@ pub struct Sim {
     pub protocol: Protocol,
     setup: Setup,
     pub outcome: Option<Outcome>,
-    pub notices: Vec<Notice>,
+    pub events: Vec<Event>,
     deadline: Option<Instant>,
     requests: headers::Writer,
     replies: headers::Writer,
 }
 
 impl Sim {
-    pub fn new(setup: Setup, via: Via, policy: Policy) -> Self {
-        Self::sharing(&Budget::new(256 << 20), setup, via, policy)
+    pub fn new(setup: Setup, via: Via, settings: Settings) -> Self {
+        Self::sharing(&Budget::new(256 << 20), setup, via, settings)
     }
 
-    pub fn sharing(budget: &Arc<Budget>, setup: Setup, via: Via, policy: Policy) -> Self {
+    pub fn sharing(budget: &Arc<Budget>, setup: Setup, via: Via, settings: Settings) -> Self {
         let target = Target::parse(setup.path, setup.query);
         let negotiated = Dialect::negotiated(target.kind, setup.websocket, setup.subprotocol);
         let dialect = Dialect { translated: setup.translated, ..negotiated };
-        let (policy, account) = (Arc::new(policy), budget.account());
-        let start = Start { policy, target: &target, dialect, via, guard: setup.guard, account };
+        let (settings, account) = (Arc::new(settings), budget.account());
+        let start =
+            Start { settings, target: &target, rule: None, dialect, via, guard: setup.guard, account };
         let (client, upstream, now) = (Link::default(), Link::default(), Instant::now());
         let engine = Engine::new((client.clone(), upstream.clone()), start, now);
         Self {
@@ -95,7 +98,7 @@ impl Sim {
             protocol: dialect.protocol,
             setup,
             outcome: None,
-            notices: Vec::new(),
+            events: Vec::new(),
             deadline: None,
             requests: headers::Writer::default(),
             replies: headers::Writer::default(),
@@ -103,8 +106,8 @@ impl Sim {
     }
 
     /// A session whose streams are open, with nothing left on the wire.
-    pub fn opened(setup: Setup, via: Via, policy: Policy) -> Self {
-        Self::new(setup, via, policy).open()
+    pub fn opened(setup: Setup, via: Via, settings: Settings) -> Self {
+        Self::new(setup, via, settings).open()
     }
 
     pub fn open(mut self) -> Self {
@@ -112,6 +115,9 @@ impl Sim {
             if self.protocol != Protocol::WebSocket {
                 self.open_stream(stream, role);
             }
+        }
+        if self.protocol == Protocol::Spdy && self.setup.query == Setup::TTY.query {
+            self.open_stream(RESIZE, "resize");
         }
         self.settle();
         drop((self.client.take(), self.upstream.take()));
@@ -122,6 +128,14 @@ impl Sim {
         let (request, reply) = (self.requests.write(&[("streamtype", role)]), self.replies.write(&[]));
         self.send(Side::Client, &encoded(|out| spdy::syn_stream(out, stream, &request)));
         self.send(Side::Upstream, &encoded(|out| spdy::syn_reply(out, stream, &reply)));
+    }
+
+    pub fn control(&mut self, control: Control) {
+        self.engine.control(control, self.now);
+    }
+
+    pub fn progress(&self) -> Progress {
+        self.engine.progress(self.now)
     }
 
     pub fn link(&self, side: Side) -> &Link {
@@ -167,7 +181,7 @@ impl Sim {
         }
     }
 
-    /// The kubelet's last words.
+    /// The runtime's last frames.
     pub fn ending(&self, status: &[u8]) -> Vec<u8> {
         match self.protocol {
             Protocol::WebSocket => {
@@ -190,10 +204,8 @@ impl Sim {
                 Turn::Closed(_) => return,
                 Turn::Wait(deadline) => {
                     assert!(deadline.is_none_or(|at| at > self.now), "waits for a time that has come");
-                    let before = (self.client.trace(), self.upstream.trace());
-                    assert!(matches!(self.turn(), Turn::Wait(_)), "slept with work to do");
-                    assert_eq!(before, (self.client.trace(), self.upstream.trace()), "slept with work to do");
-                    return self.deadline = deadline;
+                    self.deadline = deadline;
+                    return self.assert_asleep();
                 }
             }
         }
@@ -209,6 +221,18 @@ impl Sim {
             self.settle();
         }
         self.now = end;
+        if self.outcome.is_none() {
+            self.assert_asleep();
+        }
+    }
+
+    /// A turn that nobody asked for must find nothing to do. Otherwise a wake-up has been lost.
+    fn assert_asleep(&mut self) {
+        let trace =
+            |sim: &Self| (sim.client.trace(), sim.upstream.trace(), sim.events.len(), sim.progress().state);
+        let before = trace(self);
+        assert_eq!(self.turn(), Turn::Wait(self.deadline), "slept with work to do");
+        assert_eq!(before, trace(self), "slept with work to do");
     }
 
     fn turn(&mut self) -> Turn {
@@ -216,7 +240,7 @@ impl Sim {
             return Turn::Closed(outcome);
         }
         let turn = self.engine.turn(&mut Context::from_waker(Waker::noop()), self.now);
-        self.notices.extend(self.engine.take_notices());
+        self.events.extend(self.engine.take_events());
         if let Turn::Closed(outcome) = turn {
             self.outcome = Some(outcome);
         }

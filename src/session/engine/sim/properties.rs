@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::super::pacer;
-use super::super::{Budget, End, Idle, Policy};
-use super::reader::Reader;
-use super::script::Script;
+use super::super::{Budget, Control, End, Idle, Search, Settings};
+use super::reader::PeerReader;
+use super::script::{FAR_OFF, Script};
 use super::{Setup, Sim, translation};
 use crate::model::{Guard, Reason, Via};
 use crate::wire::codec::Side;
@@ -19,13 +19,13 @@ const SIDES: [Side; 2] = [Side::Client, Side::Upstream];
 const BUDGETS: [usize; 3] = [0, 4 << 20, 256 << 20];
 
 /// One direction of [`relays_every_byte`].
-struct Flow {
+struct Traffic {
     /// Frames that are written, and not yet on the wire.
     unsent: Vec<u8>,
     /// What the other side must receive.
     expected: Vec<u8>,
     /// The peer at the source, as a reader of the other direction.
-    reader: Reader,
+    reader: PeerReader,
 }
 
 /// Bytes out equal bytes in, however they are split, paced and stalled. A kubelet that dies, even
@@ -33,19 +33,27 @@ struct Flow {
 pub fn relays_every_byte(script: &[u8]) {
     let script = &mut Script(script);
     let ended_here = Setup { translated: true, ..Setup::TUNNEL };
-    let setup = script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::PORT_FORWARD, Setup::TUNNEL, ended_here]);
+    let setup = script.pick(&[
+        Setup::SPDY,
+        Setup::SPDY_TTY,
+        Setup::WEBSOCKET,
+        Setup::TTY,
+        Setup::PORT_FORWARD,
+        Setup::TUNNEL,
+        ended_here,
+    ]);
     let blind_stall = script.pick(&[None, Some(Duration::from_secs(1))]);
-    let policy = Policy { blind_stall, ..Policy::default() };
+    let settings = Settings { blind_stall, ..Settings::default() };
     let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(Guard::ALL)));
-    let mut sim = Sim::sharing(&budget, setup, script.pick(&VIAS), policy).open();
+    let mut sim = Sim::sharing(&budget, setup, script.pick(&VIAS), settings).open();
     let dies = script.pick(&[false, true]);
     let mut flows =
-        SIDES.map(|side| Flow { unsent: Vec::new(), expected: Vec::new(), reader: Reader::new(side) });
+        SIDES.map(|side| Traffic { unsent: Vec::new(), expected: Vec::new(), reader: PeerReader::new(side) });
     let mut pings = 0;
     for step in 0..script.steps() {
         let side = script.pick(&SIDES);
         let flow = &mut flows[side as usize];
-        match script.byte() % 8 {
+        match script.byte() % 9 {
             0..=2 => {
                 let frame = sim.payload(side, &vec![step as u8; script.pick(&SIZES)]);
                 flow.unsent.extend(&frame);
@@ -64,6 +72,7 @@ pub fn relays_every_byte(script: &[u8]) {
                 flow.reader.read(&sim);
                 flow.unsent.append(&mut flow.reader.echoes);
             }
+            7 => sim.control(script.control(FAR_OFF)),
             _ => sim.pass(Duration::from_millis(script.pick(&[1, 150, 4000, 70_000]))),
         }
     }
@@ -100,11 +109,11 @@ pub fn relays_every_byte(script: &[u8]) {
 pub fn keeps_the_window(script: &[u8]) {
     let script = &mut Script(script);
     let mut sim = Sim::opened(
-        script.pick(&[Setup::SPDY, Setup::WEBSOCKET, Setup::TUNNEL]),
+        script.pick(&[Setup::SPDY, Setup::SPDY_TTY, Setup::WEBSOCKET, Setup::TUNNEL]),
         Via::Relay,
-        Policy::default(),
+        Settings::default(),
     );
-    let mut runtime = Reader::new(Side::Upstream);
+    let mut runtime = PeerReader::new(Side::Upstream);
     sim.send(Side::Client, &sim.payload(Side::Client, &[0; 20_000]).repeat(2));
     runtime.keep_up(&mut sim);
     for _ in 0..script.steps() {
@@ -116,10 +125,12 @@ pub fn keeps_the_window(script: &[u8]) {
                 runtime.echoes.clear();
             }
             2 => sim.pass(Duration::from_millis(script.pick(&[50, 5000]))),
+            3 => sim.control(script.control(FAR_OFF)),
             _ => sim.send(Side::Client, &sim.payload(Side::Client, &vec![0; script.pick(&SIZES[4..])])),
         }
         assert!(sim.upstream.far().received.len() as u64 <= pacer::WINDOW + 8192);
     }
+    sim.control(Control::Search(Search::Found));
     sim.hang_up(Side::Client, End::Closed);
     sim.pass(Duration::from_secs(31));
     runtime.keep_up(&mut sim);
@@ -133,6 +144,7 @@ pub fn always_closes(script: &[u8]) {
     let base64 = Setup { subprotocol: "v4.base64.channel.k8s.io", ..Setup::TTY };
     let setup = script.pick(&[
         Setup::SPDY,
+        Setup::SPDY_TTY,
         Setup::WEBSOCKET,
         Setup::TTY,
         Setup::PORT_FORWARD,
@@ -143,9 +155,9 @@ pub fn always_closes(script: &[u8]) {
     ]);
     let idle = Duration::from_secs(600);
     let stall = script.pick(&[None, Some(Duration::from_secs(20))]);
-    let policy = Policy { idle: Idle::all(Some(idle)), stall, ..Policy::default() };
+    let settings = Settings { idle: Idle::all(Some(idle)), stall, ..Settings::default() };
     let (budget, setup) = (Budget::new(script.pick(&BUDGETS)), setup.with(script.pick(Guard::ALL)));
-    let sim = Sim::sharing(&budget, setup, script.pick(&VIAS), policy);
+    let sim = Sim::sharing(&budget, setup, script.pick(&VIAS), settings);
     let mut sim = if script.pick(&[true, true, false]) { sim.open() } else { sim };
     for _ in 0..script.steps() {
         let side = script.pick(&SIDES);
@@ -159,15 +171,17 @@ pub fn always_closes(script: &[u8]) {
             13 if sending => sim.link(side).send(&script.bytes()),
             14 if sending => sim.send(side, &sim.ending(SUCCESS)),
             15 => sim.hang_up(side, script.pick(&[End::Closed, End::Unclean, End::Broken, End::Dead])),
-            16 => sim.engine.end(script.pick(&[Reason::Killed, Reason::Panic]), sim.now),
+            16 => sim.control(Control::End(script.pick(&[Reason::Killed, Reason::Panic]))),
             17..=22 => sim.link(side).far().room = script.pick(&[None, Some(0), Some(5), Some(40_000)]),
+            23..=25 => sim.control(script.control(&[2, 90, idle.as_secs()])),
+            26 => sim.control(Control::ShutdownIn(idle)),
             _ => sim.pass(Duration::from_millis(script.pick(&[1, 150, 4000, 70_000]))),
         }
         sim.settle();
     }
     // The longest road: an idle deadline, as long again for a client that does not read, and a linger.
     sim.pass(idle * 2 + Duration::from_secs(60));
-    assert!(sim.outcome.is_some(), "still {:?}", sim.engine.progress());
+    assert!(sim.outcome.is_some(), "still {:?}", sim.progress());
     assert!(sim.client.far().closed.is_some() && sim.upstream.far().closed.is_some());
     drop(sim);
     assert_eq!(budget.used(), 0, "the session kept some of the budget");

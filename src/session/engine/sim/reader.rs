@@ -1,18 +1,18 @@
 //! The reading half of a scripted peer.
 
-use super::{ERROR, Sim, message};
+use super::{ERROR, RESIZE, Sim, message};
 use crate::model::Protocol;
 use crate::wire::codec::Side;
 use crate::wire::spdy;
 use crate::wire::tunnel::Unwrapper;
-use crate::wire::websocket::{Head, Opcode};
+use crate::wire::websocket::{Opcode, WebSocketHead};
 
 /// A peer that reads what the proxy sends it, echoes pings and keeps the rest.
-pub struct Reader {
+pub struct PeerReader {
     side: Side,
     unwrapper: Unwrapper,
     pub unread: Vec<u8>,
-    /// Every frame but pings, pongs and probes, exactly as it came.
+    /// Every frame but pings, pongs, probes and window sizes, exactly as it came.
     pub frames: Vec<u8>,
     pub status: Vec<u8>,
     /// The proxy's own.
@@ -21,11 +21,12 @@ pub struct Reader {
     pub clients_pings: usize,
     pub pongs: usize,
     pub probes: usize,
+    pub sizes: usize,
     /// Answers that are still to be sent.
     pub echoes: Vec<u8>,
 }
 
-impl Reader {
+impl PeerReader {
     pub fn new(side: Side) -> Self {
         let (unwrapper, unread, frames, status, echoes) = Default::default();
         Self {
@@ -38,6 +39,7 @@ impl Reader {
             clients_pings: 0,
             pongs: 0,
             probes: 0,
+            sizes: 0,
             echoes,
         }
     }
@@ -78,6 +80,7 @@ impl Reader {
                 self.pings += 1;
                 spdy::ping(&mut self.echoes, id);
             }
+            spdy::Frame::Data { stream: RESIZE, .. } => self.sizes += 1,
             spdy::Frame::Other => self.probes += 1,
             _ => self.frames.extend(&bytes[..len]),
         }
@@ -88,10 +91,11 @@ impl Reader {
     }
 
     fn websocket(&mut self, bytes: &[u8]) -> Option<usize> {
-        let head = Head::parse(bytes).unwrap().filter(|head| head.frame_len() <= bytes.len())?;
+        let head = WebSocketHead::parse(bytes).unwrap().filter(|head| head.frame_len() <= bytes.len())?;
         assert_eq!(head.mask.is_some(), self.side == Side::Upstream);
         match (head.opcode, &head.payload(bytes, 1024)[..]) {
             (Opcode::Pong, []) => self.probes += 1,
+            (Opcode::Binary, [4, ..]) => self.sizes += 1,
             (Opcode::Pong, _) => self.pongs += 1,
             (Opcode::Ping, b"alive?") => self.clients_pings += 1,
             (Opcode::Ping, payload) => {

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::super::{End, Policy};
-use super::script::Script;
+use super::super::{End, Settings};
+use super::script::{FAR_OFF, Script};
 use super::{Setup, Sim, encoded, message};
 use crate::model::{Guard, Via};
 use crate::wire::codec::Side::{Client, Upstream};
-use crate::wire::websocket::{Head, Opcode};
+use crate::wire::websocket::{Opcode, WebSocketHead};
 use crate::wire::{headers, spdy, status};
 
 pub const EXEC: Setup = Setup { subprotocol: "v5.channel.k8s.io", translated: true, ..Setup::WEBSOCKET };
@@ -15,7 +15,7 @@ pub const SUCCESS: &[u8] = br#"{"metadata":{},"status":"Success"}"#;
 const SIZES: [usize; 7] = [1, 2, 125, 700, 32_768, 32_769, 70_000];
 
 /// Both peers of a translated session, and what each has received.
-pub struct Peers {
+pub struct TranslatedSim {
     pub sim: Sim,
     /// Each `streamtype` that was opened, and its id.
     pub streams: Vec<(String, u32)>,
@@ -30,19 +30,19 @@ pub struct Peers {
     inflater: headers::Reader,
 }
 
-impl Peers {
+impl TranslatedSim {
     /// A session whose runtime has yet to reply to the streams.
-    pub fn new(setup: Setup, via: Via, policy: Policy) -> Self {
+    pub fn new(setup: Setup, via: Via, settings: Settings) -> Self {
         let (streams, input, output, unread, inflater) = Default::default();
-        let sim = Sim::new(setup, via, policy);
+        let sim = Sim::new(setup, via, settings);
         let mut peers =
             Self { sim, streams, input, goaway: false, output, pongs: 0, close: None, unread, inflater };
         peers.read();
         peers
     }
 
-    pub fn opened(setup: Setup, via: Via, policy: Policy) -> Self {
-        let mut peers = Self::new(setup, via, policy);
+    pub fn opened(setup: Setup, via: Via, settings: Settings) -> Self {
+        let mut peers = Self::new(setup, via, settings);
         peers.reply();
         peers.output.clear();
         peers
@@ -64,7 +64,7 @@ impl Peers {
         encoded(|out| spdy::data(out, self.id(name), false, bytes))
     }
 
-    /// The runtime's last words.
+    /// The runtime's last frames.
     pub fn ending(&self, status: &[u8]) -> Vec<u8> {
         [self.data("error", status), encoded(|out| spdy::goaway(out, 0))].concat()
     }
@@ -117,7 +117,9 @@ impl Peers {
     fn read_as_client(&mut self) {
         let bytes = [std::mem::take(&mut self.unread[0]), self.sim.client.take()].concat();
         let mut rest = &bytes[..];
-        while let Some(head) = Head::parse(rest).unwrap().filter(|head| head.frame_len() <= rest.len()) {
+        while let Some(head) =
+            WebSocketHead::parse(rest).unwrap().filter(|head| head.frame_len() <= rest.len())
+        {
             assert!(head.fin && head.mask.is_none() && self.close.is_none());
             match (head.opcode, &head.payload(rest, usize::MAX)[..]) {
                 (Opcode::Binary, [channel, data @ ..]) => join_output(&mut self.output, *channel, data),
@@ -165,12 +167,12 @@ pub fn keeps_bytes_and_order(script: &[u8]) {
     let tty = script.pick(&[false, true]);
     let query = if tty { "input=1&output=1&tty=1" } else { EXEC.query };
     let setup = Setup { query, ..EXEC }.with(script.pick(Guard::ALL));
-    let mut peers = Peers::opened(setup, Via::Relay, Policy::default());
+    let mut peers = TranslatedSim::opened(setup, Via::Relay, Settings::default());
     let (mut input, mut output, mut unsent) = (Vec::new(), Vec::new(), [Vec::new(), Vec::new()]);
     for step in 0..script.steps() {
         let side = script.pick(&[Client, Upstream]);
         let data: Vec<u8> = (step..step + script.pick(&SIZES)).map(|at| at as u8).collect();
-        match (script.byte() % 8, side) {
+        match (script.byte() % 9, side) {
             (0..=3, Client) => {
                 let (channel, name) = script.pick(&[(0, "stdin"), (4, "resize")][..1 + usize::from(tty)]);
                 unsent[0].extend(fragments(script, &[&[channel], &data[..]].concat()));
@@ -186,6 +188,8 @@ pub fn keeps_bytes_and_order(script: &[u8]) {
                 peers.sim.send(side, unsent.drain(..data.len().min(unsent.len())).as_slice());
             }
             (6, _) => peers.sim.link(side).far().room = script.pick(&[None, Some(0), Some(5), Some(40_000)]),
+            // A tag would add to the sizes that this property compares.
+            (7, _) if !tty => peers.sim.control(script.control(FAR_OFF)),
             _ => peers.sim.pass(Duration::from_secs(script.pick(&[1, 20]))),
         }
     }
@@ -214,10 +218,11 @@ pub fn keeps_bytes_and_order(script: &[u8]) {
 /// did not report.
 pub fn survives_anything(script: &[u8]) {
     let script = &mut Script(script);
-    let mut peers = Peers::opened(EXEC, Via::Direct, Policy::default());
+    let mut peers =
+        TranslatedSim::opened(EXEC.with(script.pick(Guard::ALL)), Via::Direct, Settings::default());
     let mut client_closed = false;
     for _ in 0..script.steps() {
-        let (choice, bytes) = (script.byte() % 6, script.bytes());
+        let (choice, bytes) = (script.byte() % 7, script.bytes());
         let opcode = script.pick(&[Opcode::Binary, Opcode::Continuation, Opcode::Ping, Opcode::Pong]);
         match choice {
             0 => peers.sim.send(Client, &bytes),
@@ -228,10 +233,11 @@ pub fn survives_anything(script: &[u8]) {
                 peers.sim.send(Upstream, &encoded(|out| spdy::data(out, script.byte().into(), false, &bytes)))
             }
             4 => peers.sim.send(Upstream, &encoded(|out| spdy::goaway(out, 0))),
+            5 => peers.sim.control(script.control(&[2, 90])),
             _ => peers.sim.send(Upstream, &bytes),
         }
-        client_closed |= peers.sim.engine.client.said_goodbye;
-        assert!(peers.sim.engine.progress().buffered < 20 << 20);
+        client_closed |= peers.sim.engine.peers.client.said_goodbye;
+        assert!(peers.sim.progress().buffered < 20 << 20);
     }
     peers.sim.hang_up(Upstream, End::Closed);
     peers.sim.pass(Duration::from_secs(60));

@@ -1,8 +1,8 @@
 use super::*;
 use crate::model::TcpHealth;
 
-fn idle_after(timeout: u64) -> Policy {
-    Policy { idle: Idle::all(Some(seconds(timeout))), ..Policy::default() }
+fn idle_after(timeout: u64) -> Settings {
+    Settings { idle: Idle::all(Some(seconds(timeout))), ..Settings::default() }
 }
 
 #[test]
@@ -14,11 +14,11 @@ fn pings_do_not_restart_the_idle_timer_but_one_byte_does() {
         for _ in 0..99 {
             sim.pass(seconds(1));
             sim.send(Client, &sim.client_ping());
-            Reader::new(Upstream).keep_up(&mut sim);
+            PeerReader::new(Upstream).keep_up(&mut sim);
         }
-        assert!(!kubelet_is_free(&sim));
+        assert!(!upstream_is_free(&sim));
         sim.pass(seconds(1));
-        assert!(kubelet_is_free(&sim));
+        assert!(upstream_is_free(&sim));
         sim.hang_up(Client, End::Closed);
         sim.hang_up(Upstream, End::Closed);
         assert_eq!(reason(&sim), Some(Reason::IdleTimeout));
@@ -30,7 +30,7 @@ fn our_own_keepalives_filling_a_frozen_client_do_not_restart_the_idle_timer() {
     let mut sim = Sim::opened(Setup::WEBSOCKET, Via::Relay, idle_after(100));
     sim.client.far().room = Some(5);
     sim.pass(seconds(100));
-    assert!(kubelet_is_free(&sim));
+    assert!(upstream_is_free(&sim));
 }
 
 #[test]
@@ -46,29 +46,29 @@ fn a_terminal_is_warned_a_minute_ahead() {
 
 #[test]
 fn observe_reports_each_quiet_spell_once_and_ends_nothing() {
-    let mut sim = Sim::opened(Setup::TTY, Via::Relay, Policy { observe: true, ..idle_after(10) });
+    let mut sim = Sim::opened(Setup::TTY, Via::Relay, Settings { observe: true, ..idle_after(10) });
     sim.pass(seconds(100));
     assert_eq!(read(&sim, Client).frames, b"");
     sim.send(Client, &sim.payload(Client, b"x"));
     sim.pass(seconds(100));
-    assert_eq!(sim.notices, [Notice::Observed(Reason::IdleTimeout); 2]);
-    assert!(!kubelet_is_free(&sim));
+    assert_eq!(sim.events, vec![Event::Observed(Reason::IdleTimeout); 2]);
+    assert!(!upstream_is_free(&sim));
 }
 
 #[test]
 fn an_exec_must_open_a_stream_but_a_port_forward_need_not() {
     for (setup, cut) in [(Setup::SPDY, true), (Setup::PORT_FORWARD, false), (Setup::WEBSOCKET, false)] {
-        let mut sim = Sim::new(setup, Via::Direct, Policy::default());
+        let mut sim = Sim::new(setup, Via::Direct, Settings::default());
         sim.pass(seconds(29));
-        assert!(!kubelet_is_free(&sim));
+        assert!(!upstream_is_free(&sim));
         sim.pass(seconds(1));
-        assert_eq!(kubelet_is_free(&sim), cut);
+        assert_eq!(upstream_is_free(&sim), cut);
     }
 }
 
 #[test]
 fn a_spdy_client_hears_nothing_before_it_has_spoken() {
-    let mut sim = Sim::new(Setup::PORT_FORWARD, Via::Direct, Policy::default());
+    let mut sim = Sim::new(Setup::PORT_FORWARD, Via::Direct, Settings::default());
     sim.pass(seconds(100));
     assert_eq!(sim.client.take(), b"");
 }
@@ -76,8 +76,8 @@ fn a_spdy_client_hears_nothing_before_it_has_spoken() {
 #[test]
 fn a_quiet_session_is_kept_alive_both_ways() {
     for setup in EXECS {
-        let mut sim = Sim::opened(setup, Via::Direct, Policy::default());
-        let mut runtime = Reader::new(Upstream);
+        let mut sim = Sim::opened(setup, Via::Direct, Settings::default());
+        let mut runtime = PeerReader::new(Upstream);
         for _ in 0..4 {
             sim.pass(seconds(15));
             runtime.keep_up(&mut sim);
@@ -95,13 +95,13 @@ fn a_quiet_session_is_kept_alive_both_ways() {
 #[test]
 fn a_reader_that_stops_is_cut_only_by_a_stall_timeout_and_told_when_it_returns() {
     for stall in [None, Some(seconds(100))] {
-        let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Policy { stall, ..Policy::default() });
+        let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Settings { stall, ..Settings::default() });
         sim.client.far().room = Some(0);
         stream(&mut sim, Upstream, 100);
         sim.pass(seconds(10));
         assert!(sim.upstream.far().to_proxy.len() > 90 * (32 << 10));
         sim.pass(seconds(180));
-        assert_eq!(kubelet_is_free(&sim), stall.is_some());
+        assert_eq!(upstream_is_free(&sim), stall.is_some());
         sim.client.far().room = None;
         sim.settle();
         if stall.is_some() {
@@ -113,7 +113,7 @@ fn a_reader_that_stops_is_cut_only_by_a_stall_timeout_and_told_when_it_returns()
 #[test]
 fn a_reader_that_drains_the_kernel_slowly_is_neither_stalled_nor_half_closed() {
     let mut sim =
-        Sim::opened(Setup::SPDY, Via::Direct, Policy { stall: Some(seconds(20)), ..Policy::default() });
+        Sim::opened(Setup::SPDY, Via::Direct, Settings { stall: Some(seconds(20)), ..Settings::default() });
     sim.client.far().health.unsent = 1 << 20;
     stream(&mut sim, Upstream, 1);
     sim.send(Upstream, &sim.ending(SUCCESS));
@@ -122,7 +122,7 @@ fn a_reader_that_drains_the_kernel_slowly_is_neither_stalled_nor_half_closed() {
         sim.client.far().health.acknowledged += 100;
         sim.pass(seconds(10));
     }
-    assert_eq!(sim.engine.progress().state, State::Lingering);
+    assert_eq!(sim.progress().state, State::Lingering);
     sim.client.far().health.unsent = 0;
     sim.pass(seconds(36));
     assert_eq!(reason(&sim), Some(Reason::HalfCloseTimeout));
@@ -131,7 +131,7 @@ fn a_reader_that_drains_the_kernel_slowly_is_neither_stalled_nor_half_closed() {
 #[test]
 fn a_host_that_answers_nothing_is_dead_but_one_with_a_full_window_is_not() {
     for (unanswered, dead) in [(1, false), (2, true)] {
-        let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Policy::default());
+        let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Settings::default());
         sim.client.far().health =
             TcpHealth { unsent: 1, unanswered, silence: seconds(100), ..TcpHealth::default() };
         sim.send(Upstream, &sim.payload(Upstream, b"x"));
@@ -144,7 +144,7 @@ fn a_host_that_answers_nothing_is_dead_but_one_with_a_full_window_is_not() {
 
 #[test]
 fn after_a_fin_a_trickle_goes_on_and_silence_is_reaped() {
-    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Policy::default());
+    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Settings::default());
     sim.hang_up(Client, End::Closed);
     for _ in 0..10 {
         sim.pass(seconds(29));

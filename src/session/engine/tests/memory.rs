@@ -6,7 +6,7 @@ use super::*;
 fn stalled_sessions_are_charged_for_kernel_buffers_until_the_rest_get_small_ones() {
     let budget = Budget::new(32 << 20);
     let stall = |_| {
-        let mut sim = Sim::sharing(&budget, Setup::SPDY, Via::Direct, Policy::default()).open();
+        let mut sim = Sim::sharing(&budget, Setup::SPDY, Via::Direct, Settings::default()).open();
         sim.client.far().room = Some(1 << 20);
         stream(&mut sim, Upstream, 64);
         sim.pass(seconds(10));
@@ -14,8 +14,8 @@ fn stalled_sessions_are_charged_for_kernel_buffers_until_the_rest_get_small_ones
     };
     let sims: Vec<Sim> = (0..40).map(stall).collect();
     let (first, last) = (&sims[0], &sims[39]);
-    assert!(first.engine.progress().buffered > RECEIVE_BUFFER && !first.upstream.far().buffer_locked);
-    assert!(last.engine.progress().buffered < ALLOWANCE && last.upstream.far().buffer_locked);
+    assert!(first.progress().buffered > RECEIVE_BUFFER && !first.upstream.far().buffer_locked);
+    assert!(last.progress().buffered < ALLOWANCE && last.upstream.far().buffer_locked);
     assert!((16 << 20..20 << 20).contains(&budget.used()));
 
     let mut last = sims.into_iter().next_back().unwrap();
@@ -28,7 +28,7 @@ fn stalled_sessions_are_charged_for_kernel_buffers_until_the_rest_get_small_ones
 #[test]
 fn a_session_that_has_gone_quiet_costs_nothing_until_it_is_busy_again() {
     let budget = Budget::new(256 << 20);
-    let mut sim = Sim::sharing(&budget, Setup::SPDY, Via::Direct, Policy::default()).open();
+    let mut sim = Sim::sharing(&budget, Setup::SPDY, Via::Direct, Settings::default()).open();
     stream(&mut sim, Upstream, 64);
     assert!(budget.used() > RECEIVE_BUFFER);
     sim.pass(seconds(10));
@@ -39,5 +39,5 @@ fn a_session_that_has_gone_quiet_costs_nothing_until_it_is_busy_again() {
     other.hold(256 << 20);
     sim.pass(seconds(15));
     stream(&mut sim, Upstream, 64);
-    assert!(sim.engine.progress().buffered > RECEIVE_BUFFER);
+    assert!(sim.progress().buffered > RECEIVE_BUFFER);
 }

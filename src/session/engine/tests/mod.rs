@@ -5,7 +5,7 @@ mod deadlines;
 mod endings;
 mod memory;
 mod pacing;
-mod reading_on;
+mod read_ahead;
 mod rules;
 mod translated;
 
@@ -14,9 +14,9 @@ use std::time::Duration;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
-use super::sim::reader::Reader;
+use super::sim::reader::PeerReader;
 use super::sim::{Setup, Sim, properties, translation};
-use super::{Budget, End, Idle, Notice, Policy};
+use super::{Budget, Control, End, Event, Idle, Search, Settings};
 use crate::model::{Guard, Reason, State, Via};
 use crate::wire::codec::Side::{self, Client, Upstream};
 use crate::wire::status;
@@ -33,20 +33,20 @@ fn stream(sim: &mut Sim, from: Side, frames: usize) {
     sim.send(from, &frame.repeat(frames));
 }
 
-fn read(sim: &Sim, side: Side) -> Reader {
-    let mut reader = Reader::new(side);
+fn read(sim: &Sim, side: Side) -> PeerReader {
+    let mut reader = PeerReader::new(side);
     reader.read(sim);
     reader
 }
 
-/// We have closed, or have said goodbye to a kubelet that is sure to read it.
-fn kubelet_is_free(sim: &Sim) -> bool {
+/// We have closed, or have said goodbye to an upstream that is sure to read it.
+fn upstream_is_free(sim: &Sim) -> bool {
     let far = sim.upstream.far();
-    far.closed.is_some() || (far.fin.is_some() && sim.engine.parting.is_some())
+    far.closed.is_some() || (far.fin.is_some() && sim.engine.closing.deadline().is_some())
 }
 
 fn is_unguarded(sim: &Sim) -> bool {
-    sim.notices.iter().any(|notice| matches!(notice, Notice::LeftUpstream(departure) if departure.unguarded))
+    sim.events.iter().any(|event| matches!(event, Event::LeftUpstream { unguarded: true, .. }))
 }
 
 fn reason(sim: &Sim) -> Option<Reason> {
@@ -54,10 +54,10 @@ fn reason(sim: &Sim) -> Option<Reason> {
 }
 
 /// A session whose runtime has echoed once and then stopped reading, with more input behind.
-fn blocked_on_stdin(setup: Setup, via: Via, policy: Policy) -> Sim {
-    let mut sim = Sim::opened(setup, via, policy);
+fn blocked_on_stdin(setup: Setup, via: Via, settings: Settings) -> Sim {
+    let mut sim = Sim::opened(setup, via, settings);
     stream(&mut sim, Client, 1);
-    Reader::new(Upstream).keep_up(&mut sim);
+    PeerReader::new(Upstream).keep_up(&mut sim);
     stream(&mut sim, Client, 40);
     sim
 }

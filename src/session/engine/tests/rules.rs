@@ -8,9 +8,9 @@ fn named() -> Rule {
     Rule { name: "shells".into(), ..Rule::default() }
 }
 
-fn under(setup: Setup, policy: Policy, rule: Rule) -> Sim {
-    let mut sim = Sim::opened(setup, Via::Relay, policy);
-    sim.engine.set_rule(Some(Arc::new(rule)), sim.now);
+fn under(setup: Setup, settings: Settings, rule: Rule) -> Sim {
+    let mut sim = Sim::opened(setup, Via::Relay, settings);
+    sim.control(Control::Rule(Some(Arc::new(rule))));
     sim
 }
 
@@ -29,8 +29,10 @@ fn chat(sim: &mut Sim, from: Side, time: u64) {
 
 #[test]
 fn a_cut_names_the_flag_or_the_rule_that_set_its_deadline() {
-    let flags =
-        Policy { idle: Idle { tty: Some(seconds(8)), ..Idle::all(Some(seconds(9))) }, ..Policy::default() };
+    let flags = Settings {
+        idle: Idle { tty: Some(seconds(8)), ..Idle::all(Some(seconds(9))) },
+        ..Settings::default()
+    };
     for (setup, rule, cited) in [
         (Setup::TTY, named(), "too long (--idle-timeout-tty)"),
         (Setup::SPDY, named(), "too long (--idle-timeout)"),
@@ -45,9 +47,9 @@ fn a_cut_names_the_flag_or_the_rule_that_set_its_deadline() {
 #[test]
 fn a_rule_can_lift_the_flags_timeout() {
     let mut sim =
-        under(Setup::SPDY, Policy::default(), Rule { idle_timeout: Some(Duration::ZERO), ..named() });
+        under(Setup::SPDY, Settings::default(), Rule { idle_timeout: Some(Duration::ZERO), ..named() });
     sim.pass(seconds(5 * 3600));
-    assert!(!kubelet_is_free(&sim));
+    assert!(!upstream_is_free(&sim));
 }
 
 #[test]
@@ -58,10 +60,10 @@ fn output_keeps_a_session_open_unless_only_input_counts() {
         (IdleCounts::Input, Client, false),
     ] {
         let rule = Rule { idle_timeout: Some(seconds(40)), idle_counts, ..named() };
-        let mut sim = under(Setup::TTY, Policy::default(), rule);
+        let mut sim = under(Setup::TTY, Settings::default(), rule);
         chat(&mut sim, from, 40);
         assert_eq!(
-            (kubelet_is_free(&sim), count(&sim, "is idle and will be closed in 10s")),
+            (upstream_is_free(&sim), count(&sim, "is idle and will be closed in 10s")),
             (cut, cut.into())
         );
     }
@@ -69,12 +71,12 @@ fn output_keeps_a_session_open_unless_only_input_counts() {
 
 #[test]
 fn a_busy_terminal_is_warned_once_and_cut_at_its_maximum_age() {
-    let mut sim = under(Setup::TTY, Policy::default(), Rule { max_age: Some(seconds(400)), ..named() });
+    let mut sim = under(Setup::TTY, Settings::default(), Rule { max_age: Some(seconds(400)), ..named() });
     chat(&mut sim, Client, 339);
     assert_eq!(count(&sim, "hangup:"), 0);
     chat(&mut sim, Client, 60);
     assert_eq!(count(&sim, "will be closed in 1m (policy rule shells)"), 1);
-    assert!(!kubelet_is_free(&sim));
+    assert!(!upstream_is_free(&sim));
     sim.pass(seconds(1));
     assert_failed(&sim, Reason::MaxAge);
 }
@@ -82,20 +84,21 @@ fn a_busy_terminal_is_warned_once_and_cut_at_its_maximum_age() {
 #[test]
 fn a_new_rule_counts_the_past_but_gives_a_terminal_its_warning() {
     for (setup, notice) in [(Setup::SPDY, 0), (Setup::TTY, 60)] {
-        let mut sim = Sim::opened(setup, Via::Relay, Policy::default());
+        let mut sim = Sim::opened(setup, Via::Relay, Settings::default());
         sim.pass(seconds(3000));
         for _ in 0..notice {
             // The file is saved again and again with this rule unchanged.
-            sim.engine
-                .set_rule(Some(Arc::new(Rule { idle_timeout: Some(seconds(900)), ..named() })), sim.now);
-            assert!(!kubelet_is_free(&sim));
+            sim.control(Control::Rule(Some(Arc::new(Rule { idle_timeout: Some(seconds(900)), ..named() }))));
+            assert!(!upstream_is_free(&sim));
             sim.pass(seconds(1));
         }
-        sim.engine.set_rule(Some(Arc::new(Rule { idle_timeout: Some(seconds(900)), ..named() })), sim.now);
+        sim.control(Control::Rule(Some(Arc::new(Rule { idle_timeout: Some(seconds(900)), ..named() }))));
         sim.settle();
         assert_eq!(count(&sim, "will be closed"), usize::from(notice > 0));
         assert_failed(&sim, Reason::IdleTimeout);
-        assert!(!sim.engine.set_rule(None, sim.now));
+        sim.control(Control::Rule(None));
+        sim.settle();
+        assert!(!sim.events.contains(&Event::RuleTaken(None)));
     }
 }
 
@@ -107,10 +110,10 @@ fn no_rule_cuts_the_output_of_a_command_that_has_ended() {
         idle_counts: IdleCounts::Input,
         ..named()
     };
-    let mut sim = under(Setup::SPDY, Policy::default(), rule);
+    let mut sim = under(Setup::SPDY, Settings::default(), rule);
     sim.send(Upstream, &sim::encoded(|out| crate::wire::spdy::data(out, sim::ERROR, false, SUCCESS)));
     chat(&mut sim, Upstream, 20);
-    assert!(!kubelet_is_free(&sim));
+    assert!(!upstream_is_free(&sim));
 }
 
 #[test]
@@ -121,8 +124,8 @@ fn observe_reports_each_rule_once_and_ends_nothing() {
         idle_counts: IdleCounts::Input,
         ..named()
     };
-    let mut sim = under(Setup::TTY, Policy { observe: true, ..Policy::default() }, rule);
+    let mut sim = under(Setup::TTY, Settings { observe: true, ..Settings::default() }, rule);
     chat(&mut sim, Upstream, 100);
-    assert_eq!(sim.notices, [Notice::Observed(Reason::IdleTimeout), Notice::Observed(Reason::MaxAge)]);
-    assert_eq!((kubelet_is_free(&sim), count(&sim, "hangup:")), (false, 0));
+    assert_eq!(sim.events[1..], [Event::Observed(Reason::IdleTimeout), Event::Observed(Reason::MaxAge)]);
+    assert_eq!((upstream_is_free(&sim), count(&sim, "hangup:")), (false, 0));
 }

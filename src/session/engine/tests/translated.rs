@@ -1,14 +1,14 @@
-use super::super::sim::translation::{EXEC, Peers, SUCCESS};
+use super::super::sim::translation::{EXEC, SUCCESS, TranslatedSim};
 use super::super::sim::{encoded, message};
 use super::*;
 use crate::wire::spdy;
 use crate::wire::websocket::Opcode;
 
-fn opened() -> Peers {
-    Peers::opened(EXEC, Via::Relay, Policy::default())
+fn opened() -> TranslatedSim {
+    TranslatedSim::opened(EXEC, Via::Relay, Settings::default())
 }
 
-fn send(peers: &mut Peers, payload: &[u8]) {
+fn send(peers: &mut TranslatedSim, payload: &[u8]) {
     peers.sim.send(Client, &message(Client, Opcode::Binary, &[payload]));
     peers.read();
 }
@@ -21,7 +21,7 @@ fn opens_the_streams_of_the_query_and_greets_as_a_runtime_does() {
         ("error=1", &["error", "stderr"], 2),
         ("input=1", &["error", "stdin"], 3),
     ] {
-        let peers = Peers::new(Setup { query, ..EXEC }, Via::Relay, Policy::default());
+        let peers = TranslatedSim::new(Setup { query, ..EXEC }, Via::Relay, Settings::default());
         assert_eq!(peers.streams.iter().map(|(name, _)| name).collect::<Vec<_>>(), streams);
         assert_eq!(peers.output, [(greeting, Vec::new())]);
     }
@@ -29,7 +29,7 @@ fn opens_the_streams_of_the_query_and_greets_as_a_runtime_does() {
 
 #[test]
 fn input_waits_for_the_runtimes_replies_even_if_its_client_has_left() {
-    let mut peers = Peers::new(EXEC, Via::Relay, Policy::default());
+    let mut peers = TranslatedSim::new(EXEC, Via::Relay, Settings::default());
     send(&mut peers, b"\0early");
     peers.sim.hang_up(Client, End::Closed);
     peers.read();
@@ -41,7 +41,7 @@ fn input_waits_for_the_runtimes_replies_even_if_its_client_has_left() {
 
 #[test]
 fn a_runtime_that_never_replies_fails_the_command() {
-    let mut peers = Peers::new(EXEC, Via::Relay, Policy::default());
+    let mut peers = TranslatedSim::new(EXEC, Via::Relay, Settings::default());
     peers.sim.pass(seconds(30));
     peers.read();
     assert_eq!(peers.close, Some(1011));
@@ -132,7 +132,7 @@ fn a_pong_goes_out_with_every_256_kib_of_output() {
 #[test]
 fn a_client_whose_ping_is_stuck_behind_its_input_gets_pongs_and_one_that_never_pings_gets_none() {
     for pings in [true, false] {
-        let mut peers = Peers::opened(EXEC.with(Guard::Takeover), Via::Relay, Policy::default());
+        let mut peers = TranslatedSim::opened(EXEC.with(Guard::Takeover), Via::Relay, Settings::default());
         peers.sim.upstream.far().room = Some(100_000);
         let input = message(Client, Opcode::Binary, &[&[0; 32 << 10]]).repeat(200);
         peers.sim.send(Client, &[input, message(Client, Opcode::Ping, &[]).repeat(pings.into())].concat());

@@ -1,35 +1,35 @@
-//! The limits of one session: its rule where that speaks, and otherwise the flags.
+//! How long one session may be idle and open. Its policy rule decides that, and otherwise the flags do.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::policy::Policy;
-use crate::model::deadlines::Deadlines;
+use super::settings::Settings;
+use crate::model::deadlines::AnnouncedDeadlines;
 use crate::model::{Reason, Target};
 use crate::policy::{IdleCounts, Rule};
 
-pub struct Terms {
+pub struct Lifetime {
     /// The idle timeout that the flags give the session, and the flag that says so.
     flag: (Option<Duration>, &'static str),
     pub rule: Option<Arc<Rule>>,
 }
 
-impl Policy {
+impl Settings {
     /// The deadlines that would end a session with `target` under `rule`.
-    pub fn deadlines(&self, target: &Target, rule: Option<Arc<Rule>>) -> Deadlines {
-        Deadlines {
+    pub fn deadlines(&self, target: &Target, rule: Option<Arc<Rule>>) -> AnnouncedDeadlines {
+        AnnouncedDeadlines {
             upgrade: self.upgrade,
             half_close: self.half_close,
             blind_stall: self.blind_stall.filter(|_| !self.observe),
-            idle: Terms { rule, ..Terms::new(self, target) }.idle().filter(|_| !self.observe),
+            idle: Lifetime::new(self, target, rule).idle().filter(|_| !self.observe),
             taken_over: false,
         }
     }
 }
 
-impl Terms {
-    pub fn new(policy: &Policy, target: &Target) -> Self {
-        Self { flag: policy.idle.of(target), rule: None }
+impl Lifetime {
+    pub fn new(settings: &Settings, target: &Target, rule: Option<Arc<Rule>>) -> Self {
+        Self { flag: settings.idle.of(target), rule }
     }
 
     pub fn idle(&self) -> Option<Duration> {

@@ -1,7 +1,7 @@
 //! Delays the end of a session until a slow reader behind an apiserver has its output.
 //!
 //! An apiserver that learns of the end closes its client's socket with output still queued. The
-//! client's next ping then draws a reset, which discards that queue. So we ping the client first:
+//! client's next PING then draws a RST, which discards that queue. So we ping the client first:
 //!
 //! - Through a relaying apiserver the echo comes from the user's program, and proves delivery.
 //!   Only our FIN waits for it, so nobody is delayed.
@@ -10,8 +10,10 @@
 
 use std::time::{Duration, Instant};
 
-use super::half::Holding;
+use super::own_frame::{Inject, OwnFrame};
+use super::situation::{Situation, Source, Withheld};
 use crate::model::Via;
+use crate::wire::codec::Side;
 
 const MIB: f64 = (1 << 20) as f64;
 /// Below a first receive window, no output stays queued, and no input is left unread to draw a reset.
@@ -49,16 +51,18 @@ const MAX_ASK: Duration = Duration::from_secs(600);
 const MAX_REST: Duration = Duration::from_secs(14);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Phase {
+enum DeliveryPhase {
     Unused,
-    Asking { echoes_left: u32, since: Instant, first_echo: Option<Instant>, until: Instant },
+    Asking { echoes_left: usize, since: Instant, first_echo: Option<Instant>, until: Instant },
     Resting { until: Instant },
     Released,
 }
 
-pub struct Hold {
+pub struct DeliveryWait {
     via: Via,
-    phase: Phase,
+    /// The client gets at least this long to answer.
+    patience: Duration,
+    phase: DeliveryPhase,
     /// The latest output, and how long it has waited for the client.
     recent: u64,
     waited: Duration,
@@ -68,11 +72,12 @@ pub struct Hold {
     blocked: Option<(Instant, Instant)>,
 }
 
-impl Hold {
-    pub fn new(via: Via) -> Self {
+impl DeliveryWait {
+    pub fn new(via: Via, patience: Option<Duration>) -> Self {
         Self {
             via,
-            phase: Phase::Unused,
+            patience: patience.unwrap_or(Duration::MAX),
+            phase: DeliveryPhase::Unused,
             recent: 0,
             waited: Duration::ZERO,
             step: Duration::ZERO,
@@ -89,44 +94,53 @@ impl Hold {
         }
     }
 
-    pub fn update(&mut self, output_blocked: bool, now: Instant) {
-        if self.phase == Phase::Unused {
-            let (began, counted) = self.blocked.unwrap_or((now, now));
-            self.waited += now - counted;
-            self.step = self.step.max(now - began);
-            self.blocked = output_blocked.then_some((began, now));
-        }
-        if self.deadline().is_some_and(|until| now >= until) {
-            self.release();
+    pub fn update(&mut self, situation: &Situation) {
+        let Situation { input, output, parsed, now, .. } = *situation;
+        self.count_wait(output.full_since, now);
+        // A client that has left echoes nothing, and sends nothing that could draw a RST.
+        let left = input.source != Source::Open || input.said_goodbye;
+        if left || !parsed || self.deadline().is_some_and(|until| now >= until) {
+            self.phase = DeliveryPhase::Released;
         }
     }
 
-    /// The end has come. Returns how many pings to send ahead of it.
-    /// The client gets at least `patience` to answer. It has sent `input` bytes.
-    pub fn begin(&mut self, patience: Duration, input: u64, now: Instant) -> u32 {
-        if self.phase != Phase::Unused {
-            return 0;
+    fn count_wait(&mut self, output_full_since: Option<Instant>, now: Instant) {
+        if self.phase == DeliveryPhase::Unused {
+            let (began, counted) = self.blocked.unwrap_or((now, now));
+            self.waited += now - counted;
+            self.step = self.step.max(now - began);
+            self.blocked = output_full_since.map(|since| (since, now));
         }
+    }
+
+    /// The session's end has come, so the client is pinged ahead of it. The client has sent `input` bytes.
+    pub fn begin(&mut self, input: u64, now: Instant, peers: &mut impl Inject) {
+        if self.phase != DeliveryPhase::Unused {
+            return;
+        }
+        self.count_wait(None, now);
         let pings = match self.via {
             Via::Relay if self.recent.max(input) >= RELAY_MIN_BYTES => 1,
             Via::Translator if self.recent >= TRANSLATOR_MIN_OUTPUT => TRANSLATOR_PINGS,
             Via::Direct | Via::Relay | Via::Translator => 0,
         };
         let (patience, pace) = match self.via {
-            Via::Translator => (patience.min(MAX_REST), SLOW_BYTES_PER_SECOND),
-            Via::Direct | Via::Relay => (patience, RELAY_BYTES_PER_SECOND),
+            Via::Translator => (self.patience.min(MAX_REST), SLOW_BYTES_PER_SECOND),
+            Via::Direct | Via::Relay => (self.patience, RELAY_BYTES_PER_SECOND),
         };
         let unseen = Duration::from_secs_f64(self.recent as f64 / pace);
         let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(unseen).max(patience).clamp(MIN_ASK, MAX_ASK);
-        self.phase = match pings {
-            0 => Phase::Released,
-            _ => Phase::Asking { echoes_left: pings, since: now, first_echo: None, until: now + limit },
+        let sent = (0..pings).filter(|token| peers.inject(OwnFrame::Ping(Side::Client, *token))).count();
+        self.phase = match sent {
+            0 => DeliveryPhase::Released,
+            1.. => {
+                DeliveryPhase::Asking { echoes_left: sent, since: now, first_echo: None, until: now + limit }
+            }
         };
-        pings
     }
 
     pub fn echoed(&mut self, now: Instant) {
-        let Phase::Asking { echoes_left, since, first_echo, .. } = &mut self.phase else { return };
+        let DeliveryPhase::Asking { echoes_left, since, first_echo, .. } = &mut self.phase else { return };
         *echoes_left -= 1;
         // The last echo trails the first by the time that stdout's queue took to empty, about one step.
         self.step = self.step.max(now - *first_echo.get_or_insert(now));
@@ -137,34 +151,30 @@ impl Hold {
         self.waited += asked;
         let rest = self.rest(asked);
         self.phase = match self.via {
-            Via::Translator if !rest.is_zero() => Phase::Resting { until: now + rest },
-            Via::Direct | Via::Relay | Via::Translator => Phase::Released,
+            Via::Translator if !rest.is_zero() => DeliveryPhase::Resting { until: now + rest },
+            Via::Direct | Via::Relay | Via::Translator => DeliveryPhase::Released,
         };
-    }
-
-    pub fn release(&mut self) {
-        self.phase = Phase::Released;
     }
 
     /// The session has been cut. Its user must not wait for the status, but the FIN delays nobody.
     pub fn hurry(&mut self) {
         if self.via == Via::Translator {
-            self.release();
+            self.phase = DeliveryPhase::Released;
         }
     }
 
-    pub fn holding(&self) -> Holding {
+    pub fn withheld(&self) -> Withheld {
         match (self.deadline(), self.via) {
-            (None, _) => Holding::Nothing,
-            (Some(_), Via::Translator) => Holding::StatusAndFin,
-            (Some(_), Via::Direct | Via::Relay) => Holding::Fin,
+            (None, _) => Withheld::Nothing,
+            (Some(_), Via::Translator) => Withheld::StatusAndFin,
+            (Some(_), Via::Direct | Via::Relay) => Withheld::Fin,
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
-            Phase::Asking { until, .. } | Phase::Resting { until } => Some(until),
-            Phase::Unused | Phase::Released => None,
+            DeliveryPhase::Asking { until, .. } | DeliveryPhase::Resting { until } => Some(until),
+            DeliveryPhase::Unused | DeliveryPhase::Released => None,
         }
     }
 

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::super::lookahead::ROUND;
+use super::super::read_ahead::ROUND;
 use super::*;
 
 const FRAME: usize = 32 << 10;
@@ -8,7 +8,7 @@ const MIB_IN_FRAMES: usize = 32;
 
 /// A session whose runtime takes nothing, and whose client has `mib` more to send.
 fn blocked(budget: &Arc<Budget>, via: Via, mib: usize) -> Sim {
-    let mut sim = Sim::sharing(budget, Setup::SPDY.with(Guard::Takeover), via, Policy::default()).open();
+    let mut sim = Sim::sharing(budget, Setup::SPDY.with(Guard::Takeover), via, Settings::default()).open();
     sim.upstream.far().room = Some(100_000);
     stream(&mut sim, Client, mib * MIB_IN_FRAMES);
     // The first sample is the last to show progress.
@@ -47,7 +47,7 @@ fn a_close_behind_blocked_input_is_found_at_the_deadline() {
         let mut sim = blocked(&roomy(), via, 12);
         leave(&mut sim);
         sim.pass(seconds(299));
-        assert_eq!(sim.engine.progress().state, State::Open);
+        assert_eq!(sim.progress().state, State::Open);
         sim.pass(seconds(1));
         assert_eq!(reason(&sim), Some(Reason::BlindStallTimeout));
     }
@@ -58,7 +58,7 @@ fn a_live_client_is_never_cut_however_much_it_has_to_send() {
     for (via, mib) in [(Via::Translator, 6), (Via::Translator, 70), (Via::Relay, 40)] {
         let mut sim = blocked(&roomy(), via, mib);
         sim.pass(seconds(3600));
-        assert!(sim.engine.progress().buffered < 2 * ROUND + (4 << 20));
+        assert!(sim.progress().buffered < 2 * ROUND + (4 << 20));
         assert_eq!(read(&sim, Client).probes > 0, mib > 32);
         assert_delivers(&mut sim, mib);
     }
@@ -71,7 +71,7 @@ fn a_client_that_leaves_after_the_deadline_is_noticed() {
         sim.pass(seconds(310));
         sim.hang_up(Client, End::Unclean);
         sim.pass(seconds(within));
-        assert!(kubelet_is_free(&sim));
+        assert!(upstream_is_free(&sim));
     }
 }
 
@@ -80,7 +80,7 @@ fn with_no_room_a_probe_finds_a_dead_client_but_not_before_the_deadline() {
     let mut sim = blocked(&Budget::new(0), Via::Relay, 12);
     leave(&mut sim);
     sim.pass(seconds(299));
-    assert_eq!(sim.engine.progress().state, State::Open);
+    assert_eq!(sim.progress().state, State::Open);
     sim.pass(seconds(1));
     assert_eq!(reason(&sim), Some(Reason::BlindStallTimeout));
 }
@@ -93,10 +93,10 @@ fn behind_a_translator_a_session_waits_for_room_and_is_counted() {
     let mut sim = blocked(&budget, Via::Translator, 12);
     sim.hang_up(Client, End::Unclean);
     sim.pass(seconds(3600));
-    assert_eq!((kubelet_is_free(&sim), sim.notices.last()), (false, Some(&Notice::Undecided)));
+    assert_eq!((upstream_is_free(&sim), sim.events.last()), (false, Some(&Event::Undecided)));
     drop(other);
     sim.pass(seconds(1));
-    assert!(kubelet_is_free(&sim));
+    assert!(upstream_is_free(&sim));
 }
 
 #[test]
@@ -118,16 +118,16 @@ fn a_runtime_that_reads_slowly_keeps_the_input_of_a_departed_client_coming() {
         sim.upstream.far().health.acknowledged += 1;
     }
     sim.pass(seconds(299));
-    assert!(!kubelet_is_free(&sim));
+    assert!(!upstream_is_free(&sim));
     // The last read shows at the next sample.
     sim.pass(seconds(6));
-    assert!(kubelet_is_free(&sim));
+    assert!(upstream_is_free(&sim));
 }
 
 #[test]
 fn a_taken_over_session_takes_in_what_the_kubelets_buffers_would_have() {
     for (output_room, mib, unread_mib) in [(None, 7, 0), (None, 20, 11), (Some(0), 60, 0)] {
-        let mut sim = Sim::opened(Setup::SPDY.with(Guard::Takeover), Via::Relay, Policy::default());
+        let mut sim = Sim::opened(Setup::SPDY.with(Guard::Takeover), Via::Relay, Settings::default());
         (sim.upstream.far().room, sim.client.far().room) = (Some(0), output_room);
         stream(&mut sim, Upstream, 1);
         stream(&mut sim, Client, mib * MIB_IN_FRAMES);
@@ -139,14 +139,14 @@ fn a_taken_over_session_takes_in_what_the_kubelets_buffers_would_have() {
 
 #[test]
 fn observe_neither_probes_nor_cuts() {
-    let policy = Policy { observe: true, ..Policy::default() };
+    let settings = Settings { observe: true, ..Settings::default() };
     for (mib, observed) in [(6, true), (40, false)] {
-        let mut sim = Sim::opened(Setup::SPDY.with(Guard::None), Via::Relay, policy);
+        let mut sim = Sim::opened(Setup::SPDY.with(Guard::None), Via::Relay, settings);
         sim.upstream.far().room = Some(100_000);
         stream(&mut sim, Client, mib * MIB_IN_FRAMES);
         leave(&mut sim);
         sim.pass(seconds(3600));
-        assert_eq!(sim.notices.contains(&Notice::Observed(Reason::BlindStallTimeout)), observed);
+        assert_eq!(sim.events.contains(&Event::Observed(Reason::BlindStallTimeout)), observed);
         assert_delivers(&mut sim, mib);
     }
 }

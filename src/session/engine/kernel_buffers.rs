@@ -5,7 +5,7 @@
 
 use super::leg::{Leg, Unsent};
 
-/// Also the most work in one turn.
+/// The size of one read, which bounds the work in one turn.
 pub const READ_SIZE: usize = 256 << 10;
 const SMALL_READ_SIZE: usize = 16 << 10;
 /// A receive buffer grows only as we read, so it is measured after this much.
@@ -16,7 +16,7 @@ const ROOMY_UNSENT: usize = 1 << 20;
 const SMALL_RECEIVE: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Room {
+pub enum KernelBuffers {
     /// The kernel sizes the buffers, and little has gone through them since `received` bytes had.
     Resting { received: u64 },
     /// The kernel sizes the buffers. The receive buffer had this size after `received` bytes.
@@ -27,7 +27,7 @@ pub enum Room {
     Small { size: usize, received: u64 },
 }
 
-impl Room {
+impl KernelBuffers {
     pub const NEW: Self = Self::Resting { received: 0 };
 
     /// `received` is all that has been read from `source`.
@@ -63,14 +63,17 @@ impl Room {
                 destination.limit_unsent(Unsent::UpTo(ROOMY_UNSENT));
                 Self::Resting { received }
             }
-            (unchanged, _) => unchanged,
+            (Self::Resting { .. } | Self::Growing { .. }, false)
+            | (Self::Frozen { .. } | Self::Small { .. }, true) => *self,
         };
     }
 
-    /// Nothing waits. If there has been little `news` too, the buffers are empty and cost nothing.
-    pub fn rest<L: Leg>(&mut self, source: &mut L, received: u64, news: u64) {
+    /// Nothing waits. If there has been little `recent` traffic too, the buffers are empty and cost nothing.
+    pub fn rest<L: Leg>(&mut self, source: &mut L, received: u64, recent: u64) {
+        if recent >= MEASURE_EVERY {
+            return;
+        }
         match self {
-            _ if news >= MEASURE_EVERY => return,
             Self::Frozen { .. } => source.lock_receive_buffer(false),
             Self::Growing { .. } => {}
             Self::Resting { .. } | Self::Small { .. } => return,

@@ -1,10 +1,36 @@
-//! What the engine tells the rest of the process.
+//! What the engine is told, and what it tells the rest of the process.
 
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use super::pacer::Suspension;
-use crate::model::{Reason, State, Waiting};
+use crate::model::{Reason, State, Tag, Waiting};
+use crate::policy::Rule;
 use crate::wire::Error;
+
+#[derive(Clone, Debug)]
+pub enum Control {
+    /// End the session, and tell the client why.
+    End(Reason),
+    /// The session's policy rule from now on, which may be none.
+    Rule(Option<Arc<Rule>>),
+    Search(Search),
+    Tag(Tag),
+    /// Warn the user that the proxy stops after this long.
+    ShutdownIn(Duration),
+}
+
+/// How the search for the command's process stands, which decides how the session leaves the runtime.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Search {
+    /// The command is to outlive its session.
+    NotWanted,
+    Pending,
+    /// The process will be signalled. The runtime must leave it alone, since containerd 2 would kill it before it
+    /// has read its input, and leave its children running.
+    Found,
+    /// The command should stop, but its process is not known. containerd 2 kills it if the connection just closes.
+    Failed,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
@@ -15,26 +41,35 @@ pub enum Turn {
     Closed(Outcome),
 }
 
-/// Something to log or to count.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Notice {
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// The session has taken up a [`Control::Rule`].
+    RuleTaken(Option<Arc<Rule>>),
+    /// Without `--observe`, the session would have ended for this reason.
     Observed(Reason),
     Suspended(Suspension),
+    /// One direction is relayed unread from here on.
     Unparsed(Error),
+    /// A peer's frame has ended the session.
     Refused(Error),
     ResetWithheld,
-    /// Blocked input is overdue, no probe reaches the client, and there is no room to read on.
+    /// Blocked input is overdue, no probe reaches the client, and there is no room to read ahead.
     Undecided,
-    LeftUpstream(Departure),
+    LeftUpstream {
+        /// The kubelet may be blocked, and nothing will free it.
+        unguarded: bool,
+        /// `None` unless the command may still be running.
+        abandonment: Option<Abandonment>,
+    },
 }
 
-/// How we left the kubelet.
+/// Why the pacer has stopped holding input back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Departure {
-    /// The kubelet may be blocked, and nothing will free it.
-    pub unguarded: bool,
-    /// `None` unless the command may still be running.
-    pub abandonment: Option<Abandonment>,
+pub enum Suspension {
+    /// Echoes are stuck behind output that the client is not reading.
+    OutputBlocked,
+    /// The peer has never echoed.
+    NoEcho,
 }
 
 /// When a command that has lost its session may be hung up.
@@ -58,7 +93,7 @@ pub struct Outcome {
     pub failure_reported: bool,
     /// The runtime was sent a GOAWAY or Close, ours or the client's, and not just a close.
     pub goodbye_sent: bool,
-    /// The kubelet, or a client with no status yet, went without a TLS close_notify.
+    /// Upstream, or a client with no status yet, went without a TLS close_notify.
     pub unclean: bool,
 }
 

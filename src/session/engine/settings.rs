@@ -5,7 +5,7 @@ use std::time::Duration;
 use crate::model::{Kind, Target};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Policy {
+pub struct Settings {
     pub upgrade: Option<Duration>,
     pub dead_peer: Option<Duration>,
     pub half_close: Option<Duration>,
@@ -34,7 +34,7 @@ pub struct Idle {
     pub port_forward: Option<Duration>,
 }
 
-impl Default for Policy {
+impl Default for Settings {
     fn default() -> Self {
         let seconds = |count| Some(Duration::from_secs(count));
         Self {
@@ -50,15 +50,6 @@ impl Default for Policy {
             translate: true,
             withhold_resets: true,
         }
-    }
-}
-
-impl Policy {
-    /// How often to ask the kernel about bytes that it still holds: often enough for every deadline.
-    pub(super) fn sample_interval(&self, idle: Option<Duration>) -> Duration {
-        let shortest =
-            [self.dead_peer, self.half_close, self.blind_stall, self.stall, idle].into_iter().flatten().min();
-        (shortest.unwrap_or(Duration::MAX) / 4).clamp(Duration::from_millis(10), Duration::from_secs(5))
     }
 }
 
