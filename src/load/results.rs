@@ -3,6 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use crate::model::labels;
+
 /// Raised only when a field changes its meaning or goes away.
 pub const VERSION: u32 = 1;
 
@@ -79,19 +81,21 @@ pub struct TrialCounts {
     pub reported_cuts: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum LoadVerdict {
-    Ok,
-    Leak,
-    LostOutput,
-    NoIdleTimeout,
-    Failed,
-    /// Too few sessions for a leak to stand out from the noise, or too short a wait.
-    Inconclusive,
-    Interrupted,
-    #[default]
-    Skipped,
+labels! {
+    #[derive(Default, Serialize, Deserialize)]
+    #[serde(rename_all = "snake_case")]
+    LoadVerdict {
+        Ok = "ok",
+        Leak = "LEAK",
+        LostOutput = "LOST OUTPUT",
+        NoIdleTimeout = "NO IDLE TIMEOUT",
+        Failed = "FAILED",
+        /// Too few sessions for a leak to stand out from the noise, or too short a wait.
+        Inconclusive = "inconclusive",
+        Interrupted = "interrupted",
+        #[default]
+        Skipped = "not tried",
+    }
 }
 
 /// One of the kubelet's gauges around a scenario.
@@ -155,19 +159,6 @@ impl LoadRun {
 impl LoadVerdict {
     pub fn fails(self) -> bool {
         !matches!(self, Self::Ok | Self::Skipped)
-    }
-
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Ok => "ok",
-            Self::Leak => "LEAK",
-            Self::LostOutput => "LOST OUTPUT",
-            Self::NoIdleTimeout => "NO IDLE TIMEOUT",
-            Self::Failed => "FAILED",
-            Self::Inconclusive => "inconclusive",
-            Self::Interrupted => "interrupted",
-            Self::Skipped => "not tried",
-        }
     }
 }
 

@@ -19,7 +19,7 @@ pub fn page(runs: &[LoadRun]) -> String {
     };
     let caveats: String = runs.iter().filter_map(caveat).collect();
     let promise =
-        |promise: &Promise| row(runs, promise.name(), "", runs.iter().map(|run| finding(*promise, run)));
+        |promise: &Promise| row(runs, promise.label(), "", runs.iter().map(|run| finding(*promise, run)));
     let promises = table(runs, "Promise", Promise::ALL.iter().map(promise));
 
     let rows = by_scenario(runs);

@@ -2,21 +2,24 @@
 
 use crate::load::results::{Gauge, LoadRun, LoadVerdict, ScenarioResult};
 use crate::load::scenario::Scenario;
+use crate::model::labels;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Promise {
-    NoLeak,
-    NoLostOutput,
-    NoFalseSuccess,
-    IdleMeansIdle,
+labels! {
+    Promise {
+        NoLeak = "No kubelet leak",
+        NoLostOutput = "No lost output",
+        NoFalseSuccess = "No false success",
+        IdleMeansIdle = "Idle means idle",
+    }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum PromiseStatus {
-    Broken,
-    Kept,
-    Inconclusive,
-    NotTried,
+labels! {
+    PromiseStatus {
+        Broken = "BROKEN",
+        Kept = "kept",
+        Inconclusive = "inconclusive",
+        NotTried = "not tried",
+    }
 }
 
 /// How one promise fared in one run.
@@ -27,17 +30,6 @@ pub struct PromiseResult {
 }
 
 impl Promise {
-    pub const ALL: [Self; 4] = [Self::NoLeak, Self::NoLostOutput, Self::NoFalseSuccess, Self::IdleMeansIdle];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::NoLeak => "No kubelet leak",
-            Self::NoLostOutput => "No lost output",
-            Self::NoFalseSuccess => "No false success",
-            Self::IdleMeansIdle => "Idle means idle",
-        }
-    }
-
     pub fn judge(self, run: &LoadRun) -> PromiseResult {
         let finding = |standing, meaning: &str| PromiseResult { standing, meaning: meaning.into() };
         if run.scenarios.iter().any(|outcome| self.is_broken_by(outcome)) {
@@ -133,17 +125,6 @@ impl Promise {
                 "This needs a session that the node cuts, and a client cannot make it do that."
             }
             Self::IdleMeansIdle => "This needs the scenario idle-pings, and an idle timeout to wait for.",
-        }
-    }
-}
-
-impl PromiseStatus {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Broken => "BROKEN",
-            Self::Kept => "kept",
-            Self::Inconclusive => "inconclusive",
-            Self::NotTried => "not tried",
         }
     }
 }

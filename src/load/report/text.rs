@@ -37,7 +37,7 @@ pub fn text(runs: &[LoadRun], columns: u16) -> String {
         let findings = runs.iter().map(|run| promise.judge(run));
         let cells =
             findings.map(|finding| vec![format!("{}: {}", finding.standing.label(), finding.meaning)]);
-        out += &row(promise.name(), cells.collect());
+        out += &row(promise.label(), cells.collect());
     }
     out += &heading("SCENARIO");
     let scenario = |(name, outcomes): (&str, Vec<Option<&ScenarioResult>>)| {

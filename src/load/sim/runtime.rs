@@ -109,7 +109,7 @@ impl SimRuntime {
         self.tasks.spawn(async move {
             let link =
                 ChannelLink::new(upgrade.await?, ChannelCodec::new(protocol, Side::Upstream, job.streams));
-            stream(link, protocol, job, killed).await
+            stream(link, job, killed).await
         });
         Ok(response)
     }
@@ -164,14 +164,9 @@ impl SimRuntime {
 }
 
 /// Serves one session. Like a real runtime, it has no deadline, and answers a PING only after earlier input.
-async fn stream(
-    mut link: ChannelLink,
-    protocol: Protocol,
-    job: SimJob,
-    mut killed: watch::Receiver<()>,
-) -> Result<()> {
+async fn stream(mut link: ChannelLink, job: SimJob, mut killed: watch::Receiver<()>) -> Result<()> {
     let SimJob { mut process, mut expected, .. } = job;
-    if protocol == Protocol::WebSocket {
+    if link.codec.protocol == Protocol::WebSocket {
         expected = 0;
         job.preamble.iter().for_each(|(channel, bytes)| link.codec.data(*channel, bytes));
     }

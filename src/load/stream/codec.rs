@@ -37,7 +37,7 @@ pub enum LinkEvent {
 
 pub struct ChannelCodec {
     pub(super) outgoing: Vec<u8>,
-    protocol: Protocol,
+    pub protocol: Protocol,
     /// The end that we play.
     side: Side,
     names: StreamTypes,

@@ -13,25 +13,19 @@ use hyper::upgrade::Upgraded;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::model::labels;
 pub use codec::{ChannelCodec, LinkEvent, StreamTypes};
 
 /// What Go's `io.Copy` moves at a time, and so the size of a real client's frames.
 pub const CHUNK: usize = 32 << 10;
 pub static ZEROS: [u8; CHUNK] = [0; CHUNK];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Protocol {
-    Spdy,
-    #[value(name = "websocket")]
-    WebSocket,
-}
-
-impl Protocol {
-    pub fn label(self) -> &'static str {
-        match self {
-            Self::Spdy => "spdy",
-            Self::WebSocket => "websocket",
-        }
+labels! {
+    #[derive(clap::ValueEnum)]
+    Protocol {
+        Spdy = "spdy",
+        #[value(name = "websocket")]
+        WebSocket = "websocket",
     }
 }
 
