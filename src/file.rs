@@ -21,6 +21,11 @@ pub fn read_opened(file: File) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Drops the UTF-8 byte order mark that some Windows editors put at the start of a file.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,9 +8,8 @@ use anyhow::{Context, Result, anyhow, bail};
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
-use serde_saphyr::DuplicateKeyPolicy;
 
-use crate::file;
+use crate::{file, yaml};
 
 const BASE64_FIELDS: [&str; 3] = ["certificate-authority-data", "client-certificate-data", "client-key-data"];
 const PATH_FIELDS: [&str; 4] = ["certificate-authority", "client-certificate", "client-key", "tokenFile"];
@@ -63,12 +62,8 @@ fn merged(files: &[PathBuf]) -> Result<Kubeconfig> {
     })
 }
 
-/// As in kubectl, only the first document counts, and of a repeated key the last.
-fn parse(mut bytes: &[u8], folder: &Path) -> Result<Kubeconfig> {
-    let options =
-        serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins, with_snippet: false };
-    let first = serde_saphyr::read_with_options::<_, Value>(&mut bytes, options).next();
-    let mut document = match first.transpose().map_err(unquoted).context("it is not YAML")? {
+fn parse(bytes: &[u8], folder: &Path) -> Result<Kubeconfig> {
+    let mut document = match yaml::first_document(bytes).map_err(unquoted).context("it is not YAML")? {
         Some(Value::Object(document)) => document,
         None => Map::new(),
         Some(_) => bail!("it holds no clusters, users or contexts"),

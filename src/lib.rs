@@ -7,6 +7,7 @@
 
 mod admin;
 mod audit;
+mod blocking;
 mod cli;
 mod commands;
 mod daemon;
@@ -34,6 +35,7 @@ mod telemetry;
 mod trust;
 mod usage;
 mod wire;
+mod yaml;
 
 // Without this, the fuzzers' build generates code only for what they reach.
 #[cfg(not(fuzzing))]

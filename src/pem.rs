@@ -3,6 +3,8 @@
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
+use crate::file::without_bom;
+
 /// Stands in for the library's errors, which can quote the file, and so a key.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -29,10 +31,6 @@ pub fn private_key(text: &[u8]) -> Result<PrivateKeyDer<'static>, Error> {
         let encrypted = text.windows(9).any(|word| word == b"ENCRYPTED");
         if encrypted { Error::Encrypted } else { fault(&error, "private key") }
     })
-}
-
-fn without_bom(text: &[u8]) -> &[u8] {
-    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text)
 }
 
 fn fault(error: &pem::Error, wanted: &'static str) -> Error {

@@ -3,32 +3,18 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime};
 
-use metrics::{describe_gauge, gauge};
+use metrics::gauge;
 
 use super::{AuditConfig, Check, Kind, Report, Sessions};
 use crate::host::age;
 use crate::model::text;
-use crate::telemetry::{Family, Metric};
-
-static FINDINGS: Metric<1> =
-    Metric::new_gauge("hangup_node_findings", [("kind", &[])], "Leaks in the last audit that could decide.");
-static CHECK_UP: Metric<1> = Metric::new_gauge(
-    "hangup_node_check_up",
-    [("check", &[])],
-    "1 if the last audit could decide this check.",
-);
-static UNJUDGED: Metric<0> = Metric::new_gauge(
-    "hangup_node_unjudged",
-    [],
-    "Things that the last audit could neither clear nor call a leak.",
-);
-static LAST_AUDIT: Metric<0> =
-    Metric::new_gauge("hangup_node_audit_timestamp_seconds", [], "When the last audit ended.");
+use crate::telemetry::Family;
+use crate::telemetry::catalog::{
+    self, NODE_CHECK_UP, NODE_FINDINGS, NODE_LAST_AUDIT, NODE_POOL_ADDRESSES, NODE_POOL_LEASES, NODE_UNJUDGED,
+};
 
 /// Pools are named by the node's files, so their labels need a bound of their own.
 const MAX_POOLS: usize = 32;
-const POOL_LEASES: &str = "hangup_node_pool_leases";
-const POOL_ADDRESSES: &str = "hangup_node_pool_addresses";
 
 pub fn run(config: &AuditConfig, interval: Duration, sessions: Sessions<'_>) -> ! {
     let mut metrics = AuditMetrics::new(&config.checks);
@@ -52,12 +38,10 @@ struct AuditMetrics {
 
 impl AuditMetrics {
     fn new(checks: &[Check]) -> Self {
-        FINDINGS.register();
-        CHECK_UP.register();
-        UNJUDGED.register();
-        LAST_AUDIT.register();
-        describe_gauge!(POOL_LEASES, "Addresses leased from a host-local pool.");
-        describe_gauge!(POOL_ADDRESSES, "The size of a host-local pool.");
+        // A check that does not run must have no series, so those with labels do not start at zero.
+        catalog::NODE_AUDIT.iter().for_each(|family| family.describe());
+        NODE_UNJUDGED.register();
+        NODE_LAST_AUDIT.register();
         Self { checks: checks.into(), pools: BTreeSet::new() }
     }
 
@@ -65,9 +49,9 @@ impl AuditMetrics {
     fn record(&mut self, report: &Report) {
         for check in self.checks.clone() {
             let up = report.unknown.iter().all(|(unknown, _)| *unknown != check);
-            CHECK_UP.gauge([check.label()]).set(u8::from(up));
+            NODE_CHECK_UP.gauge([check.label()]).set(u8::from(up));
             for kind in Kind::ALL.iter().filter(|kind| kind.check() == check) {
-                let series = FINDINGS.gauge([kind.label()]);
+                let series = NODE_FINDINGS.gauge([kind.label()]);
                 let found = report.findings.iter().filter(|finding| finding.kind == *kind);
                 if up {
                     series.set(found.map(|finding| finding.count).sum::<usize>() as f64);
@@ -77,8 +61,8 @@ impl AuditMetrics {
                 self.record_pools(report);
             }
         }
-        UNJUDGED.gauge([]).set(report.unjudged.len() as f64);
-        LAST_AUDIT.gauge([]).set(age(SystemTime::now(), SystemTime::UNIX_EPOCH));
+        NODE_UNJUDGED.gauge([]).set(report.unjudged.len() as f64);
+        NODE_LAST_AUDIT.gauge([]).set(age(SystemTime::now(), SystemTime::UNIX_EPOCH));
     }
 
     fn record_pools(&mut self, report: &Report) {
@@ -95,8 +79,8 @@ impl AuditMetrics {
         for name in &self.pools {
             let pool = named.iter().find(|(other, _)| other == name).map(|(_, pool)| pool);
             let labels = [("network", name.0.clone()), ("subnet", name.1.clone())];
-            gauge!(POOL_LEASES, &labels).set(pool.map_or(0, |pool| pool.leases) as f64);
-            gauge!(POOL_ADDRESSES, &labels).set(pool.map_or(0, |pool| pool.addresses) as f64);
+            gauge!(NODE_POOL_LEASES.name, &labels).set(pool.map_or(0, |pool| pool.leases) as f64);
+            gauge!(NODE_POOL_ADDRESSES.name, &labels).set(pool.map_or(0, |pool| pool.addresses) as f64);
         }
     }
 }
@@ -139,16 +123,24 @@ mod tests {
                 "{text}"
             );
             assert!(
-                text.contains(&format!("{POOL_LEASES}{{network=\"n0\",subnet=\"s\"}} {leases}\n")),
+                text.contains(&format!("hangup_node_pool_leases{{network=\"n0\",subnet=\"s\"}} {leases}\n")),
                 "{text}"
             );
         }
     }
 
     #[test]
+    fn the_catalog_lists_every_check_and_kind() {
+        assert_eq!((catalog::AUDIT_CHECKS, catalog::FINDING_KINDS), (Check::LABELS, Kind::LABELS));
+    }
+
+    #[test]
     fn pools_have_a_bound() {
         assert_eq!(
-            scrape_after(&[report(100)]).lines().filter(|line| line.starts_with(POOL_LEASES)).count(),
+            scrape_after(&[report(100)])
+                .lines()
+                .filter(|line| line.starts_with(NODE_POOL_LEASES.name))
+                .count(),
             MAX_POOLS
         );
     }

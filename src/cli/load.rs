@@ -11,6 +11,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
+use crate::blocking::executor;
 use crate::load::agenda::RunOptions;
 use crate::load::client::ClientStyle;
 use crate::load::interrupt::Interrupt;
@@ -77,17 +78,13 @@ enum LoadCommand {
 
 pub fn run(args: LoadArgs) -> Result<ExitCode> {
     crate::daemon::raise_descriptor_limit();
+    // One thread drives more than a kubelet can take, and adds no hand-offs to the latencies.
     let passed = match args.command {
         Some(LoadCommand::Report(args)) => output::report(args).map(|()| true)?,
-        Some(LoadCommand::Simulate(args)) => runtime()?.block_on(simulate::run(args)).map(|()| true)?,
-        None => runtime()?.block_on(run_scenarios(args))?,
+        Some(LoadCommand::Simulate(args)) => executor()?.block_on(simulate::run(args)).map(|()| true)?,
+        None => executor()?.block_on(run_scenarios(args))?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-/// One thread drives more than a kubelet can take, and adds no hand-offs to the latencies.
-fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 async fn run_scenarios(args: LoadArgs) -> Result<bool> {

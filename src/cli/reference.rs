@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, Command, CommandFactory};
 
-use crate::telemetry::catalog;
+use crate::telemetry::{Family, catalog};
 
 const BEGIN: &str = "<!-- generated -->\n";
 const END: &str = "<!-- end -->\n";
@@ -109,8 +109,19 @@ fn chart_values() {
 
 #[test]
 fn metrics() {
+    let page = [
+        metric_table(&[catalog::ALWAYS, catalog::FRACTIONAL].concat()),
+        "\n## The node\n\nThese exist while the backstop runs.\n".into(),
+        metric_table(catalog::BACKSTOP),
+        "\nThe rest exist only with `--node-audit-interval`, and only for the checks that it runs.\n".into(),
+        metric_table(catalog::NODE_AUDIT),
+    ];
+    check("docs/metrics.md", &page.concat());
+}
+
+fn metric_table(families: &[&dyn Family]) -> String {
     let mut table = heading(&["Metric", "Type", "Labels", "Meaning"]);
-    for metric in catalog::ALL.iter().map(|family| family.description()) {
+    for metric in families.iter().map(|family| family.description()) {
         let label = |(name, values): &(&str, &[&str])| match values {
             [] => quoted([name]),
             _ => format!("`{name}`: {}", quoted(*values)),
@@ -118,5 +129,5 @@ fn metrics() {
         let labels = metric.labels.iter().map(label).collect::<Vec<_>>().join("; ");
         table += &row(&[&quoted([metric.name]), metric.kind, &labels, metric.help]);
     }
-    check("docs/metrics.md", &table);
+    table
 }

@@ -8,8 +8,8 @@ use anyhow::bail;
 
 use super::certificates::StateDir;
 use super::print;
+use crate::host::kubelet::settings::{DEFAULT_CERT_DIR, KubeletSettings};
 use crate::model::text::escaped;
-use crate::setup::kubelet::{DEFAULT_CERT_DIR, Kubelet};
 use crate::setup::managed::{self, Owner};
 use crate::setup::{self, Change, Folder, RESTART};
 
@@ -42,8 +42,8 @@ pub struct KubeletConfig {
 }
 
 impl KubeletConfig {
-    fn find(&self) -> anyhow::Result<Kubelet> {
-        Kubelet::find(self.kubelet_config.as_deref())
+    fn find(&self) -> anyhow::Result<KubeletSettings> {
+        KubeletSettings::find(self.kubelet_config.as_deref())
     }
 }
 
@@ -54,7 +54,7 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn prepare(kubelet: &Kubelet, folder: &Folder, args: &Args) -> anyhow::Result<String> {
+fn prepare(kubelet: &KubeletSettings, folder: &Folder, args: &Args) -> anyhow::Result<String> {
     let state = setup::prepare(kubelet, folder, args.cluster_ca.as_deref(), args.renew)?;
     let expiry = setup::expiry(&folder.node_ca_cert())?.strftime("%F");
     let unwritten = if state.tls_cert.exists() { "" } else { " (not written yet)" };
@@ -89,7 +89,7 @@ fn prepare(kubelet: &Kubelet, folder: &Folder, args: &Args) -> anyhow::Result<St
     Ok(report + &next)
 }
 
-fn undo(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<String> {
+fn undo(kubelet: &KubeletSettings, folder: &Folder) -> anyhow::Result<String> {
     let done = match &setup::reversal(kubelet, folder)?[..] {
         [] => "The kubelet's configuration does not name the bundle, so there is nothing to undo.\n".into(),
         changes => apply(changes)?,

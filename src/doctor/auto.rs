@@ -4,8 +4,8 @@ use super::certificates;
 use super::finding::{Check, Finding};
 use super::place::Place;
 use crate::admin::protocol::ProcessStatus;
+use crate::host::kubelet::settings::KubeletSettings;
 use crate::model::Obstacle;
-use crate::setup::kubelet::Kubelet;
 use crate::trust::{self, Plan};
 
 const TRUST: Check = Check("trust");
@@ -14,7 +14,7 @@ const TRUST: Check = Check("trust");
 pub fn check(
     process: Option<&ProcessStatus>,
     plan: &Result<Plan, Obstacle>,
-    kubelet: Option<&Kubelet>,
+    kubelet: Option<&KubeletSettings>,
     place: Place,
 ) -> Vec<Finding> {
     let trust = match (process, plan) {
@@ -45,7 +45,7 @@ pub fn check(
 }
 
 /// A process that was killed leaves its block, until the next one starts.
-pub fn leftovers(kubelet: &Kubelet) -> Option<Finding> {
+pub fn leftovers(kubelet: &KubeletSettings) -> Option<Finding> {
     let path = &kubelet.client_ca().ok()?.path;
     trust::has_dead_blocks(path).then(|| {
         TRUST.warn(

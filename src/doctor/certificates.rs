@@ -7,8 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::finding::{Check, Finding, Verdict};
 use super::place::Place;
+use crate::host::kubelet::settings::{KubeletSettings, Origin, ROTATING_CERTIFICATE};
 use crate::identity::{self, Files};
-use crate::setup::kubelet::{Kubelet, Origin};
 use crate::setup::{self, RESTART};
 
 const CERTIFICATES: Check = Check("certificates");
@@ -16,7 +16,7 @@ const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(14 * 24);
 const APPROVE: &str = "approve the kubelet's request for one, which `kubectl get csr` lists";
 
 /// Nothing, if the file cannot be read.
-pub fn serving(path: &Path, kubelet: Option<&Kubelet>) -> Option<Finding> {
+pub fn serving(path: &Path, kubelet: Option<&KubeletSettings>) -> Option<Finding> {
     let judge =
         |fix: &str| Some(life("the serving certificate", setup::expiry(path).ok()?, Timestamp::now(), fix));
     match kubelet
@@ -60,7 +60,7 @@ pub fn unusable(error: &identity::Error, files: &Files, place: Place) -> Finding
 pub fn missing_serving(path: &Path, place: Place) -> Finding {
     let folder = path.parent().unwrap_or(path);
     let fix = match place {
-        _ if path.ends_with(setup::ROTATING_CERTIFICATE) && folder.exists() => APPROVE.into(),
+        _ if path.ends_with(ROTATING_CERTIFICATE) && folder.exists() => APPROVE.into(),
         Place::Pod => format!("add {} to the chart's hostPaths.certificates", folder.display()),
         Place::Node => "start the kubelet; if it runs and has another certificate, run `hangup setup`".into(),
     };

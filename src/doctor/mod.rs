@@ -16,7 +16,7 @@ use setup::SETUP;
 
 use crate::admin::protocol::ProcessStatus;
 use crate::admin::{client, socket};
-use crate::setup::kubelet::Kubelet;
+use crate::host::kubelet::settings::KubeletSettings;
 use crate::setup::{DEFAULT_UPSTREAM, Folder, Sources};
 use crate::trust::{self, Facts, Options, Plan};
 
@@ -36,7 +36,7 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
     let processes = answers.iter().flat_map(|answers| &answers.found);
     let serving =
         processes.filter(|process| !process.draining).min_by_key(|process| process.not_ready.is_some());
-    let kubelet = Kubelet::find(config.kubelet_config.as_deref());
+    let kubelet = KubeletSettings::find(config.kubelet_config.as_deref());
     let located = config.certificates.locate().ok();
     let upstream = (config.upstream)
         .or(located.and_then(|located| Some(located.setup?.1.upstream)))
@@ -62,7 +62,7 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
 fn trust(
     config: &Config,
     serving: Option<&ProcessStatus>,
-    kubelet: &anyhow::Result<Kubelet>,
+    kubelet: &anyhow::Result<KubeletSettings>,
     upstream: SocketAddr,
     place: Place,
 ) -> anyhow::Result<Vec<Finding>> {

@@ -10,10 +10,11 @@ use std::sync::Arc;
 use super::certificates;
 use super::finding::{Check, Finding};
 use super::place::Place;
+use crate::blocking::block_on;
+use crate::host::kubelet::settings::KubeletSettings;
 use crate::identity::Store;
 use crate::proxy::{self, Proxy};
 use crate::session::{Limits, Registry};
-use crate::setup::kubelet::Kubelet;
 use crate::setup::{self, APPLY_AND_RESTART, Folder, Located, State};
 use crate::{redirect, telemetry};
 
@@ -23,7 +24,7 @@ const TRUST: Check = Check("trust");
 
 pub fn check(
     located: &Located,
-    kubelet: &anyhow::Result<Kubelet>,
+    kubelet: &anyhow::Result<KubeletSettings>,
     upstream: SocketAddr,
     place: Place,
 ) -> anyhow::Result<Vec<Finding>> {
@@ -44,7 +45,7 @@ pub fn check(
 
 /// `auto_would_work` says that `--auto-trust` would accept this node.
 pub fn absent(
-    kubelet: &anyhow::Result<Kubelet>,
+    kubelet: &anyhow::Result<KubeletSettings>,
     folder: &Folder,
     auto_would_work: bool,
     place: Place,
@@ -67,7 +68,12 @@ pub fn absent(
     }
 }
 
-fn configuration(kubelet: &anyhow::Result<Kubelet>, folder: &Folder, state: &State, place: Place) -> Finding {
+fn configuration(
+    kubelet: &anyhow::Result<KubeletSettings>,
+    folder: &Folder,
+    state: &State,
+    place: Place,
+) -> Finding {
     let kubelet = match kubelet {
         Ok(kubelet) => kubelet,
         Err(error) => {
@@ -147,7 +153,6 @@ fn trust(store: Store, upstream: SocketAddr, located: &Located) -> anyhow::Resul
         Arc::new(store),
         registry,
     );
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let fix = match located.setup {
         Some(_) => format!("on the node, run `{APPLY_AND_RESTART}`"),
         None => {
@@ -156,7 +161,7 @@ fn trust(store: Store, upstream: SocketAddr, located: &Located) -> anyhow::Resul
                 .into()
         }
     };
-    Ok(match runtime.block_on(proxy.check_upstream()) {
+    Ok(match block_on(async { Ok(proxy.check_upstream().await) })? {
         Ok(()) => TRUST
             .ok(format!("the kubelet at {upstream} has our serving certificate and trusts the node's CA")),
         Err(why) => TRUST.fail(format!("at {upstream}: {why}"), fix),

@@ -2,6 +2,8 @@
 
 use std::ffi::OsString;
 use std::fmt::Display;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
@@ -24,6 +26,13 @@ pub fn of(process: impl Display) -> anyhow::Result<Vec<Mount>> {
     let path = format!("/proc/{process}/mountinfo");
     let table = std::fs::read(&path).with_context(|| format!("cannot read {path}"))?;
     parse(&table).with_context(|| format!("cannot parse {path}"))
+}
+
+/// The device that a process has at `/`, and the directory of that device.
+pub fn root(pid: u32) -> Option<(String, PathBuf)> {
+    let table = BufReader::new(File::open(format!("/proc/{pid}/mountinfo")).ok()?);
+    let mut mounts = table.split(b'\n').map_while(Result::ok).filter_map(|line| parse_line(&line));
+    mounts.find(|mount| mount.point.as_os_str() == "/").map(|mount| (mount.device, mount.root))
 }
 
 /// One bad line spoils the table, since a mount that we overlook is one that we might delete into.

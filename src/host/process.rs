@@ -1,6 +1,7 @@
 //! Processes, as `/proc` shows them. Any of them may end while we look.
 
 use std::collections::HashSet;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 use std::{fmt, fs, io};
@@ -46,19 +47,17 @@ impl Process {
         Self(std::process::id())
     }
 
-    /// The process that holds one of these listening sockets. A hangup may share the kubelet's port
-    /// on another address, and k3s and its like run the kubelet under their own name.
-    pub fn kubelet(listeners: &[u32]) -> Option<Self> {
-        if listeners.is_empty() {
-            return None;
-        }
-        let ours = Self::ours().name();
-        let mut candidates: Vec<_> = Self::all().map(|process| (process.name(), process)).collect();
-        candidates.retain(|(name, _)| *name != ours);
-        candidates.sort_by_key(|(name, _)| name != "kubelet");
-        candidates.into_iter().map(|(_, process)| process).find(|process| {
-            process.sockets().is_ok_and(|held| listeners.iter().any(|inode| held.contains(inode)))
-        })
+    /// Whether its real, effective, saved and file system user ids are all 0.
+    pub fn is_roots(self) -> bool {
+        let status = self.start_of("status");
+        let uids = status.lines().find_map(|line| line.strip_prefix("Uid:"));
+        uids.is_some_and(|uids| uids.split_whitespace().eq(["0"; 4]))
+    }
+
+    /// The path by which we reach the file that this process calls `path`.
+    pub fn sees(self, path: &Path) -> PathBuf {
+        path.strip_prefix("/")
+            .map_or_else(|_| self.path("cwd").join(path), |path| self.path("root").join(path))
     }
 
     pub fn path(self, file: &str) -> PathBuf {
@@ -77,9 +76,9 @@ impl Process {
         SystemTime::now().checked_sub(uptime().saturating_sub(self.stat()?.id.started))
     }
 
-    /// The value of `--name` on its command line.
-    pub fn flag(self, name: &str) -> Option<String> {
-        flag(&self.arguments(), name)
+    /// The start of the command line, with spaces between the words.
+    pub fn command_line(self) -> String {
+        self.start_of("cmdline").replace('\0', " ")
     }
 
     pub fn arguments(self) -> Vec<String> {
@@ -119,6 +118,13 @@ impl Process {
     fn descriptors(self) -> io::Result<Vec<PathBuf>> {
         let links = fs::read_dir(self.path("fd"))?.map(|entry| fs::read_link(entry?.path()));
         links.filter_map(|link| super::files::unless_missing(link).transpose()).collect()
+    }
+
+    /// The first 4 KiB of a file whose length the process's owner chooses.
+    fn start_of(self, file: &str) -> String {
+        let mut bytes = Vec::new();
+        _ = fs::File::open(self.path(file)).and_then(|file| file.take(4 << 10).read_to_end(&mut bytes));
+        String::from_utf8_lossy(&bytes).into_owned()
     }
 
     fn strings(self, file: &str) -> Vec<String> {
@@ -184,26 +190,9 @@ impl fmt::Display for Process {
     }
 }
 
-/// As in Go, the last mention wins.
-fn flag(arguments: &[String], name: &str) -> Option<String> {
-    arguments.iter().enumerate().rev().find_map(|(index, argument)| {
-        match argument.strip_prefix("--")?.strip_prefix(name)? {
-            "" => arguments.get(index + 1).cloned(),
-            rest => rest.strip_prefix('=').map(Into::into),
-        }
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn reads_both_spellings_of_a_flag() {
-        let arguments = ["kubelet", "--a=0", "--a", "1", "--b=2", "--bc=3", "--d"].map(String::from);
-        let values = ["a", "b", "c", "d"].map(|name| flag(&arguments, name));
-        assert_eq!(values, [Some("1".into()), Some("2".into()), None, None]);
-    }
 
     #[test]
     fn a_name_cannot_forge_the_fields_after_it() {

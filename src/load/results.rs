@@ -133,7 +133,7 @@ impl LoadRun {
             version: u32,
         }
         const FOREIGN: &str = "this is not a run saved by `hangup load --json`";
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        let json = crate::file::without_bom(json);
         let SavedVersion { version } = serde_json::from_slice(json).context(FOREIGN)?;
         ensure!(
             version == VERSION,

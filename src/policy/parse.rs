@@ -9,6 +9,7 @@ use serde_saphyr::Spanned;
 
 use super::{Abandoned, IdleCounts, Rule, Selector};
 use crate::model::{Kind, duration, text};
+use crate::yaml;
 
 const VERSION: u32 = 1;
 /// Each new session is compared with all of them.
@@ -87,9 +88,8 @@ fn document(bytes: &[u8]) -> Result<File> {
     let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) else {
         bail!("it is not UTF-8 text; save it as UTF-8");
     };
-    let options = serde_saphyr::options! { with_snippet: false };
-    let documents: Vec<File> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| anyhow!("{}", text::escaped(&located(&error))))?;
+    let documents: Vec<File> =
+        yaml::strict_documents(text).map_err(|error| anyhow!("{}", text::escaped(&located(&error))))?;
     let mut documents = documents.into_iter();
     match (documents.next(), documents.next()) {
         (Some(file), None) => Ok(file),

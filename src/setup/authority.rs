@@ -13,7 +13,7 @@ use rustls::pki_types::CertificateDer;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{Folder, files};
-use crate::pem;
+use crate::{file, pem};
 
 /// As long as kubeadm's own CA.
 const LIFE_YEARS: i16 = 10;
@@ -62,7 +62,7 @@ pub fn ensure(folder: &Folder, name: &str, renew: bool) -> anyhow::Result<()> {
 
 /// The text of a file, once it is known to hold whole certificates.
 pub fn read_certificates(path: &Path) -> anyhow::Result<String> {
-    let text = files::read(path)?.trim_start_matches('\u{feff}').to_owned();
+    let text = String::from_utf8(file::without_bom(files::read(path)?.as_bytes()).into())?;
     parse(path, &text)?;
     Ok(text)
 }

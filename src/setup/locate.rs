@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::kubelet::DEFAULT_PORT;
-use super::{Folder, ROTATING_CERTIFICATE, State};
+use super::{Folder, State};
+use crate::host::kubelet::DEFAULT_PORT;
+use crate::host::kubelet::settings::ROTATING_CERTIFICATE;
 use crate::identity::Files;
 use crate::usage::Usage;
 

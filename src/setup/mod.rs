@@ -1,13 +1,11 @@
 //! Prepares a node: a CA of its own, and a kubelet that trusts it.
 
 pub mod authority;
-pub mod config;
+mod edit;
 pub mod files;
 pub mod firewall;
-pub mod kubelet;
 mod locate;
 pub mod managed;
-pub mod process;
 mod state;
 
 use std::collections::BTreeSet;
@@ -16,12 +14,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail, ensure};
 
 pub use authority::expiry;
-pub use kubelet::ROTATING_CERTIFICATE;
 pub use locate::{DEFAULT_UPSTREAM, Located, Sources};
 pub use state::{Folder, State};
 
-use config::Edit;
-use kubelet::{Kubelet, Setting, Source};
+use crate::host::kubelet::config_file;
+use crate::host::kubelet::settings::{KubeletSettings, Setting, Source};
+use edit::Edit;
 
 /// The command after which the kubelet uses a changed configuration.
 pub const RESTART: &str = "systemctl restart kubelet";
@@ -44,7 +42,7 @@ pub enum Change {
 ///
 /// `cluster_ca` stands in for the record of the kubelet's earlier file.
 pub fn prepare(
-    kubelet: &Kubelet,
+    kubelet: &KubeletSettings,
     folder: &Folder,
     cluster_ca: Option<&Path>,
     renew: bool,
@@ -84,7 +82,7 @@ pub fn prepare(
 }
 
 /// The change that makes the kubelet read the bundle, unless it does already.
-pub fn adoption(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Option<Change>> {
+pub fn adoption(kubelet: &KubeletSettings, folder: &Folder) -> anyhow::Result<Option<Change>> {
     let (current, bundle) = (kubelet.client_ca()?, folder.bundle());
     let to = bundle.to_str().context("--state-dir: the path is not UTF-8")?;
     Ok(match &current.source {
@@ -95,7 +93,7 @@ pub fn adoption(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Option<Cha
 }
 
 /// The changes back, in every file that names the bundle. One that is overridden today may count tomorrow.
-pub fn reversal(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Vec<Change>> {
+pub fn reversal(kubelet: &KubeletSettings, folder: &Folder) -> anyhow::Result<Vec<Change>> {
     let state = folder.state()?;
     let earlier = |file: Option<&PathBuf>| {
         let state = state.as_ref().ok_or_else(|| record_is_gone(folder))?;
@@ -113,8 +111,8 @@ pub fn reversal(kubelet: &Kubelet, folder: &Folder) -> anyhow::Result<Vec<Change
     let recorded = state.iter().flat_map(|state| state.as_written_in.keys()).filter(|file| file.exists());
     let mut changes = Vec::new();
     for file in BTreeSet::from_iter(kubelet.files.iter().chain(recorded)) {
-        let document = config::load(file)?;
-        let named = document.pointer(config::CLIENT_CA).and_then(|value| value.as_str());
+        let document = config_file::load(file)?;
+        let named = document.pointer(config_file::CLIENT_CA).and_then(|value| value.as_str());
         if named.is_some_and(|named| folder.is_bundle(&kubelet.base.join(named))) {
             changes.push(Change::File(Edit::of_client_ca(file, &earlier(Some(file))?)?));
         }

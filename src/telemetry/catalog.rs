@@ -1,4 +1,4 @@
-//! The proxy's metrics. Their names and labels are a promise to users.
+//! Every metric. Their names and labels are a promise to users.
 
 use super::{Family, Metric};
 use crate::model::{
@@ -11,6 +11,13 @@ const KIND: Label = ("kind", Kind::LABELS);
 const PROTOCOL: Label = ("protocol", Protocol::LABELS);
 const REASON: Label = ("reason", Reason::LABELS);
 const CERTIFICATE: Label = ("certificate", &["serving", "client_ca", "node_ca"]);
+const POOL: [Label; 2] = [("network", &[]), ("subnet", &[])];
+pub const AUDIT_CHECKS: &[&str] = &["sockets", "network", "pods"];
+#[rustfmt::skip]
+pub const FINDING_KINDS: &[&str] = &[
+    "stranded_socket", "stalled_socket", "orphaned_exec", "stale_lease", "dead_sandbox", "stuck_pod",
+    "orphaned_directory", "unreadable_file",
+];
 const STATUS_CLASSES: &[&str] = &["1xx", "2xx", "3xx", "4xx", "5xx"];
 
 pub fn status_class(status: u16) -> &'static str {
@@ -18,13 +25,16 @@ pub fn status_class(status: u16) -> &'static str {
 }
 
 macro_rules! catalog {
-    ($($name:ident: $labels:literal = $constructor:ident $arguments:tt;)+) => {
+    ($(#[$doc:meta])* $group:ident; $($name:ident: $labels:literal = $constructor:ident $arguments:tt;)+) => {
         $(pub static $name: Metric<$labels> = Metric::$constructor $arguments;)+
-        pub static ALL: &[&dyn Family] = &[$(&$name),+];
+        $(#[$doc])*
+        pub static $group: &[&dyn Family] = &[$(&$name),+];
     };
 }
 
 catalog! {
+    /// The exporter starts these at zero.
+    ALWAYS;
     SESSIONS: 3 = new_gauge("hangup_sessions", [KIND, PROTOCOL, ("state", State::LABELS)],
         "Sessions now. Every state after open is half-closed.");
     ACTIVE_SESSIONS: 0 = new_gauge("hangup_active_sessions", [], "Sessions now, of every kind and in every state.");
@@ -113,4 +123,30 @@ catalog! {
     MAX_FDS: 0 = new_gauge("hangup_process_max_fds", [], "The limit on open file descriptors.");
     RESIDENT_MEMORY: 0 = new_gauge("hangup_process_resident_memory_bytes", [], "Resident memory.");
     START_TIME: 0 = new_gauge("hangup_process_start_time_seconds", [], "When the process started.");
+}
+
+catalog! {
+    /// The exporter writes these out itself, because the library's counters hold whole numbers only.
+    #[cfg(test)]
+    FRACTIONAL;
+    CPU_SECONDS: 0 = new_counter("hangup_process_cpu_seconds_total", [], "CPU time used.");
+}
+
+catalog! {
+    BACKSTOP;
+    BACKSTOP_OUTCOMES: 1 = new_counter("hangup_node_backstop_total", [("outcome", &["clear", "destroyed", "denied", "observed"])],
+        "The kubelet's blocked sockets that had no client, by what became of them. clear needed no help, and the last two are still stranded.");
+    BACKSTOP_WATCHED: 1 = new_gauge("hangup_node_backstop_sessions", [("state", &["watching"])],
+        "The kubelet's blocked sockets that had no client at the last sweep.");
+}
+
+catalog! {
+    NODE_AUDIT;
+    NODE_FINDINGS: 1 = new_gauge("hangup_node_findings", [("kind", FINDING_KINDS)], "Leaks in the last audit that could decide.");
+    NODE_UNJUDGED: 0 = new_gauge("hangup_node_unjudged", [], "Things that the last audit could neither clear nor call a leak.");
+    NODE_CHECK_UP: 1 = new_gauge("hangup_node_check_up", [("check", AUDIT_CHECKS)],
+        "1 if the last audit could decide this check, 0 if the answer is unknown.");
+    NODE_POOL_LEASES: 2 = new_gauge("hangup_node_pool_leases", POOL, "Addresses leased from a host-local pool, for at most 32 pools.");
+    NODE_POOL_ADDRESSES: 2 = new_gauge("hangup_node_pool_addresses", POOL, "The size of a host-local pool; 0 once it is gone.");
+    NODE_LAST_AUDIT: 0 = new_gauge("hangup_node_audit_timestamp_seconds", [], "Unix time at which the last audit ended.");
 }

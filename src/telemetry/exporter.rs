@@ -2,7 +2,7 @@
 
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use super::catalog;
+use super::{Metric, catalog};
 
 #[derive(Clone)]
 pub struct Exporter(PrometheusHandle);
@@ -11,11 +11,11 @@ impl Exporter {
     /// Once a process. Without it, metrics cost nothing and go nowhere.
     pub fn install() -> Result<Self, BuildError> {
         let mut builder = PrometheusBuilder::new();
-        for (name, buckets) in catalog::ALL.iter().filter_map(|family| family.buckets()) {
+        for (name, buckets) in catalog::ALWAYS.iter().filter_map(|family| family.buckets()) {
             builder = builder.set_buckets_for_metric(Matcher::Full(name.into()), buckets)?;
         }
         let handle = builder.install_recorder()?;
-        catalog::ALL.iter().for_each(|family| family.register());
+        catalog::ALWAYS.iter().for_each(|family| family.register());
         catalog::BUILD_INFO.gauge([env!("CARGO_PKG_VERSION")]).set(1);
         Ok(Self(handle))
     }
@@ -38,10 +38,9 @@ impl Exporter {
             }
         }
         let mut text = self.0.render();
-        // Written out here because the library's counters hold whole numbers only.
         if let Some(seconds) = process.cpu_seconds_total {
-            let name = "hangup_process_cpu_seconds_total";
-            text += &format!("# HELP {name} CPU time used.\n# TYPE {name} counter\n{name} {seconds}\n");
+            let Metric { name, help, .. } = &catalog::CPU_SECONDS;
+            text += &format!("# HELP {name} {help}\n# TYPE {name} counter\n{name} {seconds}\n");
         }
         text
     }

@@ -14,8 +14,8 @@ type Labels<const N: usize> = [(&'static str, &'static [&'static str]); N];
 
 /// A metric with `N` labels. Its values are `'static`, which keeps peers' text out of them.
 pub struct Metric<const N: usize> {
-    name: &'static str,
-    help: &'static str,
+    pub name: &'static str,
+    pub help: &'static str,
     labels: Labels<N>,
     shape: Shape,
 }
@@ -61,7 +61,10 @@ impl<const N: usize> Metric<N> {
 
 /// A [`Metric`] of any number of labels.
 pub trait Family: Sync {
-    /// Describes it and starts every series at zero, so that the first event shows in a rate.
+    /// Gives the exporter the help text, and starts no series.
+    fn describe(&self);
+
+    /// Describes the metric and starts every series at zero, so that the first event shows in a rate.
     fn register(&self);
 
     fn buckets(&self) -> Option<(&'static str, &'static [f64])>;
@@ -80,12 +83,16 @@ pub struct Description<'a> {
 }
 
 impl<const N: usize> Family for Metric<N> {
-    fn register(&self) {
+    fn describe(&self) {
         match self.shape {
             Shape::Counter => metrics::describe_counter!(self.name, self.help),
             Shape::Gauge => metrics::describe_gauge!(self.name, self.help),
             Shape::Histogram(_) => metrics::describe_histogram!(self.name, self.help),
         }
+    }
+
+    fn register(&self) {
+        self.describe();
         let mut series = vec![[""; N]];
         for (index, (_, values)) in self.labels.iter().enumerate() {
             let with = |mut row: [&'static str; N], value| {

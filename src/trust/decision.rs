@@ -6,10 +6,10 @@ mod tests;
 use std::path::{Path, PathBuf};
 
 use super::facts::{CaFile, Facts, Options, Program, SeenKubelet};
+use crate::host::kubelet::settings::KubeletSettings;
 use crate::identity::Files;
 use crate::model::{Obstacle, StockCause};
 use crate::setup::APPLY_AND_RESTART;
-use crate::setup::kubelet::Kubelet;
 
 /// The kubelet's `--config` and its client CA file, on workers where no other server takes that file for callers.
 const WORKER_LAYOUTS: [(Option<&str>, &str); 5] = [
@@ -126,7 +126,7 @@ fn holds_kubelet(program: &Program) -> bool {
     ["kubelet", "kubelite", "hyperkube", "k3s"].iter().any(|start| program.name.starts_with(start))
 }
 
-fn known_worker<'a>(kubelet: &'a SeenKubelet, options: &Options) -> Result<&'a Kubelet, Obstacle> {
+fn known_worker<'a>(kubelet: &'a SeenKubelet, options: &Options) -> Result<&'a KubeletSettings, Obstacle> {
     let config = kubelet.config.as_deref();
     let layouts = || WORKER_LAYOUTS.iter().filter(|(its, _)| its.map(Path::new) == config);
     if let Some(config) = config.filter(|_| layouts().next().is_none()) {

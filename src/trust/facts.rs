@@ -9,10 +9,11 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 
 use crate::file;
+use crate::host::kubelet::Kubelet;
+use crate::host::kubelet::settings::KubeletSettings;
+use crate::host::process::Process;
 use crate::identity::Files;
 use crate::model::text::printable;
-use crate::setup::kubelet::Kubelet;
-use crate::setup::process::{self, Invocation};
 use crate::setup::{Folder, Sources};
 use crate::usage::Usage;
 
@@ -51,7 +52,7 @@ pub(super) struct Program {
 
 pub(super) struct SeenKubelet {
     pub config: Option<PathBuf>,
-    pub settings: Result<Kubelet, String>,
+    pub settings: Result<KubeletSettings, String>,
 }
 
 pub(super) struct CaFile {
@@ -89,13 +90,15 @@ impl Options {
 
 impl Facts {
     pub fn gather(options: &Options) -> Self {
-        let mut listed = process::all();
-        listed.retain(|process| PROGRAMS.iter().any(|start| process.name.starts_with(start)));
-        let programs = listed
-            .iter()
-            .map(|process| Program { name: printable(&process.name), command_line: process.command_line() });
-        let kubelets: Vec<_> =
-            listed.iter().filter_map(|process| process.as_kubelet()).map(SeenKubelet::new).collect();
+        let programs = Process::all()
+            .map(|process| (process.name(), process))
+            .filter(|(name, _)| PROGRAMS.iter().any(|start| name.starts_with(start)))
+            .map(|(name, process)| Program { name: printable(&name), command_line: process.command_line() });
+        let seen = |kubelet: Kubelet| SeenKubelet {
+            config: kubelet.invocation().path("config"),
+            settings: worded(kubelet.settings()),
+        };
+        let kubelets: Vec<_> = Kubelet::standalone().into_iter().map(seen).collect();
         let settings = kubelets.first().and_then(|kubelet| kubelet.settings.as_ref().ok());
         let kubelets_file = settings.and_then(|settings| Some(&*settings.client_ca().ok()?.path));
         let ca_file = options.vouched.as_deref().or(kubelets_file).map(|path| {
@@ -119,12 +122,6 @@ impl Facts {
 
     pub(super) fn ca_path(&self) -> Option<&Path> {
         Some(&self.ca_file.as_ref()?.as_ref().ok()?.path)
-    }
-}
-
-impl SeenKubelet {
-    fn new(invocation: Invocation) -> Self {
-        Self { config: invocation.path("config"), settings: worded(Kubelet::started_as(invocation)) }
     }
 }
 

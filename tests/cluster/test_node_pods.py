@@ -53,6 +53,33 @@ def test_another_nodes_pod_list_is_no_proof(node):
     assert report["findings"] == [] and "not this machine" in report["unknown"][0]["reason"]
 
 
+def test_an_unprivileged_listener_is_not_taken_for_the_kubelet(node):
+    lab, port, folder = node.lab, 10999, "/run/impostor"
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "touch", "args": [f"{folder}/ran"]}
+    kubeconfig = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": f"https://127.0.0.1:{port}"}}],
+        "users": [{"name": "u", "user": {"exec": plugin | {"interactiveMode": "Never"}}}],
+    }
+    lab.node("mkdir", "-m755", folder)
+    lab.path("node", f"{folder}/kubeconfig").write_text(json.dumps(kubeconfig))
+    script = (
+        "import socket; open('/proc/self/comm', 'w').write('kubelet')\n"
+        f"server = socket.create_server(('127.0.0.1', {port}))\n"
+        "while True: server.accept()[0].close()"
+    )
+    nobody = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
+    lab.spawn("node", "impostor", *nobody, "/usr/bin/python3", "-c", script, f"--kubeconfig={folder}/kubeconfig")
+    try:
+        eventually(lambda: lab.node("ss", "-Hltn", f"sport = :{port}").stdout, what="the impostor to listen")
+        report = node.run("audit", PODS, f"--kubelet-port={port}")
+    finally:
+        lab.kill("impostor")
+    assert not lab.path("node", f"{folder}/ran").exists()
+    assert "neither the kubelet's kubeconfig" in report["unknown"][0]["reason"]
+
+
 @pytest.mark.full
 def test_reclaiming_while_pods_start_and_stop_harms_none(node, report):
     total, wave = 50, 10

@@ -14,35 +14,12 @@ use anyhow::Context;
 use super::sockets::table::Table;
 use crate::host::process::Process;
 use crate::host::sock_diag;
-use crate::model::labels;
-use crate::telemetry::{Family, Metric};
+use crate::telemetry::catalog::{self, BACKSTOP_OUTCOMES, BACKSTOP_WATCHED};
 use proof::Kubelet;
 use suspects::Suspects;
 
 /// The least and the most time between sweeps.
 const INTERVAL: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(60));
-
-static VERDICTS: Metric<1> = Metric::new_counter(
-    "hangup_node_backstop_total",
-    [("outcome", Verdict::LABELS)],
-    "The kubelet's blocked sockets that had no client, by what became of them.",
-);
-static WATCHED: Metric<1> = Metric::new_gauge(
-    "hangup_node_backstop_sessions",
-    [("state", &["watching"])],
-    "The kubelet's blocked sockets that have no client.",
-);
-
-labels! {
-    Verdict {
-        /// It turned out not to be stranded, or the kubelet let go by itself.
-        Clear = "clear",
-        Destroyed = "destroyed",
-        Denied = "denied",
-        /// It would have been destroyed.
-        Observed = "observed",
-    }
-}
 
 pub struct Backstop {
     kubelet: SocketAddr,
@@ -53,8 +30,7 @@ pub struct Backstop {
 
 impl Backstop {
     pub fn new(kubelet: SocketAddr, timeout: Duration, observe: bool) -> Self {
-        VERDICTS.register();
-        WATCHED.register();
+        catalog::BACKSTOP.iter().for_each(|family| family.register());
         let interval = (timeout / 4).clamp(INTERVAL.0, INTERVAL.1);
         Self { kubelet, interval, observe, suspects: Suspects::new(timeout) }
     }
@@ -81,19 +57,19 @@ impl Backstop {
         let kubelet = Kubelet::find(&table, self.kubelet, &ours)?;
         let stranded = kubelet.map(|kubelet| kubelet.stranded(&table, &ours)).unwrap_or_default();
         let review = self.suspects.review(&stranded, Instant::now());
-        VERDICTS.counter([Verdict::Clear.label()]).increment(review.cleared as u64);
+        BACKSTOP_OUTCOMES.counter(["clear"]).increment(review.cleared as u64);
         for leg in review.overdue {
             let socket = format!("{} -> {}", leg.near.local, leg.near.remote);
-            let verdict = match (!self.observe).then(|| sock_diag::destroy(&leg.near.handle)) {
-                None => Verdict::Observed,
-                Some(Ok(true)) => Verdict::Destroyed,
-                Some(Ok(false)) => Verdict::Clear,
-                Some(Err(_)) => Verdict::Denied,
+            let outcome = match (!self.observe).then(|| sock_diag::destroy(&leg.near.handle)) {
+                None => "observed",
+                Some(Ok(true)) => "destroyed",
+                Some(Ok(false)) => "clear",
+                Some(Err(_)) => "denied",
             };
-            tracing::info!(socket, outcome = verdict.label(), "a socket was stranded in the kubelet");
-            VERDICTS.counter([verdict.label()]).increment(1);
+            tracing::info!(socket, outcome, "a socket was stranded in the kubelet");
+            BACKSTOP_OUTCOMES.counter([outcome]).increment(1);
         }
-        WATCHED.gauge(["watching"]).set(stranded.len() as f64);
+        BACKSTOP_WATCHED.gauge(["watching"]).set(stranded.len() as f64);
         Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 use anyhow::{Context, ensure};
 
 use crate::audit::sockets::table::{Leg, Table, accepts};
+use crate::host::kubelet;
 use crate::host::process::Process;
 use crate::host::sock_diag::Socket;
 
@@ -28,7 +29,7 @@ impl<'a> Kubelet<'a> {
         let Some(listener) = table.listeners(address.port()).find(|it| accepts(it, address)) else {
             return Ok(None);
         };
-        let held = Process::kubelet(&[listener.inode]).map(Process::sockets).transpose();
+        let held = kubelet::holder([listener]).map(Process::sockets).transpose();
         let kubelet = Self { listener, held: held.context("cannot read the kubelet's sockets")? };
         ensure!(kubelet.is_set_apart(table, ours), UNPROVEN);
         Ok(Some(kubelet))

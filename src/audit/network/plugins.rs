@@ -10,7 +10,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 
 use crate::audit::cni::Attachment;
-use crate::host::cri::within;
+use crate::blocking::{block_on, within};
 use crate::model::text;
 
 const PLUGIN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -29,7 +29,6 @@ pub fn delete(
     // A missing plugin should stop us before the first change, not halfway.
     let steps = requests(attachment)?.into_iter().map(|(name, request)| Ok((find(name, dirs)?, request)));
     let steps = steps.collect::<anyhow::Result<Vec<_>>>()?;
-    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     for (program, request) in steps {
         let mut command = Command::new(&program);
         command
@@ -39,7 +38,7 @@ pub fn delete(
             .env("CNI_IFNAME", &attachment.interface)
             .env("CNI_ARGS", arguments.join(";"))
             .env("CNI_PATH", std::env::join_paths(dirs)?);
-        (executor.block_on(within(PLUGIN_TIMEOUT, run(command, &request))))
+        block_on(within(PLUGIN_TIMEOUT, run(command, &request)))
             .with_context(|| format!("CNI DEL by {} failed", program.display()))?;
     }
     Ok(())

@@ -13,8 +13,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::audit::{AuditConfig, Freshness};
-use crate::host::cri::within;
-use crate::host::process::Process;
+use crate::blocking::{block_on, within};
+use crate::host::kubelet::Kubelet;
 use crate::model::text;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -54,7 +54,7 @@ impl Pod {
 
 pub fn list(
     config: &AuditConfig,
-    kubelet: Option<Process>,
+    kubelet: Option<&Kubelet>,
     freshness: Freshness,
 ) -> anyhow::Result<Vec<Pod>> {
     #[derive(Deserialize)]
@@ -62,7 +62,7 @@ pub fn list(
         items: Vec<Pod>,
     }
     let node = (config.node_name.clone())
-        .or_else(|| kubelet?.flag("hostname-override").filter(|name| !name.is_empty()))
+        .or_else(|| kubelet?.invocation().text("hostname-override").map(Into::into))
         .unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into());
     let node = node.trim().to_lowercase();
     let name = utf8_percent_encode(&node, NON_ALPHANUMERIC);
@@ -70,8 +70,7 @@ pub fn list(
     let boot_id =
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").context("cannot read the boot id")?;
 
-    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let pods = executor.block_on(within(TIMEOUT, async {
+    let pods = block_on(within(TIMEOUT, async {
         let client = connect(config.kubeconfig.clone().or_else(|| kubelets_own(kubelet?))).await?;
         // Another node's list, or another cluster's, would make every pod here look gone.
         let record: Value = get(&client, format!("/api/v1/nodes/{name}?{version}")).await?;
@@ -81,15 +80,17 @@ pub fn list(
         );
         get::<List>(&client, format!("/api/v1/pods?fieldSelector=spec.nodeName%3D{name}&{version}")).await
     }));
-    // A name lookup that hangs must not hold us up.
-    executor.shutdown_background();
     Ok(pods
         .with_context(|| format!("cannot list the pods of node {node:?} (--node-name, --kubeconfig)"))?
         .items)
 }
 
-fn kubelets_own(kubelet: Process) -> Option<PathBuf> {
-    kubelet.flag("kubeconfig").map(PathBuf::from).filter(|path| path.is_absolute() && path.exists())
+fn kubelets_own(kubelet: &Kubelet) -> Option<PathBuf> {
+    kubelet
+        .invocation()
+        .text("kubeconfig")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute() && path.exists())
 }
 
 async fn connect(kubeconfig: Option<PathBuf>) -> anyhow::Result<kube::Client> {

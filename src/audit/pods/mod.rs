@@ -11,7 +11,7 @@ use anyhow::Context;
 
 use super::{AuditConfig, Finding, Freshness};
 use crate::host::cri::Runtime;
-use crate::host::kubelet;
+use crate::host::kubelet::{self, Kubelet};
 use crate::host::process::Process;
 use crate::host::{files, mounts};
 use directory::Directory;
@@ -24,8 +24,8 @@ pub fn survey(config: &AuditConfig, runtime: &Runtime, freshness: Freshness) -> 
     let parent =
         parent.canonicalize().with_context(|| format!("cannot open {} (--kubelet-dir)", parent.display()))?;
     let uids: Vec<_> = files::subdirs(&parent)?.iter().map(files::name).collect();
-    let kubelet = kubelet::find(config.runtime.kubelet_port);
-    let pods = api::list(config, kubelet, freshness)?;
+    let kubelet = kubelet::listening_on(config.runtime.kubelet_port);
+    let pods = api::list(config, kubelet.and_then(Kubelet::verify).as_ref(), freshness)?;
     let sandboxes = runtime.sandboxes()?;
 
     let now = SystemTime::now();

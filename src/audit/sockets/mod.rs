@@ -12,8 +12,7 @@ use anyhow::Context;
 use super::{AuditConfig, Finding, Kind, Outcome, Remedy, Sessions};
 use crate::host::cri::Runtime;
 use crate::host::process::Process;
-use crate::host::sock_diag;
-use crate::host::some_of;
+use crate::host::{kubelet, sock_diag, some_of};
 use crate::model::duration;
 pub use execs::OpenSession;
 use table::{Clients, Leg, Table};
@@ -28,7 +27,7 @@ pub fn survey(
 ) -> anyhow::Result<(Vec<Finding>, Vec<String>)> {
     let table = Table::new(sock_diag::dump().context("cannot list sockets")?);
     let port = config.runtime.kubelet_port;
-    let kubelet = kubelet(&table, port)
+    let kubelet = kubelet::holder(table.listeners(port))
         .with_context(|| format!("no kubelet in view listens on port {port} (--kubelet-port); {NEEDS}"))?;
     let server =
         Process(runtime.pid().with_context(|| format!("the runtime's process is not in view; {NEEDS}"))?);
@@ -72,10 +71,6 @@ pub fn survey(
 
 pub fn reclaim(socket: &sock_diag::Handle) -> anyhow::Result<Outcome> {
     Ok(if sock_diag::destroy(socket)? { Outcome::Reclaimed } else { Outcome::Gone })
-}
-
-pub fn kubelet(table: &Table, port: u16) -> Option<Process> {
-    Process::kubelet(&table.listeners(port).map(|listener| listener.inode).collect::<Vec<_>>())
 }
 
 fn judge(leg: &Leg<'_>, clients: &Clients<'_>, stall_timeout: Option<Duration>, now: Instant) -> Finding {

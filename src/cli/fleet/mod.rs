@@ -16,6 +16,7 @@ use self::report::Printout;
 use super::kill::KillFlags;
 use super::table::CLEAR_SCREEN;
 use super::{complain, print};
+use crate::blocking::block_on;
 use crate::fleet::{Cluster, FleetNode, kill};
 
 pub const PROGRAM: &str = "kubectl-hangup";
@@ -61,14 +62,6 @@ pub fn complete() -> Result<ExitCode> {
     let words: Vec<_> = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into()).collect();
     print(&block_on(async { Ok(complete::answer(&words).await) })?)?;
     Ok(ExitCode::SUCCESS)
-}
-
-fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = executor.block_on(work);
-    // A name lookup that hangs must not hold us up.
-    executor.shutdown_background();
-    outcome
 }
 
 /// A node that the operator has named must not be passed over in silence.

@@ -11,7 +11,7 @@ use crate::kubeconfig;
 use crate::load::client::{Credentials, Dialer, PodAddress, TargetPod};
 use crate::load::own_pod::{DEFAULT_IMAGE, Site};
 use crate::load::sim::{ANY_PORT, Pki, Relay, SimNode};
-use crate::setup::kubelet;
+use crate::host::kubelet;
 use crate::takeover::{Guards, Pacing};
 use crate::usage::Usage;
 

@@ -7,8 +7,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::audit::{AuditConfig, Check};
 use crate::host::cri::RuntimeConfig;
+use crate::host::kubelet;
 use crate::model::duration;
-use crate::setup::kubelet;
 
 pub const DEFAULT_MIN_AGE: &str = "10m";
 pub const ALL_CHECKS: &str = "sockets,network,pods";

@@ -3,14 +3,15 @@
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use bytes::{BufMut, Bytes};
 use http::HeaderMap;
 use percent_encoding::percent_decode;
 use prost::Message;
 use tokio::net::UnixStream;
 
-use crate::model::{duration, text};
+use crate::blocking::{self, within};
+use crate::model::text;
 
 /// Twice what the kubelet itself accepts.
 const MAX_RESPONSE: usize = 32 << 20;
@@ -41,7 +42,7 @@ impl Status {
 
 impl Channel {
     pub fn connect(socket: &Path, timeout: Duration) -> anyhow::Result<Self> {
-        let executor = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let executor = blocking::executor()?;
         let (sender, pid) = executor.block_on(within(timeout, async {
             let stream = UnixStream::connect(socket).await?;
             let pid = stream.peer_cred()?.pid().and_then(|pid| u32::try_from(pid).ok());
@@ -89,15 +90,6 @@ impl Channel {
         check(&stream.trailers().await?.unwrap_or(head.headers))?;
         Ok(body)
     }
-}
-
-pub async fn within<T>(
-    timeout: Duration,
-    work: impl Future<Output = anyhow::Result<T>>,
-) -> anyhow::Result<T> {
-    tokio::time::timeout(timeout, work)
-        .await
-        .map_err(|_| anyhow!("no answer in {}", duration::format(timeout)))?
 }
 
 fn frame(message: &impl Message) -> Bytes {

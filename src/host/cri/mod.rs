@@ -2,6 +2,7 @@
 
 mod grpc;
 mod messages;
+mod socket;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -10,8 +11,6 @@ use anyhow::{Context, ensure};
 use prost::Message;
 use serde_json::Value;
 
-use super::kubelet;
-pub use grpc::within;
 use grpc::{Channel, Status};
 use messages::{ById, Empty};
 
@@ -71,8 +70,7 @@ impl Sandbox {
 
 impl Runtime {
     pub fn connect(config: &RuntimeConfig) -> anyhow::Result<Self> {
-        let socket =
-            config.endpoint.clone().map_or_else(|| kubelet::runtime_socket(config.kubelet_port), Ok)?;
+        let socket = config.endpoint.clone().map_or_else(|| socket::find(config.kubelet_port), Ok)?;
         let timeout = config.timeout;
         let channel = Channel::connect(&socket, timeout)
             .with_context(|| format!("cannot reach the runtime at {}", socket.display()))?;

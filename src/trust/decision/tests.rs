@@ -1,8 +1,8 @@
 //! Each distribution's layout, as its provisioning sources describe it.
 
 use super::*;
+use crate::host::kubelet::Invocation;
 use crate::setup::Folder;
-use crate::setup::process::Invocation;
 
 const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
 const WRITES: &str = "writes";
@@ -59,7 +59,8 @@ impl Node {
     fn facts(self) -> Facts {
         let words = |line: &str| line.split(' ').map(String::from).collect::<Vec<_>>();
         let arguments = words(&format!("kubelet --client-ca-file={}", self.ca_file));
-        let settings = Kubelet::started_as(Invocation { arguments, ..Invocation::default() }).unwrap();
+        let settings =
+            KubeletSettings::started_as(&Invocation { arguments, ..Invocation::default() }).unwrap();
         let kubelet = SeenKubelet { config: self.config.map(Into::into), settings: Ok(settings) };
         let program = |line: &&str| Program { name: words(line).remove(0), command_line: (*line).into() };
         let path = PathBuf::from(self.ca_file);

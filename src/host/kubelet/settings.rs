@@ -1,4 +1,4 @@
-//! Finds the kubelet, and works out its settings as it does: the file, then drop-ins, then flags.
+//! Works out the kubelet's settings as the kubelet does: the file, then drop-ins, then flags.
 
 use std::fs;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -8,27 +8,24 @@ use std::process::Command;
 use anyhow::{Context, bail};
 use serde_json::Value;
 
-use super::config;
-use super::process::{self, Invocation, Listed};
+use super::{DEFAULT_PORT, Invocation, Kubelet, config_file};
 
 /// kubeadm's and EKS's, for a kubelet that is not running.
 const USUAL_CONFIGS: [&str; 2] = ["/var/lib/kubelet/config.yaml", "/etc/kubernetes/kubelet/config.json"];
 /// The link that a kubelet with `serverTLSBootstrap` keeps pointing at its newest certificate and key.
 pub const ROTATING_CERTIFICATE: &str = "kubelet-server-current.pem";
 pub const DEFAULT_CERT_DIR: &str = "/var/lib/kubelet/pki";
-/// Where a kubelet listens unless it is told otherwise.
-pub const DEFAULT_PORT: u16 = 10250;
 
-pub struct Kubelet {
-    /// Its serving certificate and key, which it may not have written yet.
+pub struct KubeletSettings {
+    /// The serving certificate and key, which the kubelet may not have written yet.
     pub serving: (PathBuf, PathBuf),
     pub origin: Origin,
     pub upstream: SocketAddr,
-    /// Its `staticPodPath`.
+    /// `staticPodPath`.
     pub static_pods: Option<PathBuf>,
-    /// Its configuration file and drop-ins.
+    /// The configuration file and its drop-ins.
     pub files: Vec<PathBuf>,
-    /// What relative paths in them start from.
+    /// What relative paths in those files start from.
     pub base: PathBuf,
     client_ca: Option<Setting>,
     executable: Option<PathBuf>,
@@ -57,45 +54,35 @@ pub enum Source {
 }
 
 /// Later files override earlier ones.
-struct Layers {
-    process: Invocation,
+struct Layers<'a> {
+    process: &'a Invocation,
     files: Vec<(PathBuf, Value)>,
     /// What relative paths in the files start from.
     base: PathBuf,
 }
 
-impl Kubelet {
+impl KubeletSettings {
     /// With `config`, a running kubelet's flags count only if it reads that file.
     pub fn find(config: Option<&Path>) -> anyhow::Result<Self> {
         let same =
             |a: &Path, b: &Path| fs::canonicalize(a).is_ok_and(|a| fs::canonicalize(b).is_ok_and(|b| a == b));
-        let mut processes = Vec::from_iter(process::all().iter().filter_map(Listed::as_kubelet));
+        let mut processes = Kubelet::standalone();
         if let Some(config) = config {
-            processes.retain(|process| process.path("config").is_some_and(|its| same(&its, config)));
+            processes
+                .retain(|kubelet| kubelet.invocation.path("config").is_some_and(|its| same(&its, config)));
         }
-        let (process, config) = match (processes.pop(), config) {
-            (Some(_), _) if !processes.is_empty() => {
-                bail!("several kubelets are running; choose one with --kubelet-config")
-            }
-            (Some(process), _) => {
-                let config = process.path("config");
-                (process, config)
-            }
-            (None, Some(config)) => (Invocation::default(), Some(std::path::absolute(config)?)),
-            (None, None) => {
-                let usual = USUAL_CONFIGS.iter().map(PathBuf::from).find(|path| path.exists());
-                (
-                    Invocation::default(),
-                    Some(usual.context("no kubelet is running; name its file with --kubelet-config")?),
-                )
-            }
+        let config = match (&processes[..], config) {
+            ([kubelet], _) => return kubelet.settings(),
+            ([_, _, ..], _) => bail!("several kubelets are running; choose one with --kubelet-config"),
+            ([], Some(config)) => std::path::absolute(config)?,
+            ([], None) => (USUAL_CONFIGS.iter().map(PathBuf::from).find(|path| path.exists()))
+                .context("no kubelet is running; name its file with --kubelet-config")?,
         };
-        Layers::load(process, config)?.resolve()
+        Layers::load(&Invocation::default(), Some(config), Path::to_owned)?.resolve()
     }
 
-    pub fn started_as(process: Invocation) -> anyhow::Result<Self> {
-        let config = process.path("config");
-        Layers::load(process, config)?.resolve()
+    pub fn started_as(invocation: &Invocation) -> anyhow::Result<Self> {
+        Layers::load(invocation, invocation.path("config"), Path::to_owned)?.resolve()
     }
 
     pub fn client_ca(&self) -> anyhow::Result<&Setting> {
@@ -104,25 +91,55 @@ impl Kubelet {
         )
     }
 
-    /// The 34 of 1.34, where the kubelet is running and tells.
+    /// The 34 of 1.34, from `kubelet --version`. `None` unless the kubelet is running.
     pub fn minor_version(&self) -> Option<u32> {
         let output = Command::new(self.executable.as_ref()?).arg("--version").output().ok()?;
         String::from_utf8(output.stdout).ok()?.split_once("v1.")?.1.split('.').next()?.parse().ok()
     }
 }
 
-impl Layers {
-    fn load(process: Invocation, config: Option<PathBuf>) -> anyhow::Result<Self> {
+impl Kubelet {
+    pub fn settings(&self) -> anyhow::Result<KubeletSettings> {
+        let executable = Some(self.process.path("exe"));
+        Ok(KubeletSettings { executable, ..KubeletSettings::started_as(&self.invocation)? })
+    }
+
+    /// Reads the kubelet's files through `/proc`, since a pod that audits the node does not mount them.
+    pub fn runtime_endpoint(&self) -> anyhow::Result<Option<String>> {
+        runtime_endpoint(&self.invocation, |path| self.process.sees(path))
+    }
+}
+
+fn runtime_endpoint(
+    invocation: &Invocation,
+    reach: impl Fn(&Path) -> PathBuf,
+) -> anyhow::Result<Option<String>> {
+    const FLAG: &str = "container-runtime-endpoint";
+    if let Some(endpoint) = invocation.text(FLAG) {
+        return Ok(Some(endpoint.into()));
+    }
+    let layers = Layers::load(invocation, invocation.path("config"), reach)?;
+    Ok(layers.value("/containerRuntimeEndpoint", FLAG, None).map(|(endpoint, _)| endpoint))
+}
+
+impl<'a> Layers<'a> {
+    /// `reach` turns a path of the kubelet's into the path by which this process opens the same file.
+    fn load(
+        process: &'a Invocation,
+        config: Option<PathBuf>,
+        reach: impl Fn(&Path) -> PathBuf,
+    ) -> anyhow::Result<Self> {
         let base = config.as_deref().and_then(Path::parent).unwrap_or(&process.directory).to_owned();
-        let mut paths = Vec::from_iter(config);
+        let mut paths = Vec::from_iter(config.as_deref().map(&reach));
         if let Some(folder) = process.path("config-dir") {
-            drop_ins(&folder, &mut paths).with_context(|| format!("cannot read {}", folder.display()))?;
+            drop_ins(&reach(&folder), &mut paths)
+                .with_context(|| format!("cannot read {}", folder.display()))?;
         }
-        let files = paths.into_iter().map(|path| config::load(&path).map(|document| (path, document)));
+        let files = paths.into_iter().map(|path| config_file::load(&path).map(|document| (path, document)));
         Ok(Self { files: files.collect::<Result<_, _>>()?, process, base })
     }
 
-    fn resolve(self) -> anyhow::Result<Kubelet> {
+    fn resolve(self) -> anyhow::Result<KubeletSettings> {
         let cert_dir = self.process.path("cert-dir").unwrap_or(DEFAULT_CERT_DIR.into());
         let rotates = self.value("/serverTLSBootstrap", "rotate-server-certificates", Some("true"));
         let rotates = rotates
@@ -139,7 +156,7 @@ impl Layers {
         // On 0.0.0.0 and on :: alike, Go listens on both families.
         let address = self.parsed::<IpAddr>("address")?.filter(|address| !address.is_unspecified());
         let port = self.parsed("port")?.filter(|port| *port != 0);
-        Ok(Kubelet {
+        Ok(KubeletSettings {
             serving,
             origin,
             upstream: SocketAddr::new(
@@ -147,8 +164,8 @@ impl Layers {
                 port.unwrap_or(DEFAULT_PORT),
             ),
             static_pods: self.file("/staticPodPath", "pod-manifest-path").map(|setting| setting.path),
-            client_ca: self.file(config::CLIENT_CA, "client-ca-file"),
-            executable: self.process.executable,
+            client_ca: self.file(config_file::CLIENT_CA, "client-ca-file"),
+            executable: None,
             files: self.files.into_iter().map(|(path, _)| path).collect(),
             base: self.base,
         })
@@ -204,7 +221,7 @@ mod tests {
     use super::*;
 
     /// A kubelet started in a folder that holds these files.
-    fn kubelet(arguments: &str, files: &[(&str, &str)]) -> (Kubelet, PathBuf) {
+    fn kubelet(arguments: &str, files: &[(&str, &str)]) -> (KubeletSettings, PathBuf) {
         let folder = tempfile::tempdir().unwrap();
         for (name, settings) in files {
             let path = folder.path().join(name);
@@ -212,8 +229,8 @@ mod tests {
             fs::write(path, format!("kind: KubeletConfiguration\n{settings}")).unwrap();
         }
         let arguments = arguments.split(' ').map(Into::into).collect();
-        let process = Invocation { arguments, directory: folder.path().into(), executable: None };
-        (Kubelet::started_as(process).unwrap(), folder.path().into())
+        let process = Invocation { arguments, directory: folder.path().into() };
+        (KubeletSettings::started_as(&process).unwrap(), folder.path().into())
     }
 
     #[test]
@@ -240,6 +257,25 @@ mod tests {
         assert!(matches!(&setting.source, Source::File(file) if file.ends_with("20.conf")));
         assert_eq!(kubelet.serving.0, Path::new("/pki/kubelet-server-current.pem"));
         assert_eq!(kubelet.upstream.port(), 1);
+    }
+
+    #[test]
+    fn the_runtime_endpoint_is_read_below_the_kubelets_root() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("d/2")).unwrap();
+        for (name, value) in [("c.yaml", "a"), ("d/1.conf", "b"), ("d/2/x.conf", "c")] {
+            let text = format!("kind: KubeletConfiguration\ncontainerRuntimeEndpoint: {value}");
+            fs::write(root.path().join(name), text).unwrap();
+        }
+        for (flag, expected) in [("", "a"), ("--config-dir=d", "c"), ("--container_runtime_endpoint=f", "f")]
+        {
+            let arguments = ["--config=gone", "--config", "c.yaml", flag].map(Into::into).into();
+            let invocation = Invocation { arguments, ..Invocation::default() };
+            assert_eq!(
+                runtime_endpoint(&invocation, |path| root.path().join(path)).unwrap().unwrap(),
+                expected
+            );
+        }
     }
 
     #[test]

@@ -1,77 +1,11 @@
-//! Reads a kubelet's configuration file, and changes one value in it without touching another byte.
+//! Changes one value in a kubelet's configuration file, without touching another byte.
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::{Map, Value};
-use serde_saphyr::DuplicateKeyPolicy;
 
 use super::files;
-use crate::file;
-
-pub const CLIENT_CA: &str = "/authentication/x509/clientCAFile";
-
-pub fn load(path: &Path) -> anyhow::Result<Value> {
-    let bytes = file::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    parse(&bytes).with_context(|| format!("cannot use {}", path.display()))
-}
-
-/// As in the kubelet, only the first document counts, and of a repeated key the last.
-fn parse(mut bytes: &[u8]) -> anyhow::Result<Value> {
-    let options =
-        serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins, with_snippet: false };
-    let json = serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
-    let json = json.ok().map(|Section(section)| Ok(section));
-    let first = json.or_else(|| serde_saphyr::read_with_options(&mut bytes, options).next());
-    let document: Value = first.context("it is empty")?.context("it is neither YAML nor JSON")?;
-    ensure!(document["kind"] == "KubeletConfiguration", "its kind is not KubeletConfiguration");
-    Ok(document)
-}
-
-/// A JSON object as Go reads it into a struct: unlike in YAML, a repeated section adds to the earlier one.
-struct Section(Value);
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Entry {
-    Section(Section),
-    Other(Value),
-}
-
-impl<'de> Deserialize<'de> for Section {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Value::Object(Map::new())))
-    }
-}
-
-impl<'de> Visitor<'de> for Section {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
-        while let Some((key, Entry::Section(Self(value)) | Entry::Other(value))) =
-            entries.next_entry::<String, _>()?
-        {
-            merge(&mut self.0[key], value);
-        }
-        Ok(self)
-    }
-}
-
-fn merge(earlier: &mut Value, later: Value) {
-    match later {
-        Value::Object(section) if earlier.is_object() => {
-            section.into_iter().for_each(|(key, value)| merge(&mut earlier[key], value));
-        }
-        later => *earlier = later,
-    }
-}
+use crate::host::kubelet::config_file::{CLIENT_CA, parse};
 
 pub struct Edit {
     pub path: PathBuf,
