@@ -4,12 +4,19 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use anyhow::Context;
+
 /// Far above any CA bundle, kubelet configuration or CNI cache entry. It keeps a wrong path, such as
 /// a device, from filling memory.
 const MAX_LEN: u64 = 4 << 20;
 
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     read_opened(File::open(path)?)
+}
+
+/// As [`read`], with the path in the error.
+pub fn load(path: &Path) -> anyhow::Result<Vec<u8>> {
+    read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 /// For a caller that must choose how the file is opened.

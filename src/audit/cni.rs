@@ -21,23 +21,23 @@ use crate::host::files;
 const LOCK_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub struct Store {
+pub struct CniStore {
     /// The networks that have a host-local directory.
     pub networks: BTreeSet<String>,
     /// By sandbox id.
-    pub claims: BTreeMap<String, Claim>,
+    pub claims: BTreeMap<String, NetworkClaim>,
     pub unreadable: Vec<Unreadable>,
 }
 
-/// All that one sandbox holds.
+/// The leases and cache entries of one sandbox.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Claim {
-    pub leases: Vec<Lease>,
+pub struct NetworkClaim {
+    pub leases: Vec<AddressLease>,
     pub attachments: Vec<Attachment>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Lease {
+pub struct AddressLease {
     pub path: PathBuf,
     pub network: String,
     pub address: IpAddr,
@@ -65,7 +65,7 @@ pub struct Unreadable {
     pub lease: Option<(String, IpAddr)>,
 }
 
-impl Store {
+impl CniStore {
     pub fn read(cni_dir: &Path) -> anyhow::Result<Self> {
         ensure!(cni_dir.is_dir(), "{} is not a directory (--cni-dir)", cni_dir.display());
         let mut store = Self::default();
@@ -76,7 +76,7 @@ impl Store {
                 let path = file.path();
                 if let Some((id, written)) = store.load(&path, Some((network.clone(), address)), parse_lease)
                 {
-                    let lease = Lease { path, network: network.clone(), address, written };
+                    let lease = AddressLease { path, network: network.clone(), address, written };
                     store.claims.entry(id).or_default().leases.push(lease);
                 }
             }
@@ -114,7 +114,7 @@ impl Store {
     }
 
     /// Whether host-local hands out the addresses of this claim, or did.
-    pub fn is_host_local(&self, claim: &Claim) -> bool {
+    pub fn is_host_local(&self, claim: &NetworkClaim) -> bool {
         !claim.leases.is_empty() || claim.attachments.iter().any(|one| self.networks.contains(&one.network))
     }
 
@@ -136,7 +136,7 @@ impl Store {
     }
 }
 
-impl Claim {
+impl NetworkClaim {
     pub fn written(&self) -> SystemTime {
         let leases = self.leases.iter().map(|lease| lease.written);
         leases.chain(self.attachments.iter().map(|one| one.written)).max().unwrap_or(SystemTime::UNIX_EPOCH)
@@ -152,7 +152,7 @@ impl Claim {
     }
 }
 
-impl Lease {
+impl AddressLease {
     /// Removes the file, under host-local's lock, if it is still this sandbox's.
     pub fn release(&self, sandbox: &str) -> anyhow::Result<()> {
         let _lock = files::lock(&self.path.with_file_name("lock"), LOCK_TIMEOUT)?;
@@ -164,7 +164,7 @@ impl Lease {
 }
 
 impl Attachment {
-    /// Its addresses, each with a prefix length. The loopback interface has none that count.
+    /// The interface's addresses, each with a prefix length. Loopback addresses are left out.
     pub fn addresses(&self) -> impl Iterator<Item = (IpAddr, u32)> {
         let ips = self.result["ips"].as_array().into_iter().flatten();
         ips.filter_map(|ip| parse_cidr(ip["address"].as_str()?)).filter(|(address, _)| !address.is_loopback())
@@ -174,7 +174,7 @@ impl Attachment {
         self.addresses().next().is_some()
     }
 
-    /// The node's end of its veth pair, which plugins list just before the sandbox's end.
+    /// The node's end of the veth pair, which plugins list just before the sandbox's end.
     pub fn host_link(&self) -> Option<&str> {
         self.result["interfaces"][self.inner_interface()?.0.checked_sub(1)?]["name"].as_str()
     }
@@ -208,7 +208,7 @@ fn is_sandbox_id(id: &str) -> bool {
 fn parse_attachment(bytes: &[u8]) -> anyhow::Result<(String, Attachment)> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase")]
-    struct Entry {
+    struct CacheEntry {
         kind: String,
         container_id: String,
         config: String,
@@ -220,7 +220,7 @@ fn parse_attachment(bytes: &[u8]) -> anyhow::Result<(String, Attachment)> {
         #[serde(default)]
         result: Value,
     }
-    let entry: Entry = serde_json::from_slice(bytes).context("it is not a CNI cache entry")?;
+    let entry: CacheEntry = serde_json::from_slice(bytes).context("it is not a CNI cache entry")?;
     ensure!(entry.kind == "cniCacheV1", "its kind is not cniCacheV1");
     ensure!(is_sandbox_id(&entry.container_id), "it names no sandbox");
     let config = base64::engine::general_purpose::STANDARD.decode(&entry.config).ok();
@@ -244,14 +244,14 @@ mod tests {
 
     use super::*;
 
-    fn store_with(files: &[(&str, &str)]) -> (tempfile::TempDir, Store) {
+    fn store_with(files: &[(&str, &str)]) -> (tempfile::TempDir, CniStore) {
         let dir = tempfile::tempdir().unwrap();
         for (name, content) in files {
             let path = dir.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content).unwrap();
         }
-        let store = Store::read(dir.path()).unwrap();
+        let store = CniStore::read(dir.path()).unwrap();
         (dir, store)
     }
 

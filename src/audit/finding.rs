@@ -16,7 +16,7 @@ labels! {
 }
 
 labels! {
-    Kind {
+    FindingKind {
         /// The kubelet is blocked towards the runtime, and no connected client can be behind it.
         StrandedSocket = "stranded_socket",
         /// The same, but a client's connection is still open.
@@ -31,7 +31,7 @@ labels! {
     }
 }
 
-impl Kind {
+impl FindingKind {
     pub fn check(self) -> Check {
         match self {
             Self::StrandedSocket | Self::StalledSocket | Self::OrphanedExec => Check::Sockets,
@@ -44,7 +44,7 @@ impl Kind {
 /// The strings quote the node's files and peers: escape them before showing them.
 #[derive(Clone, Debug)]
 pub struct Finding {
-    pub kind: Kind,
+    pub kind: FindingKind,
     /// Names the leak, and stays the same from one audit to the next.
     pub subject: String,
     /// `namespace/name`, where it is known.
@@ -60,13 +60,13 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub(super) fn new(kind: Kind, subject: String, age: Duration, remedy: Remedy) -> Self {
+    pub(super) fn new(kind: FindingKind, subject: String, age: Duration, remedy: Remedy) -> Self {
         Self { kind, subject, pod: None, age, count: 1, evidence: Vec::new(), remedy, progress: 0 }
     }
 
     pub(super) fn unreadable(path: &Path, age: Duration, why: &str) -> Self {
         let remedy = Remedy::Leave("nobody can tell whose it is; remove it yourself if it is junk".into());
-        let finding = Self::new(Kind::UnreadableFile, path.display().to_string(), age, remedy);
+        let finding = Self::new(FindingKind::UnreadableFile, path.display().to_string(), age, remedy);
         Self { evidence: vec![why.into()], ..finding }
     }
 
@@ -76,17 +76,17 @@ impl Finding {
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Outcome {
+pub enum ReclaimOutcome {
     Reclaimed,
-    /// The remedy worked, and this is what it may not touch.
+    /// The remedy worked. The text names what remains because hangup may not remove it.
     Partial(String),
-    /// It went away by itself.
+    /// The leak went away by itself.
     Gone,
     Left(String),
     Failed(String),
 }
 
-impl Outcome {
+impl ReclaimOutcome {
     pub fn label(&self) -> &'static str {
         match self {
             Self::Reclaimed => "reclaimed",

@@ -21,8 +21,8 @@ use anyhow::Context;
 use crate::host::cri::{Runtime, RuntimeConfig};
 use crate::host::files;
 
-pub use finding::{Check, Finding, Kind, Outcome};
-pub use network::Pool;
+pub use finding::{Check, Finding, FindingKind, ReclaimOutcome};
+pub use network::AddressPool;
 pub use remedy::Remedy;
 
 pub use sockets::OpenSession;
@@ -49,16 +49,16 @@ pub struct AuditConfig {
 }
 
 #[derive(Debug, Default)]
-pub struct Report {
+pub struct AuditReport {
     pub findings: Vec<Finding>,
-    pub pools: Vec<Pool>,
+    pub pools: Vec<AddressPool>,
     /// The checks that could not decide, and why.
     pub unknown: Vec<(Check, String)>,
     /// What a check that did decide saw, and could neither clear nor call a leak.
     pub unjudged: Vec<(Check, String)>,
 }
 
-impl Report {
+impl AuditReport {
     /// Whether nothing would be left to doubt if the findings were gone.
     pub fn is_complete(&self) -> bool {
         self.unknown.is_empty() && self.unjudged.is_empty()
@@ -76,7 +76,7 @@ enum Freshness {
 }
 
 /// Reads the node and changes nothing.
-pub fn audit(config: &AuditConfig, sessions: Sessions<'_>) -> Report {
+pub fn audit(config: &AuditConfig, sessions: Sessions<'_>) -> AuditReport {
     let look = || {
         let mut report = survey(config, &config.checks, Freshness::Cached, sessions);
         report.findings.retain(|finding| finding.age >= config.min_age);
@@ -114,29 +114,29 @@ impl<'a> Reclaimer<'a> {
     }
 
     /// Looks once more, and applies the remedy if nothing has changed.
-    pub fn reclaim(&self, finding: &Finding) -> Outcome {
+    pub fn reclaim(&self, finding: &Finding) -> ReclaimOutcome {
         if let Remedy::Leave(why) = &finding.remedy {
-            return Outcome::Left(why.clone());
+            return ReclaimOutcome::Left(why.clone());
         }
         let fresh = survey(self.config, &[finding.kind.check()], Freshness::Latest, &Vec::new);
         if let Some((_, why)) = fresh.unknown.first() {
-            return Outcome::Left(format!("it could not be checked again: {why}"));
+            return ReclaimOutcome::Left(format!("it could not be checked again: {why}"));
         }
         match fresh.findings.iter().find(|other| other.subject == finding.subject) {
-            None => Outcome::Gone,
-            Some(Finding { remedy: Remedy::Leave(why), .. }) => Outcome::Left(why.clone()),
+            None => ReclaimOutcome::Gone,
+            Some(Finding { remedy: Remedy::Leave(why), .. }) => ReclaimOutcome::Left(why.clone()),
             Some(now)
                 if now.is_same(finding) && now.remedy == finding.remedy && now.age >= self.config.min_age =>
             {
-                self.apply(&now.remedy).unwrap_or_else(|error| Outcome::Failed(format!("{error:#}")))
+                self.apply(&now.remedy).unwrap_or_else(|error| ReclaimOutcome::Failed(format!("{error:#}")))
             }
-            Some(_) => Outcome::Left("it changed since the audit; run again".into()),
+            Some(_) => ReclaimOutcome::Left("it changed since the audit; run again".into()),
         }
     }
 
-    fn apply(&self, remedy: &Remedy) -> anyhow::Result<Outcome> {
+    fn apply(&self, remedy: &Remedy) -> anyhow::Result<ReclaimOutcome> {
         match remedy {
-            Remedy::Leave(why) => Ok(Outcome::Left(why.clone())),
+            Remedy::Leave(why) => Ok(ReclaimOutcome::Left(why.clone())),
             Remedy::DestroySocket(socket) => sockets::reclaim(socket),
             Remedy::TearDownNetwork(teardown) => network::reclaim(self.config, teardown),
             Remedy::RemoveVolumes(removal) => pods::reclaim(removal),
@@ -144,8 +144,13 @@ impl<'a> Reclaimer<'a> {
     }
 }
 
-fn survey(config: &AuditConfig, checks: &[Check], freshness: Freshness, sessions: Sessions<'_>) -> Report {
-    let mut report = Report::default();
+fn survey(
+    config: &AuditConfig,
+    checks: &[Check],
+    freshness: Freshness,
+    sessions: Sessions<'_>,
+) -> AuditReport {
+    let mut report = AuditReport::default();
     let runtime = Runtime::connect(&config.runtime);
     for &check in Check::ALL.iter().filter(|check| checks.contains(check)) {
         let findings = match (&runtime, check) {

@@ -5,10 +5,10 @@ use std::time::{Duration, SystemTime};
 
 use metrics::gauge;
 
-use super::{AuditConfig, Check, Kind, Report, Sessions};
+use super::{AuditConfig, AuditReport, Check, FindingKind, Sessions};
 use crate::host::age;
 use crate::model::text;
-use crate::telemetry::Family;
+use crate::telemetry::MetricFamily;
 use crate::telemetry::catalog::{
     self, NODE_CHECK_UP, NODE_FINDINGS, NODE_LAST_AUDIT, NODE_POOL_ADDRESSES, NODE_POOL_LEASES, NODE_UNJUDGED,
 };
@@ -46,11 +46,11 @@ impl AuditMetrics {
     }
 
     /// An unknown check keeps its last figures: a runtime that is down has not cured anything.
-    fn record(&mut self, report: &Report) {
+    fn record(&mut self, report: &AuditReport) {
         for check in self.checks.clone() {
             let up = report.unknown.iter().all(|(unknown, _)| *unknown != check);
             NODE_CHECK_UP.gauge([check.label()]).set(u8::from(up));
-            for kind in Kind::ALL.iter().filter(|kind| kind.check() == check) {
+            for kind in FindingKind::ALL.iter().filter(|kind| kind.check() == check) {
                 let series = NODE_FINDINGS.gauge([kind.label()]);
                 let found = report.findings.iter().filter(|finding| finding.kind == *kind);
                 if up {
@@ -65,7 +65,7 @@ impl AuditMetrics {
         NODE_LAST_AUDIT.gauge([]).set(age(SystemTime::now(), SystemTime::UNIX_EPOCH));
     }
 
-    fn record_pools(&mut self, report: &Report) {
+    fn record_pools(&mut self, report: &AuditReport) {
         let named: Vec<_> = report
             .pools
             .iter()
@@ -89,10 +89,10 @@ impl AuditMetrics {
 mod tests {
     use metrics_exporter_prometheus::PrometheusBuilder;
 
-    use super::super::{Finding, Pool};
+    use super::super::{AddressPool, Finding};
     use super::*;
 
-    fn scrape_after(reports: &[Report]) -> String {
+    fn scrape_after(reports: &[AuditReport]) -> String {
         let recorder = PrometheusBuilder::new().build_recorder();
         metrics::with_local_recorder(&recorder, || {
             let mut metrics = AuditMetrics::new(&[Check::Network]);
@@ -101,21 +101,21 @@ mod tests {
         recorder.handle().render()
     }
 
-    fn report(pools: usize) -> Report {
-        let pool = |number: usize| Pool {
+    fn report(pools: usize) -> AuditReport {
+        let pool = |number: usize| AddressPool {
             network: format!("n{number}"),
             subnet: "s".into(),
             leases: 4,
             addresses: 5,
         };
         let findings = vec![Finding::unreadable("f".as_ref(), Duration::ZERO, "")];
-        Report { findings, pools: (0..pools).map(pool).collect(), ..Report::default() }
+        AuditReport { findings, pools: (0..pools).map(pool).collect(), ..AuditReport::default() }
     }
 
     #[test]
     fn an_unknown_check_keeps_its_figures_and_a_clean_one_clears_them() {
-        let down = Report { unknown: vec![(Check::Network, String::new())], ..Default::default() };
-        for (second, up, found, leases) in [(down, 0, 1, 4), (Report::default(), 1, 0, 0)] {
+        let down = AuditReport { unknown: vec![(Check::Network, String::new())], ..Default::default() };
+        for (second, up, found, leases) in [(down, 0, 1, 4), (AuditReport::default(), 1, 0, 0)] {
             let text = scrape_after(&[report(1), second]);
             assert!(text.contains(&format!("hangup_node_check_up{{check=\"network\"}} {up}\n")), "{text}");
             assert!(
@@ -131,7 +131,7 @@ mod tests {
 
     #[test]
     fn the_catalog_lists_every_check_and_kind() {
-        assert_eq!((catalog::AUDIT_CHECKS, catalog::FINDING_KINDS), (Check::LABELS, Kind::LABELS));
+        assert_eq!((catalog::AUDIT_CHECKS, catalog::FINDING_KINDS), (Check::LABELS, FindingKind::LABELS));
     }
 
     #[test]

@@ -3,15 +3,15 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use super::cni::Claim;
-use crate::host::sock_diag::Handle;
+use super::cni::NetworkClaim;
+use crate::host::sock_diag::SocketCookie;
 use crate::host::some_of;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Remedy {
     /// Do nothing, for this reason.
     Leave(String),
-    DestroySocket(Handle),
+    DestroySocket(SocketCookie),
     TearDownNetwork(Teardown),
     RemoveVolumes(Removal),
 }
@@ -32,7 +32,7 @@ impl Remedy {
 pub struct Teardown {
     pub(super) sandbox: String,
     pub(super) through_runtime: bool,
-    pub(super) claim: Claim,
+    pub(super) claim: NetworkClaim,
 }
 
 impl fmt::Display for Teardown {

@@ -4,19 +4,13 @@ use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 
-use crate::setup::{Folder, Sources};
+use crate::setup::Sources;
 
 #[derive(clap::Args)]
 pub struct StateDir {
     /// Where `hangup setup` keeps the node's CA and what it found
     #[arg(long, env = "HANGUP_STATE_DIR", value_name = "DIR", default_value = "/var/lib/hangup")]
-    state_dir: PathBuf,
-}
-
-impl StateDir {
-    pub fn folder(&self) -> anyhow::Result<Folder> {
-        Folder::new(&self.state_dir)
-    }
+    pub state_dir: PathBuf,
 }
 
 #[derive(clap::Args)]

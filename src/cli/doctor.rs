@@ -6,15 +6,14 @@ use std::process::ExitCode;
 use super::certificates::{AutoTrust, Certificates};
 use super::setup::KubeletConfig;
 use super::{AdminSocket, OutputFormat, address, print};
-use crate::doctor::{self, Finding, Verdict};
+use crate::doctor::{self, Diagnosis, Severity};
 use crate::model::text::escaped;
 
-/// Of the JSON.
+/// The version of the JSON output.
 const VERSION: u32 = 1;
 
 #[derive(clap::Args)]
-#[group(id = "doctor")]
-pub struct Args {
+pub struct DoctorArgs {
     /// The kubelet [default: as its settings say, else 127.0.0.1:10250]
     #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
     upstream: Option<SocketAddr>,
@@ -31,8 +30,8 @@ pub struct Args {
     auto_trust: AutoTrust,
 }
 
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let findings = doctor::examine(&doctor::Config {
+pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
+    let findings = doctor::examine(&doctor::DoctorConfig {
         upstream: args.upstream,
         kubelet_config: args.kubelet_config.kubelet_config.clone(),
         admin_socket: args.admin_socket.admin_socket.clone(),
@@ -46,15 +45,15 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
             format!("{}\n", serde_json::json!({ "version": VERSION, "findings": findings }))
         }
     })?;
-    Ok(ExitCode::from(u8::from(findings.iter().any(|finding| finding.verdict == Verdict::Fail))))
+    Ok(ExitCode::from(u8::from(findings.iter().any(|finding| finding.verdict == Severity::Fail))))
 }
 
-fn lines(finding: &Finding) -> String {
+fn lines(finding: &Diagnosis) -> String {
     let verdict = match finding.verdict {
-        Verdict::Ok => "ok",
-        Verdict::Skip => "skip",
-        Verdict::Warn => "WARN",
-        Verdict::Fail => "FAIL",
+        Severity::Ok => "ok",
+        Severity::Skip => "skip",
+        Severity::Warn => "WARN",
+        Severity::Fail => "FAIL",
     };
     let fix = finding.fix.as_ref().map(|fix| format!("{:20}fix: {}\n", "", escaped(fix))).unwrap_or_default();
     format!("{verdict:6}{:14}{}\n{fix}", finding.check, escaped(&finding.detail))

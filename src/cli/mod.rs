@@ -43,9 +43,9 @@ enum HangupCommand {
     /// Show the leak and its cure on loopback: no root, no cluster, no files
     Demo,
     /// Give this node a CA of its own, and show the change that makes the kubelet trust it
-    Setup(setup::Args),
+    Setup(setup::SetupArgs),
     /// Say what is wrong with this node, and how to fix it
-    Doctor(Box<doctor::Args>),
+    Doctor(Box<doctor::DoctorArgs>),
     /// Run the proxy in front of a kubelet
     Serve(Box<serve::ServeArgs>),
     /// Say in one line whether this node is protected
@@ -55,11 +55,11 @@ enum HangupCommand {
     /// End sessions, and tell their clients why
     Kill(kill::KillArgs),
     /// Check a policy file
-    Policy(policy::Args),
+    Policy(policy::PolicyArgs),
     /// Run fault and load scenarios against a cluster, a kubelet or the simulated one
     Load(Box<load::LoadArgs>),
     /// Find and reclaim a node's other leaks
-    Node(Box<node::Args>),
+    Node(Box<node::NodeArgs>),
     /// Print a completion script for a shell
     Completions {
         /// The shell that will read it

@@ -10,19 +10,19 @@ use crate::policy::{Rule, Rules};
 use crate::usage::Usage;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct PolicyArgs {
     #[command(subcommand)]
-    command: Command,
+    command: PolicyCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum PolicyCommand {
     /// Validate a policy file, and with --namespace say which rule a session would get. Exits 1 if it is bad
-    Check(Check),
+    Check(PolicyCheckArgs),
 }
 
 #[derive(clap::Args)]
-struct Check {
+struct PolicyCheckArgs {
     /// The file that `serve --policy` would read
     file: PathBuf,
     /// The session's namespace
@@ -39,7 +39,7 @@ struct Check {
     tty: bool,
 }
 
-pub fn run(Args { command: Command::Check(check) }: &Args) -> anyhow::Result<ExitCode> {
+pub fn run(PolicyArgs { command: PolicyCommand::Check(check) }: &PolicyArgs) -> anyhow::Result<ExitCode> {
     let rules = Rules::load(&check.file)?;
     let Some(namespace) = check.namespace.clone() else {
         let count = rules.all().len();

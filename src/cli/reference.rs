@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, Command, CommandFactory};
 
-use crate::telemetry::{Family, catalog};
+use crate::telemetry::{MetricFamily, catalog};
 
 const BEGIN: &str = "<!-- generated -->\n";
 const END: &str = "<!-- end -->\n";
@@ -119,7 +119,7 @@ fn metrics() {
     check("docs/metrics.md", &page.concat());
 }
 
-fn metric_table(families: &[&dyn Family]) -> String {
+fn metric_table(families: &[&dyn MetricFamily]) -> String {
     let mut table = heading(&["Metric", "Type", "Labels", "Meaning"]);
     for metric in families.iter().map(|family| family.description()) {
         let label = |(name, values): &(&str, &[&str])| match values {

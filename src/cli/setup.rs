@@ -14,8 +14,7 @@ use crate::setup::managed::{self, Owner};
 use crate::setup::{self, Change, Folder, RESTART};
 
 #[derive(clap::Args)]
-#[group(id = "setup")]
-pub struct Args {
+pub struct SetupArgs {
     /// Make the change to the kubelet's configuration, instead of showing it
     #[arg(long)]
     apply: bool,
@@ -41,20 +40,15 @@ pub struct KubeletConfig {
     pub kubelet_config: Option<PathBuf>,
 }
 
-impl KubeletConfig {
-    fn find(&self) -> anyhow::Result<KubeletSettings> {
-        KubeletSettings::find(self.kubelet_config.as_deref())
-    }
-}
-
-pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let (kubelet, folder) = (args.kubelet_config.find()?, args.state_dir.folder()?);
+pub fn run(args: &SetupArgs) -> anyhow::Result<ExitCode> {
+    let kubelet = KubeletSettings::find(args.kubelet_config.kubelet_config.as_deref())?;
+    let folder = Folder::new(&args.state_dir.state_dir)?;
     let report = if args.undo { undo(&kubelet, &folder)? } else { prepare(&kubelet, &folder, args)? };
     print(&report.lines().map(|line| escaped(line) + "\n").collect::<String>())?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn prepare(kubelet: &KubeletSettings, folder: &Folder, args: &Args) -> anyhow::Result<String> {
+fn prepare(kubelet: &KubeletSettings, folder: &Folder, args: &SetupArgs) -> anyhow::Result<String> {
     let state = setup::prepare(kubelet, folder, args.cluster_ca.as_deref(), args.renew)?;
     let expiry = setup::expiry(&folder.node_ca_cert())?.strftime("%F");
     let unwritten = if state.tls_cert.exists() { "" } else { " (not written yet)" };

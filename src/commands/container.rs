@@ -5,25 +5,25 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 
-use super::identify::{Exec, Scene};
+use super::identify::{ContainerSnapshot, Exec};
 use super::stdio;
 use crate::host::cri::{Runtime, Sandbox};
-use crate::host::process::{Identity, Process, Stat, uptime};
+use crate::host::process::{Process, ProcessId, Stat, uptime};
 use crate::model::{Target, text};
 
 /// containerd's shim runs these to start an exec, and adopts the process when they end. CRI-O runs
 /// them itself, and they stay its parent.
 const LAUNCHERS: [&str; 2] = ["runc", "crun"];
 
-pub struct Container {
-    pub first: Identity,
+pub struct RunningContainer {
+    pub first: ProcessId,
     /// The shim or conmon.
     supervisor: u32,
     mounts: PathBuf,
 }
 
-impl Container {
-    /// `None` if it is not running.
+impl RunningContainer {
+    /// `None` if the container is not running.
     pub fn find(runtime: &Runtime, sandboxes: &[Sandbox], target: &Target) -> anyhow::Result<Option<Self>> {
         let pod = format!("{}/{}", target.namespace, target.pod);
         let containers = sandboxes.iter().filter(|sandbox| sandbox.pod == pod).flat_map(|it| &it.containers);
@@ -41,7 +41,7 @@ impl Container {
     }
 
     /// `processes` are all of the node's.
-    pub fn scene(&self, processes: &[Stat], runtime: u32, with_windows: bool) -> Scene {
+    pub fn scene(&self, processes: &[Stat], runtime: u32, with_windows: bool) -> ContainerSnapshot {
         let is_launcher = |stat: &&Stat| LAUNCHERS.contains(&&*stat.name);
         let launchers = |parent| processes.iter().filter(is_launcher).filter(move |it| it.parent == parent);
         let of_runtime: HashSet<u32> = launchers(runtime).map(|launcher| launcher.id.pid).collect();
@@ -62,7 +62,7 @@ impl Container {
         let leaderless = processes
             .iter()
             .filter(|stat| stat.id > self.first && !stat.has_ended && !pids.contains(&stat.session));
-        Scene {
+        ContainerSnapshot {
             now: uptime(),
             execs: execs.collect(),
             starting: launchers(self.supervisor).next().is_some(),

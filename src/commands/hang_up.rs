@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use rustix::process::Signal;
 
 use super::stdio::{self, Unread};
-use crate::host::process::{Identity, Process, Stat};
+use crate::host::process::{Process, ProcessId, Stat};
 use crate::model::Fate;
 use crate::session::Abandonment;
 
@@ -16,13 +16,13 @@ const TIME_TO_FINISH: Duration = Duration::from_secs(5);
 pub const GRACE: Duration = Duration::from_secs(3);
 
 pub struct HangUp {
-    pub leader: Identity,
-    stage: Stage,
+    pub leader: ProcessId,
+    stage: HangUpStage,
     since: Instant,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
+enum HangUpStage {
     Reading(Intake),
     Finishing,
     Due,
@@ -35,17 +35,17 @@ enum Stage {
 type Intake = (Unread, u64);
 
 impl HangUp {
-    pub fn new(leader: Identity, abandonment: Abandonment, now: Instant) -> Self {
+    pub fn new(leader: ProcessId, abandonment: Abandonment, now: Instant) -> Self {
         let stage = match abandonment {
-            Abandonment::AtOnce => Stage::Due,
-            Abandonment::AfterInput => Stage::Reading((Unread::Unknown, 0)),
+            Abandonment::AtOnce => HangUpStage::Due,
+            Abandonment::AfterInput => HangUpStage::Reading((Unread::Unknown, 0)),
         };
         Self { leader, stage, since: now }
     }
 
-    /// Whether it may wait for minutes, and so needs few looks.
+    /// Whether this stage can last for minutes, and so is polled less often.
     pub fn awaits_input(&self) -> bool {
-        matches!(self.stage, Stage::Reading(_) | Stage::Finishing)
+        matches!(self.stage, HangUpStage::Reading(_) | HangUpStage::Finishing)
     }
 
     /// `patience` is how long a command may leave its input unread. `None` while there is more to do.
@@ -57,9 +57,9 @@ impl HangUp {
     ) -> io::Result<Option<Fate>> {
         let Some(leader) = self.leader.stat() else {
             return Ok(Some(match self.stage {
-                Stage::Reading(_) | Stage::Finishing | Stage::Due => Fate::Ended,
-                Stage::HungUp => Fate::HungUp,
-                Stage::Killed => Fate::Killed,
+                HangUpStage::Reading(_) | HangUpStage::Finishing | HangUpStage::Due => Fate::Ended,
+                HangUpStage::HungUp => Fate::HungUp,
+                HangUpStage::Killed => Fate::Killed,
             }));
         };
         let intake =
@@ -69,22 +69,22 @@ impl HangUp {
         };
         if next != self.stage {
             match next {
-                Stage::HungUp => self.send_sighup()?,
-                Stage::Killed => self.leader.signal(Signal::KILL)?,
-                Stage::Reading(_) | Stage::Finishing | Stage::Due => {}
+                HangUpStage::HungUp => self.send_sighup()?,
+                HangUpStage::Killed => self.leader.signal(Signal::KILL)?,
+                HangUpStage::Reading(_) | HangUpStage::Finishing | HangUpStage::Due => {}
             }
             (self.stage, self.since) = (next, now);
         }
         Ok(None)
     }
 
-    fn members(&self, processes: &[Stat]) -> impl Iterator<Item = Identity> {
+    fn members(&self, processes: &[Stat]) -> impl Iterator<Item = ProcessId> {
         processes.iter().filter(|stat| stat.session == self.leader.pid).map(|stat| stat.id)
     }
 
     fn send_sighup(&self) -> io::Result<()> {
         let members: Vec<_> = self.members(&Stat::all()).filter(|id| *id != self.leader).collect();
-        // While the leader lives, no other process session can have its number.
+        // While the session leader lives, no other process session can have the same id.
         if self.leader.stat().is_none() {
             return Ok(());
         }
@@ -100,22 +100,26 @@ impl HangUp {
 
 /// The stage after `stage` has lasted for `time`. `None` when there is nothing left to try.
 fn next(
-    stage: Stage,
+    stage: HangUpStage,
     time: Duration,
     patience: Option<Duration>,
     intake: impl Fn() -> Intake,
-) -> Option<Stage> {
+) -> Option<HangUpStage> {
     Some(match stage {
-        Stage::Reading(_) | Stage::Finishing => match intake() {
-            (Unread::Nothing, _) if stage == Stage::Finishing && time >= TIME_TO_FINISH => Stage::HungUp,
-            (Unread::Nothing, _) => Stage::Finishing,
-            now if stage == Stage::Reading(now) && patience.is_some_and(|it| time >= it) => Stage::HungUp,
-            now => Stage::Reading(now),
+        HangUpStage::Reading(_) | HangUpStage::Finishing => match intake() {
+            (Unread::Nothing, _) if stage == HangUpStage::Finishing && time >= TIME_TO_FINISH => {
+                HangUpStage::HungUp
+            }
+            (Unread::Nothing, _) => HangUpStage::Finishing,
+            now if stage == HangUpStage::Reading(now) && patience.is_some_and(|it| time >= it) => {
+                HangUpStage::HungUp
+            }
+            now => HangUpStage::Reading(now),
         },
-        Stage::Due => Stage::HungUp,
-        Stage::HungUp | Stage::Killed if time < GRACE => stage,
-        Stage::HungUp => Stage::Killed,
-        Stage::Killed => return None,
+        HangUpStage::Due => HangUpStage::HungUp,
+        HangUpStage::HungUp | HangUpStage::Killed if time < GRACE => stage,
+        HangUpStage::HungUp => HangUpStage::Killed,
+        HangUpStage::Killed => return None,
     })
 }
 
@@ -127,14 +131,14 @@ mod tests {
     fn no_signal_is_sent_while_input_is_being_read_or_may_yet_be() {
         let (full, patience) = ((Unread::Bytes(65_536), 7), Some(Duration::from_secs(300)));
         for (stage, seconds, patience, intake, expected) in [
-            (Stage::Reading(full), 299, patience, full, Stage::Reading(full)),
-            (Stage::Reading(full), 300, patience, (full.0, 8), Stage::Reading((full.0, 8))),
-            (Stage::Reading(full), 9999, None, full, Stage::Reading(full)),
-            (Stage::Reading(full), 300, patience, full, Stage::HungUp),
-            (Stage::Reading(full), 300, patience, (Unread::Nothing, 9), Stage::Finishing),
-            (Stage::Finishing, 4, patience, (Unread::Nothing, 10), Stage::Finishing),
-            (Stage::Finishing, 5, patience, full, Stage::Reading(full)),
-            (Stage::Finishing, 5, patience, (Unread::Nothing, 10), Stage::HungUp),
+            (HangUpStage::Reading(full), 299, patience, full, HangUpStage::Reading(full)),
+            (HangUpStage::Reading(full), 300, patience, (full.0, 8), HangUpStage::Reading((full.0, 8))),
+            (HangUpStage::Reading(full), 9999, None, full, HangUpStage::Reading(full)),
+            (HangUpStage::Reading(full), 300, patience, full, HangUpStage::HungUp),
+            (HangUpStage::Reading(full), 300, patience, (Unread::Nothing, 9), HangUpStage::Finishing),
+            (HangUpStage::Finishing, 4, patience, (Unread::Nothing, 10), HangUpStage::Finishing),
+            (HangUpStage::Finishing, 5, patience, full, HangUpStage::Reading(full)),
+            (HangUpStage::Finishing, 5, patience, (Unread::Nothing, 10), HangUpStage::HungUp),
         ] {
             assert_eq!(next(stage, Duration::from_secs(seconds), patience, || intake), Some(expected));
         }

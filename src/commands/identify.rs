@@ -11,12 +11,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use crate::host::argv;
-use crate::host::process::Identity;
+use crate::host::process::ProcessId;
 use crate::model::{Fate, Tag, WindowSize};
 
 /// How long after its request a command may start, and still be matched.
 const WINDOW: Duration = Duration::from_secs(30);
-/// A process is matched at this age, by when every session that could own it has been heard of.
+/// A process is matched only at this age, when every session that could own the process has been reported.
 const MIN_AGE: Duration = Duration::from_millis(300);
 /// A match may be acted on this long after the request, once the runtime is starting nothing. Until then
 /// it could be an exec probe, with the session's own process still to come.
@@ -24,12 +24,12 @@ const SETTLING: Duration = Duration::from_secs(2);
 /// A tag can be overwritten by a size of the client's, so one that is not seen is replaced.
 const TAG_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_LOST_TAGS: u8 = 5;
-/// What one search remembers. More than this is as ambiguous as two.
+/// How many candidates one search remembers. Two already make the match ambiguous.
 const MAX_SEEN: usize = 8;
 
 /// One look at the container. All times are since boot.
 #[derive(Default)]
-pub struct Scene {
+pub struct ContainerSnapshot {
     pub now: Duration,
     pub execs: Vec<Exec>,
     /// The runtime is starting another.
@@ -41,8 +41,8 @@ pub struct Scene {
 /// A process that the runtime has started in the container's pod, other than the container's first.
 #[derive(Clone)]
 pub struct Exec {
-    pub id: Identity,
-    /// It is in the container's mount namespace.
+    pub id: ProcessId,
+    /// The process is in the container's mount namespace.
     pub inside: bool,
     pub argv: Vec<String>,
     pub tty: bool,
@@ -54,7 +54,7 @@ pub struct Exec {
 pub struct Searches {
     by_session: BTreeMap<u64, Search>,
     /// Live processes whose session is known.
-    taken: HashSet<Identity>,
+    taken: HashSet<ProcessId>,
 }
 
 struct Search {
@@ -62,36 +62,36 @@ struct Search {
     tty: bool,
     requested: Duration,
     /// Other than the match, every process that has been seen and could be this session's.
-    seen: Vec<Identity>,
+    seen: Vec<ProcessId>,
     /// Some process that could be this session's was also another's to claim, or there were too many.
     contested: bool,
-    matched: Option<Identity>,
+    matched: Option<ProcessId>,
     settled: bool,
     window_over: bool,
-    tagging: Tagging,
+    tagging: TagProgress,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Tagging {
+enum TagProgress {
     NotNeeded,
-    /// `bearer` took the tag before this one.
+    /// A tag has been sent. `bearer` is the process whose terminal took the previous tag.
     Out {
         tag: WindowSize,
         at: Duration,
-        bearer: Option<Identity>,
+        bearer: Option<ProcessId>,
         lost: u8,
     },
-    Proven(Identity),
+    Proven(ProcessId),
     /// There is no terminal, the session has ended, or too many tags were lost.
     Impossible,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Answer {
+pub enum Identification {
     Pending,
-    /// It is matched, but too early to act on.
+    /// A process matches, but is too young for the match to be final.
     Likely,
-    Found(Identity),
+    Found(ProcessId),
     Failed(Fate),
 }
 
@@ -108,7 +108,7 @@ impl Searches {
             matched: None,
             settled: false,
             window_over: false,
-            tagging: if tty { Tagging::NotNeeded } else { Tagging::Impossible },
+            tagging: if tty { TagProgress::NotNeeded } else { TagProgress::Impossible },
         };
         self.by_session.insert(session, search);
     }
@@ -124,9 +124,9 @@ impl Searches {
     /// No further tag can reach this session's terminal.
     pub fn session_ended(&mut self, session: u64) {
         if let Some(search) = self.by_session.get_mut(&session)
-            && !matches!(search.tagging, Tagging::Proven(_))
+            && !matches!(search.tagging, TagProgress::Proven(_))
         {
-            search.tagging = Tagging::Impossible;
+            search.tagging = TagProgress::Impossible;
         }
     }
 
@@ -140,12 +140,12 @@ impl Searches {
         self.by_session.values().filter(in_need).map(|search| search.requested).max()
     }
 
-    pub fn answer(&self, session: u64) -> Answer {
-        self.by_session.get(&session).map_or(Answer::Failed(Fate::NotFound), Search::answer)
+    pub fn answer(&self, session: u64) -> Identification {
+        self.by_session.get(&session).map_or(Identification::Failed(Fate::NotFound), Search::answer)
     }
 
     /// Returns the tags to send, by session.
-    pub fn look(&mut self, scene: &Scene, random: fn() -> u32) -> Vec<(u64, Tag)> {
+    pub fn look(&mut self, scene: &ContainerSnapshot, random: fn() -> u32) -> Vec<(u64, Tag)> {
         self.taken.retain(|id| scene.execs.iter().any(|exec| exec.id == *id));
         let tags = self.follow_tags(scene, random);
         for search in self.by_session.values_mut().filter(|search| search.is_watching()) {
@@ -155,8 +155,8 @@ impl Searches {
         [tags, self.first_tags(scene, random)].concat()
     }
 
-    fn make_matches(&mut self, scene: &Scene) {
-        let mut suitors: BTreeMap<Identity, usize> = BTreeMap::new();
+    fn make_matches(&mut self, scene: &ContainerSnapshot) {
+        let mut suitors: BTreeMap<ProcessId, usize> = BTreeMap::new();
         let unmatched = |search: &&mut Search| search.is_watching() && search.matched.is_none();
         for search in self.by_session.values_mut().filter(unmatched) {
             search.seen.iter().for_each(|id| *suitors.entry(*id).or_default() += 1);
@@ -175,32 +175,32 @@ impl Searches {
         matches.into_iter().for_each(|id| self.take(id));
     }
 
-    fn take(&mut self, id: Identity) {
+    fn take(&mut self, id: ProcessId) {
         self.taken.insert(id);
         self.by_session.values_mut().for_each(|search| search.seen.retain(|other| *other != id));
     }
 
-    fn first_tags(&mut self, scene: &Scene, random: fn() -> u32) -> Vec<(u64, Tag)> {
+    fn first_tags(&mut self, scene: &ContainerSnapshot, random: fn() -> u32) -> Vec<(u64, Tag)> {
         let needy = self.by_session.iter().filter(|(_, search)| search.needs_tag(scene.now));
         let sessions: Vec<u64> = needy.map(|(session, _)| *session).collect();
         sessions.into_iter().map(|session| self.send_tag(session, None, 0, scene, random)).collect()
     }
 
-    fn follow_tags(&mut self, scene: &Scene, random: fn() -> u32) -> Vec<(u64, Tag)> {
+    fn follow_tags(&mut self, scene: &ContainerSnapshot, random: fn() -> u32) -> Vec<(u64, Tag)> {
         let mut tags = Vec::new();
         for session in Vec::from_iter(self.by_session.keys().copied()) {
             let search = &self.by_session[&session];
-            let Tagging::Out { tag, at, bearer, lost } = search.tagging else { continue };
+            let TagProgress::Out { tag, at, bearer, lost } = search.tagging else { continue };
             let bears = |exec: &&Exec| exec.window == Some(tag) && exec.id.started >= search.requested;
-            let bearers: Vec<Identity> = scene.execs.iter().filter(bears).map(|exec| exec.id).collect();
+            let bearers: Vec<ProcessId> = scene.execs.iter().filter(bears).map(|exec| exec.id).collect();
             // The runtime keeps a tag for a process that it has yet to start.
             let overdue = scene.now >= at + TAG_PATIENCE && (!scene.starting || scene.now >= at + WINDOW);
             tags.push(match bearers[..] {
-                [only] if bearer == Some(only) => self.end_tagging(session, Tagging::Proven(only)),
+                [only] if bearer == Some(only) => self.end_tagging(session, TagProgress::Proven(only)),
                 [only] if bearer.is_none() => self.send_tag(session, Some(only), lost, scene, random),
                 _ if !overdue => continue,
                 _ if lost + 1 < MAX_LOST_TAGS => self.send_tag(session, None, lost + 1, scene, random),
-                _ => self.end_tagging(session, Tagging::Impossible),
+                _ => self.end_tagging(session, TagProgress::Impossible),
             });
         }
         tags
@@ -209,9 +209,9 @@ impl Searches {
     fn send_tag(
         &mut self,
         session: u64,
-        bearer: Option<Identity>,
+        bearer: Option<ProcessId>,
         lost: u8,
-        scene: &Scene,
+        scene: &ContainerSnapshot,
         random: fn() -> u32,
     ) -> (u64, Tag) {
         // 14 bits, in sizes that any program can draw.
@@ -220,17 +220,18 @@ impl Searches {
             WindowSize { columns: 100 + (bits & 0xff) as u16, rows: 60 + (bits >> 8 & 0x3f) as u16 }
         };
         let in_use = |size: WindowSize| {
-            let is_out = |search: &Search| matches!(search.tagging, Tagging::Out { tag, .. } if tag == size);
+            let is_out =
+                |search: &Search| matches!(search.tagging, TagProgress::Out { tag, .. } if tag == size);
             self.by_session.values().any(is_out) || scene.execs.iter().any(|exec| exec.window == Some(size))
         };
         let tag = std::iter::repeat_with(draw).take(64).find(|size| !in_use(*size));
-        let Some(tag) = tag else { return self.end_tagging(session, Tagging::Impossible) };
-        self.set_tagging(session, Tagging::Out { tag, at: scene.now, bearer, lost });
+        let Some(tag) = tag else { return self.end_tagging(session, TagProgress::Impossible) };
+        self.set_tagging(session, TagProgress::Out { tag, at: scene.now, bearer, lost });
         (session, Tag::Set(tag))
     }
 
-    fn end_tagging(&mut self, session: u64, tagging: Tagging) -> (u64, Tag) {
-        if let Tagging::Proven(id) = tagging {
+    fn end_tagging(&mut self, session: u64, tagging: TagProgress) -> (u64, Tag) {
+        if let TagProgress::Proven(id) = tagging {
             self.take(id);
             for search in self.by_session.values_mut().filter(|search| search.matched == Some(id)) {
                 (search.matched, search.contested) = (None, true);
@@ -240,18 +241,18 @@ impl Searches {
         (session, Tag::Remove)
     }
 
-    fn set_tagging(&mut self, session: u64, tagging: Tagging) {
+    fn set_tagging(&mut self, session: u64, tagging: TagProgress) {
         self.by_session.entry(session).and_modify(|search| search.tagging = tagging);
     }
 }
 
 impl Search {
     fn is_watching(&self) -> bool {
-        !self.window_over && !matches!(self.tagging, Tagging::Proven(_))
+        !self.window_over && !matches!(self.tagging, TagProgress::Proven(_))
     }
 
     fn has_tag_out(&self) -> bool {
-        matches!(self.tagging, Tagging::Out { .. })
+        matches!(self.tagging, TagProgress::Out { .. })
     }
 
     fn in_window(&self, started: Duration) -> bool {
@@ -259,11 +260,11 @@ impl Search {
     }
 
     /// Whether `exec` could be this session's, if it has changed its command line.
-    fn could_own(&self, exec: &Exec, taken: &HashSet<Identity>) -> bool {
+    fn could_own(&self, exec: &Exec, taken: &HashSet<ProcessId>) -> bool {
         exec.tty == self.tty && self.in_window(exec.id.started) && !taken.contains(&exec.id)
     }
 
-    fn watch(&mut self, scene: &Scene, taken: &HashSet<Identity>) {
+    fn watch(&mut self, scene: &ContainerSnapshot, taken: &HashSet<ProcessId>) {
         for exec in &scene.execs {
             // Without a terminal there is no tag to fall back on, and any probe would spoil every match.
             let counts = self.tty || (exec.inside && argv::fits(&self.command, &exec.argv));
@@ -278,7 +279,7 @@ impl Search {
         }
     }
 
-    fn sole_candidate(&self, scene: &Scene, taken: &HashSet<Identity>) -> Option<Identity> {
+    fn sole_candidate(&self, scene: &ContainerSnapshot, taken: &HashSet<ProcessId>) -> Option<ProcessId> {
         let [only] = self.seen[..] else { return None };
         let exec = scene.execs.iter().find(|exec| exec.id == only)?;
         // The session's own process may be an earlier one that has changed its command line, or has ended.
@@ -290,23 +291,23 @@ impl Search {
     }
 
     fn needs_tag(&self, now: Duration) -> bool {
-        // A process that is about to be matched with another session is no reason for one.
+        // A process that is about to be matched with another session is no reason to send a tag.
         let patience = if self.matched.is_some() { TAG_PATIENCE } else { MIN_AGE };
         let unclear = self.seen.iter().any(|id| now >= id.started + patience) || self.contested;
-        self.tagging == Tagging::NotNeeded && unclear
+        self.tagging == TagProgress::NotNeeded && unclear
     }
 
-    fn answer(&self) -> Answer {
+    fn answer(&self) -> Identification {
         let in_doubt = self.contested || !self.seen.is_empty();
         match (self.tagging, self.matched) {
-            (Tagging::Proven(id), _) => Answer::Found(id),
-            (Tagging::Out { .. }, _) => Answer::Pending,
+            (TagProgress::Proven(id), _) => Identification::Found(id),
+            (TagProgress::Out { .. }, _) => Identification::Pending,
             // No probe has a terminal.
-            (_, Some(id)) if !in_doubt && (self.settled || self.tty) => Answer::Found(id),
-            (_, Some(_)) if !in_doubt => Answer::Likely,
-            _ if !self.settled => Answer::Pending,
-            _ if in_doubt => Answer::Failed(Fate::Ambiguous),
-            _ => Answer::Failed(Fate::NotFound),
+            (_, Some(id)) if !in_doubt && (self.settled || self.tty) => Identification::Found(id),
+            (_, Some(_)) if !in_doubt => Identification::Likely,
+            _ if !self.settled => Identification::Pending,
+            _ if in_doubt => Identification::Failed(Fate::Ambiguous),
+            _ => Identification::Failed(Fate::NotFound),
         }
     }
 }

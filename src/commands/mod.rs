@@ -18,13 +18,13 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::host::cri::RuntimeConfig;
 use crate::host::cri::{Runtime, Sandbox};
-use crate::host::process::{Identity, Process, Stat, TICK, uptime};
+use crate::host::process::{Process, ProcessId, Stat, TICK, uptime};
 use crate::model::{Fate, Tag, Verdict, random, text};
 use crate::session::{Abandonment, Control, Custody, Order, Search};
-use container::Container;
+use container::RunningContainer;
 pub use hang_up::GRACE;
 use hang_up::HangUp;
-use identify::{Answer, Searches};
+use identify::{Identification, Searches};
 
 /// How often `/proc` is read while there is work, at most and at least. Most execs end before the first look.
 const LOOK: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
@@ -37,7 +37,7 @@ pub struct Commands {
     patience: Option<Duration>,
     by_session: HashMap<u64, Tracked>,
     /// By their first process.
-    containers: HashMap<Identity, (Container, Searches)>,
+    containers: HashMap<ProcessId, (RunningContainer, Searches)>,
     hang_ups: Vec<(Arc<Custody>, HangUp)>,
     runtime_pid: u32,
     next_look: Option<Instant>,
@@ -46,13 +46,13 @@ pub struct Commands {
 
 struct Tracked {
     command: Arc<Custody>,
-    place: Place,
+    place: ContainerLookup,
     abandoned: Option<Abandonment>,
 }
 
-enum Place {
+enum ContainerLookup {
     ToLookUp,
-    In(Identity),
+    In(ProcessId),
     Unknown(Verdict),
 }
 
@@ -92,8 +92,10 @@ impl Commands {
     fn take(&mut self, order: Order) {
         match order {
             Order::Find(command) => {
-                self.by_session
-                    .insert(command.session.id, Tracked { command, place: Place::ToLookUp, abandoned: None });
+                self.by_session.insert(
+                    command.session.id,
+                    Tracked { command, place: ContainerLookup::ToLookUp, abandoned: None },
+                );
             }
             Order::Forget(session) => {
                 if let Some(command) = self.forget(session) {
@@ -162,9 +164,9 @@ impl Commands {
 
     fn look_up_containers(&mut self) {
         let mut runtime = None;
-        let mut found: HashMap<_, Result<Option<Identity>, Verdict>> = HashMap::new();
+        let mut found: HashMap<_, Result<Option<ProcessId>, Verdict>> = HashMap::new();
         for (session, tracked) in
-            self.by_session.iter_mut().filter(|(_, it)| matches!(it.place, Place::ToLookUp))
+            self.by_session.iter_mut().filter(|(_, it)| matches!(it.place, ContainerLookup::ToLookUp))
         {
             let target = &tracked.command.session.about.target;
             let name = [&target.namespace, &target.pod, &target.container].map(String::clone);
@@ -173,7 +175,7 @@ impl Commands {
                     runtime.get_or_insert_with(|| connect(&self.config)).as_ref().map_err(unable)?;
                 self.runtime_pid = *pid;
                 let container =
-                    Container::find(runtime, sandboxes, target).map_err(|error| unable(&error))?;
+                    RunningContainer::find(runtime, sandboxes, target).map_err(|error| unable(&error))?;
                 Ok(container
                     .map(|it| self.containers.entry(it.first).or_insert((it, Searches::default())).0.first))
             });
@@ -186,10 +188,10 @@ impl Commands {
                     self.containers.entry(*first).and_modify(|(_, searches)| {
                         searches.add(*session, target.command.clone(), target.tty, requested);
                     });
-                    Place::In(*first)
+                    ContainerLookup::In(*first)
                 }
-                Ok(_) => Place::Unknown(Fate::NotFound.into()),
-                Err(verdict) => Place::Unknown(verdict.clone()),
+                Ok(_) => ContainerLookup::Unknown(Fate::NotFound.into()),
+                Err(verdict) => ContainerLookup::Unknown(verdict.clone()),
             };
         }
     }
@@ -199,13 +201,13 @@ impl Commands {
         let mut decided = Vec::new();
         for (session, tracked) in &self.by_session {
             let (search, answer) = match &tracked.place {
-                Place::ToLookUp => continue,
-                Place::Unknown(verdict) => (Search::Failed, Some(Err(verdict.clone()))),
-                Place::In(first) => match self.containers[first].1.answer(*session) {
-                    Answer::Pending => (Search::Pending, None),
-                    Answer::Likely => (Search::Found, None),
-                    Answer::Found(leader) => (Search::Found, Some(Ok(leader))),
-                    Answer::Failed(fate) => (Search::Failed, Some(Err(fate.into()))),
+                ContainerLookup::ToLookUp => continue,
+                ContainerLookup::Unknown(verdict) => (Search::Failed, Some(Err(verdict.clone()))),
+                ContainerLookup::In(first) => match self.containers[first].1.answer(*session) {
+                    Identification::Pending => (Search::Pending, None),
+                    Identification::Likely => (Search::Found, None),
+                    Identification::Found(leader) => (Search::Found, Some(Ok(leader))),
+                    Identification::Failed(fate) => (Search::Failed, Some(Err(fate.into()))),
                 },
             };
             tracked.command.report(search);

@@ -16,7 +16,7 @@ const PSEUDO_TERMINALS: std::ops::RangeInclusive<u32> = 136..=143;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unread {
     Nothing,
-    /// This much is in its pipe or terminal, and more may follow.
+    /// This many bytes are in the command's pipe or terminal, and more may follow.
     Bytes(u64),
     Unknown,
 }
@@ -43,7 +43,7 @@ fn has_no_writer(pipe: &OwnedFd) -> bool {
     poll(&mut polled, Some(&Timespec::default())).is_ok() && polled[0].revents().contains(PollFlags::HUP)
 }
 
-/// Its controlling terminal, if a standard stream still leads there.
+/// The process's controlling terminal, if stdin, stdout or stderr still leads there.
 fn terminal(process: &Stat) -> Option<OwnedFd> {
     let is_its_terminal = |file: &rustix::fs::Stat| {
         FileType::from_raw_mode(file.st_mode) == FileType::CharacterDevice

@@ -35,7 +35,7 @@ pub struct Config {
     pub policy_file: Option<PathBuf>,
     pub proxy_limits: proxy::ProxyLimits,
     pub session_limits: session::Limits,
-    pub log_format: log::Format,
+    pub log_format: log::LogFormat,
     pub log_level: tracing::Level,
     /// A file, `-` for stdout, or `off`.
     pub audit_log: PathBuf,

@@ -14,7 +14,7 @@ use crate::identity::{Files, Store};
 use crate::model::{Obstacle, StockCause};
 use crate::setup::{APPLY_AND_RESTART, DEFAULT_UPSTREAM, Folder, Located, Sources};
 use crate::telemetry::catalog;
-use crate::trust::{Facts, Keeper, Options, Standing};
+use crate::trust::{Facts, Keeper, Options, TrustStatus};
 
 const FILE_POLL: Duration = Duration::from_millis(250);
 
@@ -40,7 +40,7 @@ enum Way {
 pub struct Trusting {
     /// `auto`, `setup` or `flags`, once that is known.
     pub way: watch::Receiver<Option<&'static str>>,
-    standing: watch::Receiver<Standing>,
+    standing: watch::Receiver<TrustStatus>,
     upstream: Option<SocketAddr>,
     _keeper: Option<Keeper>,
 }
@@ -73,14 +73,14 @@ impl CertificateSource {
 
     /// From here on, `phase` is stock whenever something keeps the kubelet from trusting us.
     pub fn begin(self, phase: watch::Sender<ProcessPhase>) -> anyhow::Result<Trusting> {
-        let (sender, standing) = watch::channel(Standing::default());
+        let (sender, standing) = watch::channel(TrustStatus::default());
         let usual = match (&self.way, &self.folder) {
             (Way::Auto(_), _) => "auto",
             (_, Some(_)) => "setup",
             (_, None) => "flags",
         };
         let (way_sender, way) = watch::channel(None);
-        let report = move |standing: &Standing| {
+        let report = move |standing: &TrustStatus| {
             way_sender.send_replace(Some(if standing.uses_setup { "setup" } else { usual }));
             if sender.borrow().obstacle != standing.obstacle {
                 phase.send_modify(|phase| phase.on_trust(standing.obstacle.clone()));
@@ -90,7 +90,9 @@ impl CertificateSource {
         };
         let mut keeper = None;
         match self.way {
-            Way::Loaded(identity) => report(&Standing { identity: Some(identity), ..Standing::default() }),
+            Way::Loaded(identity) => {
+                report(&TrustStatus { identity: Some(identity), ..TrustStatus::default() })
+            }
             Way::Awaited(files) => poll(report, move || loaded(files.clone(), None)),
             Way::AwaitingSetup(sources) => poll(report, move || after_setup(&sources)),
             Way::Auto(options) => keeper = Some(Keeper::start(options, report)?),
@@ -152,7 +154,7 @@ fn load(located: &Located) -> anyhow::Result<Option<Arc<Store>>> {
     }
 }
 
-fn after_setup(sources: &Sources) -> Result<Standing, Obstacle> {
+fn after_setup(sources: &Sources) -> Result<TrustStatus, Obstacle> {
     if sources.lack_setup()? {
         let fix = format!("on the node, as root, run `{APPLY_AND_RESTART}`");
         return Err(Obstacle::refusal(
@@ -165,21 +167,21 @@ fn after_setup(sources: &Sources) -> Result<Standing, Obstacle> {
     loaded(located.files.clone(), Some(located.upstream(None)))
 }
 
-fn loaded(files: Files, upstream: Option<SocketAddr>) -> Result<Standing, Obstacle> {
+fn loaded(files: Files, upstream: Option<SocketAddr>) -> Result<TrustStatus, Obstacle> {
     let identity = Store::from_files(files).map_err(|error| Obstacle::Fault(error.while_waiting()))?;
-    Ok(Standing { identity: Some(Arc::new(identity)), upstream, ..Standing::default() })
+    Ok(TrustStatus { identity: Some(Arc::new(identity)), upstream, ..TrustStatus::default() })
 }
 
 /// Calls `look` until it succeeds, whatever the error, since the kubelet may be caught between writing a certificate and its key.
 fn poll(
-    report: impl Fn(&Standing) + Send + 'static,
-    look: impl Fn() -> Result<Standing, Obstacle> + Send + 'static,
+    report: impl Fn(&TrustStatus) + Send + 'static,
+    look: impl Fn() -> Result<TrustStatus, Obstacle> + Send + 'static,
 ) {
     tokio::spawn(async move {
         loop {
             match look() {
                 Ok(standing) => return report(&standing),
-                Err(obstacle) => report(&Standing { obstacle: Some(obstacle), ..Standing::default() }),
+                Err(obstacle) => report(&TrustStatus { obstacle: Some(obstacle), ..TrustStatus::default() }),
             }
             tokio::time::sleep(FILE_POLL).await;
         }

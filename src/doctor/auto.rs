@@ -1,22 +1,22 @@
 //! Checks a node that uses `--auto-trust`, or could.
 
 use super::certificates;
-use super::finding::{Check, Finding};
+use super::diagnosis::{Diagnosis, DoctorCheck};
 use super::place::Place;
 use crate::admin::protocol::ProcessStatus;
 use crate::host::kubelet::settings::KubeletSettings;
 use crate::model::Obstacle;
-use crate::trust::{self, Plan};
+use crate::trust::{self, TrustPlan};
 
-const TRUST: Check = Check("trust");
+const TRUST: DoctorCheck = DoctorCheck("trust");
 
 /// The running process has the last word: only it holds the CA's key, and it may have other flags and mounts.
 pub fn check(
     process: Option<&ProcessStatus>,
-    plan: &Result<Plan, Obstacle>,
+    plan: &Result<TrustPlan, Obstacle>,
     kubelet: Option<&KubeletSettings>,
     place: Place,
-) -> Vec<Finding> {
+) -> Vec<Diagnosis> {
     let trust = match (process, plan) {
         (Some(ProcessStatus { refused: Some(refused), .. }), _) => {
             Some(TRUST.fail(&refused.detail, &refused.fix))
@@ -24,9 +24,9 @@ pub fn check(
         (Some(ProcessStatus { not_ready: None, .. }), _) => {
             Some(TRUST.ok("the kubelet trusts the CA that --auto-trust has added to its client CA file"))
         }
-        // The check of the proxy gives its reason.
-        (Some(_), _) | (None, Ok(Plan::UseSetup(_))) => None,
-        (None, Ok(Plan::Append { ca_file, .. })) => {
+        // The `proxy` check says why the process is not ready.
+        (Some(_), _) | (None, Ok(TrustPlan::UseSetup(_))) => None,
+        (None, Ok(TrustPlan::Append { ca_file, .. })) => {
             Some(TRUST.ok(format!("--auto-trust may add its CA to {}", ca_file.display())))
         }
         (None, Err(Obstacle::Refusal { detail, fix, .. })) => Some(TRUST.fail(detail, fix)),
@@ -35,8 +35,10 @@ pub fn check(
         }
     };
     let serving = match plan {
-        Ok(Plan::Append { serving: (path, _), .. }) if path.exists() => certificates::serving(path, kubelet),
-        Ok(Plan::Append { serving: (path, _), .. }) if trust.is_none() || process.is_none() => {
+        Ok(TrustPlan::Append { serving: (path, _), .. }) if path.exists() => {
+            certificates::serving(path, kubelet)
+        }
+        Ok(TrustPlan::Append { serving: (path, _), .. }) if trust.is_none() || process.is_none() => {
             Some(certificates::missing_serving(path, place))
         }
         Ok(_) | Err(_) => None,
@@ -45,7 +47,7 @@ pub fn check(
 }
 
 /// A process that was killed leaves its block, until the next one starts.
-pub fn leftovers(kubelet: &KubeletSettings) -> Option<Finding> {
+pub fn leftovers(kubelet: &KubeletSettings) -> Option<Diagnosis> {
     let path = &kubelet.client_ca().ok()?.path;
     trust::has_dead_blocks(path).then(|| {
         TRUST.warn(

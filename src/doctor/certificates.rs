@@ -5,18 +5,18 @@ use std::path::Path;
 
 use jiff::{SignedDuration, Timestamp};
 
-use super::finding::{Check, Finding, Verdict};
+use super::diagnosis::{Diagnosis, DoctorCheck, Severity};
 use super::place::Place;
 use crate::host::kubelet::settings::{KubeletSettings, Origin, ROTATING_CERTIFICATE};
 use crate::identity::{self, Files};
 use crate::setup::{self, RESTART};
 
-const CERTIFICATES: Check = Check("certificates");
+const CERTIFICATES: DoctorCheck = DoctorCheck("certificates");
 const EXPIRY_WARNING: SignedDuration = SignedDuration::from_hours(14 * 24);
 const APPROVE: &str = "approve the kubelet's request for one, which `kubectl get csr` lists";
 
-/// Nothing, if the file cannot be read.
-pub fn serving(path: &Path, kubelet: Option<&KubeletSettings>) -> Option<Finding> {
+/// `None` if the file cannot be read.
+pub fn serving(path: &Path, kubelet: Option<&KubeletSettings>) -> Option<Diagnosis> {
     let judge =
         |fix: &str| Some(life("the serving certificate", setup::expiry(path).ok()?, Timestamp::now(), fix));
     match kubelet
@@ -26,8 +26,8 @@ pub fn serving(path: &Path, kubelet: Option<&KubeletSettings>) -> Option<Finding
         // A kubelet that finds only one of the two does not start.
         Some((Origin::SelfSigned, key)) => {
             let fix = format!("on the node, run `rm {} {} && {RESTART}`", path.display(), key.display());
-            // Nobody verifies this kind, so it goes on working after its end.
-            judge(&fix).map(|finding| Finding { verdict: finding.verdict.min(Verdict::Warn), ..finding })
+            // Nobody verifies a self-signed certificate, so it goes on working after it expires.
+            judge(&fix).map(|finding| Diagnosis { verdict: finding.verdict.min(Severity::Warn), ..finding })
         }
         Some((Origin::Requested, _)) => judge(APPROVE),
         Some((Origin::Named, _)) => {
@@ -37,7 +37,7 @@ pub fn serving(path: &Path, kubelet: Option<&KubeletSettings>) -> Option<Finding
     }
 }
 
-pub fn node_ca(files: &Files) -> Vec<Finding> {
+pub fn node_ca(files: &Files) -> Vec<Diagnosis> {
     let renew = "on the node, run `hangup setup --renew`";
     let life = setup::expiry(&files.node_ca_cert)
         .ok()
@@ -49,7 +49,7 @@ pub fn node_ca(files: &Files) -> Vec<Finding> {
     life.into_iter().chain(exposed).collect()
 }
 
-pub fn unusable(error: &identity::Error, files: &Files, place: Place) -> Finding {
+pub fn unusable(error: &identity::Error, files: &Files, place: Place) -> Diagnosis {
     if !error.serving_certificate_is_missing() {
         let fix = "on the node, run `hangup setup`: it makes its own files anew, or says what is wrong";
         return CERTIFICATES.fail(error.to_string(), fix);
@@ -57,7 +57,7 @@ pub fn unusable(error: &identity::Error, files: &Files, place: Place) -> Finding
     missing_serving(&files.tls_cert, place)
 }
 
-pub fn missing_serving(path: &Path, place: Place) -> Finding {
+pub fn missing_serving(path: &Path, place: Place) -> Diagnosis {
     let folder = path.parent().unwrap_or(path);
     let fix = match place {
         _ if path.ends_with(ROTATING_CERTIFICATE) && folder.exists() => APPROVE.into(),
@@ -68,7 +68,7 @@ pub fn missing_serving(path: &Path, place: Place) -> Finding {
         .fail(format!("the kubelet's serving certificate, {}, or its key is missing", path.display()), fix)
 }
 
-fn life(what: &str, end: Timestamp, now: Timestamp, fix: &str) -> Finding {
+fn life(what: &str, end: Timestamp, now: Timestamp, fix: &str) -> Diagnosis {
     let day = end.strftime("%F");
     match end.duration_since(now) {
         left if left.is_negative() => CERTIFICATES.fail(format!("{what} expired on {day}"), fix),
@@ -85,6 +85,6 @@ mod tests {
     fn warns_two_weeks_before_an_expiry_and_fails_after_it() {
         let day = |number: i64| Timestamp::from_second(number * 86_400).unwrap();
         let verdicts = [85, 87, 101].map(|today| life("it", day(100), day(today), "").verdict);
-        assert_eq!(verdicts, [Verdict::Ok, Verdict::Warn, Verdict::Fail]);
+        assert_eq!(verdicts, [Severity::Ok, Severity::Warn, Severity::Fail]);
     }
 }

@@ -2,7 +2,7 @@
 
 mod auto;
 mod certificates;
-mod finding;
+mod diagnosis;
 mod place;
 mod setup;
 mod traffic;
@@ -10,7 +10,7 @@ mod traffic;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-pub use finding::{Finding, Verdict};
+pub use diagnosis::{Diagnosis, Severity};
 use place::Place;
 use setup::SETUP;
 
@@ -18,10 +18,10 @@ use crate::admin::protocol::ProcessStatus;
 use crate::admin::{client, socket};
 use crate::host::kubelet::settings::KubeletSettings;
 use crate::setup::{DEFAULT_UPSTREAM, Folder, Sources};
-use crate::trust::{self, Facts, Options, Plan};
+use crate::trust::{self, Facts, Options, TrustPlan};
 
 /// What the operator has named. The rest is looked for on the node.
-pub struct Config {
+pub struct DoctorConfig {
     pub upstream: Option<SocketAddr>,
     pub kubelet_config: Option<PathBuf>,
     pub admin_socket: Option<PathBuf>,
@@ -30,7 +30,7 @@ pub struct Config {
     pub auto_trust_file: Option<PathBuf>,
 }
 
-pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
+pub fn examine(config: &DoctorConfig) -> anyhow::Result<Vec<Diagnosis>> {
     let place = Place::here();
     let answers = socket::path(config.admin_socket.as_deref()).and_then(|path| client::processes(&path));
     let processes = answers.iter().flat_map(|answers| &answers.found);
@@ -48,11 +48,11 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
     if serving.is_none() {
         findings.extend(kubelet.as_ref().ok().and_then(auto::leftovers));
     }
-    let node = traffic::Node {
+    let node = traffic::NodeFacts {
         place,
         kubelet_port: upstream.port(),
         minor: kubelet.ok().and_then(|kubelet| kubelet.minor_version()),
-        has_failures: findings.iter().any(|finding| finding.verdict == Verdict::Fail),
+        has_failures: findings.iter().any(|finding| finding.verdict == Severity::Fail),
     };
     findings.extend(traffic::check(&answers, &node));
     Ok(findings)
@@ -60,12 +60,12 @@ pub fn examine(config: &Config) -> anyhow::Result<Vec<Finding>> {
 
 /// Checks the way of trust that the serving process uses, or else the one that the flags ask for.
 fn trust(
-    config: &Config,
+    config: &DoctorConfig,
     serving: Option<&ProcessStatus>,
     kubelet: &anyhow::Result<KubeletSettings>,
     upstream: SocketAddr,
     place: Place,
-) -> anyhow::Result<Vec<Finding>> {
+) -> anyhow::Result<Vec<Diagnosis>> {
     let sources = &config.certificates;
     let plan = || {
         let options = Options::new(config.auto_trust_file.as_deref(), sources)?;
@@ -74,7 +74,7 @@ fn trust(
     let way = serving.and_then(|process| process.trust.as_deref());
     if way.map_or(config.auto_trust, |way| way == "auto") {
         let plan = plan();
-        if way.is_some() || !matches!(plan, Ok(Plan::UseSetup(_))) {
+        if way.is_some() || !matches!(plan, Ok(TrustPlan::UseSetup(_))) {
             return Ok(auto::check(serving, &plan, kubelet.as_ref().ok(), place));
         }
     }
@@ -84,7 +84,7 @@ fn trust(
             SETUP.skip("the running hangup has certificate flags instead", "give this command the same flags")
         }
         Ok(true) => {
-            let auto_would_work = matches!(plan(), Ok(Plan::Append { .. }));
+            let auto_would_work = matches!(plan(), Ok(TrustPlan::Append { .. }));
             setup::absent(kubelet, &Folder::new(&sources.state_dir)?, auto_would_work, place)
         }
         Err(error) => SETUP.fail(

@@ -1,11 +1,11 @@
 //! Where the doctor runs, which decides what it can see.
 
-use super::finding::{Check, Finding};
+use super::diagnosis::{Diagnosis, DoctorCheck};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Place {
     Node,
-    /// It has only the folders that the chart mounts, and no tools.
+    /// The pod has only the folders that the chart mounts, and no tools.
     Pod,
 }
 
@@ -16,7 +16,7 @@ impl Place {
     }
 
     /// For a check that could not be made. On the node that is a fault, which `fix` mends.
-    pub fn unchecked(self, check: Check, why: &str, fix: &str) -> Finding {
+    pub fn unchecked(self, check: DoctorCheck, why: &str, fix: &str) -> Diagnosis {
         match self {
             Self::Node => check.warn(why, fix),
             Self::Pod => check.skip("not visible from the pod", "run `hangup doctor` on the node itself"),

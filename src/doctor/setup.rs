@@ -8,26 +8,26 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::certificates;
-use super::finding::{Check, Finding};
+use super::diagnosis::{Diagnosis, DoctorCheck};
 use super::place::Place;
 use crate::blocking::block_on;
 use crate::host::kubelet::settings::KubeletSettings;
 use crate::identity::Store;
 use crate::proxy::{self, Proxy};
 use crate::session::{Limits, Registry};
-use crate::setup::{self, APPLY_AND_RESTART, Folder, Located, State};
+use crate::setup::{self, APPLY_AND_RESTART, Folder, Located, SetupRecord};
 use crate::{redirect, telemetry};
 
-pub const SETUP: Check = Check("setup");
-const BUNDLE: Check = Check("bundle");
-const TRUST: Check = Check("trust");
+pub const SETUP: DoctorCheck = DoctorCheck("setup");
+const BUNDLE: DoctorCheck = DoctorCheck("bundle");
+const TRUST: DoctorCheck = DoctorCheck("trust");
 
 pub fn check(
     located: &Located,
     kubelet: &anyhow::Result<KubeletSettings>,
     upstream: SocketAddr,
     place: Place,
-) -> anyhow::Result<Vec<Finding>> {
+) -> anyhow::Result<Vec<Diagnosis>> {
     let mut findings = Vec::new();
     if let Some((folder, state)) = &located.setup {
         findings.extend([configuration(kubelet, folder, state, place), bundle(folder, state, place)]);
@@ -49,7 +49,7 @@ pub fn absent(
     folder: &Folder,
     auto_would_work: bool,
     place: Place,
-) -> Finding {
+) -> Diagnosis {
     let shown = folder.path().display();
     let detail = format!("`hangup setup` has not prepared {shown}");
     match kubelet {
@@ -71,9 +71,9 @@ pub fn absent(
 fn configuration(
     kubelet: &anyhow::Result<KubeletSettings>,
     folder: &Folder,
-    state: &State,
+    state: &SetupRecord,
     place: Place,
-) -> Finding {
+) -> Diagnosis {
     let kubelet = match kubelet {
         Ok(kubelet) => kubelet,
         Err(error) => {
@@ -99,7 +99,7 @@ fn configuration(
     SETUP.ok(format!("the kubelet's configuration names {}", folder.bundle().display()))
 }
 
-fn bundle(folder: &Folder, state: &State, place: Place) -> Finding {
+fn bundle(folder: &Folder, state: &SetupRecord, place: Place) -> Diagnosis {
     let source = state.client_ca.display();
     if !folder.bundle().exists() {
         return BUNDLE.fail(
@@ -145,7 +145,7 @@ fn bundle(folder: &Folder, state: &State, place: Place) -> Finding {
 }
 
 /// The same request by which `serve` decides that it is ready.
-fn trust(store: Store, upstream: SocketAddr, located: &Located) -> anyhow::Result<Finding> {
+fn trust(store: Store, upstream: SocketAddr, located: &Located) -> anyhow::Result<Diagnosis> {
     let upstream_mark = redirect::can_mark().then_some(redirect::MARK);
     let registry = Registry::new(Limits::default(), telemetry::Audit::default());
     let proxy = Proxy::new(

@@ -1,24 +1,24 @@
 //! Checks that the kubelet's traffic reaches hangup, and that no firewall rule is slipped past.
 
-use super::finding::{Check, Finding};
+use super::diagnosis::{Diagnosis, DoctorCheck};
 use super::place::Place;
 use crate::admin::client::Answers;
 use crate::admin::protocol::{Handling, ProcessStatus};
 use crate::model::GuardLabel;
-use crate::setup::firewall::{self, Rule};
+use crate::setup::firewall::{self, FirewallRule};
 
-const PROXY: Check = Check("proxy");
-const REDIRECT: Check = Check("redirect");
-const FIREWALL: Check = Check("firewall");
-const PACING: Check = Check("pacing");
-const BACKSTOP: Check = Check("backstop");
-const TRANSLATION: Check = Check("translation");
+const PROXY: DoctorCheck = DoctorCheck("proxy");
+const REDIRECT: DoctorCheck = DoctorCheck("redirect");
+const FIREWALL: DoctorCheck = DoctorCheck("firewall");
+const PACING: DoctorCheck = DoctorCheck("pacing");
+const BACKSTOP: DoctorCheck = DoctorCheck("backstop");
+const TRANSLATION: DoctorCheck = DoctorCheck("translation");
 /// From this release kubectl speaks WebSocket, which the apiserver translates,
 const FIRST_WEBSOCKET_MINOR: u32 = 30;
 /// and from this one the kubelet does.
 const FIRST_TRANSLATING_MINOR: u32 = 36;
 
-pub struct Node {
+pub struct NodeFacts {
     pub place: Place,
     pub kubelet_port: u16,
     /// The 34 of the kubelet's 1.34.
@@ -27,7 +27,7 @@ pub struct Node {
     pub has_failures: bool,
 }
 
-pub fn check(answers: &anyhow::Result<Answers<ProcessStatus>>, node: &Node) -> Vec<Finding> {
+pub fn check(answers: &anyhow::Result<Answers<ProcessStatus>>, node: &NodeFacts) -> Vec<Diagnosis> {
     let start = "start the DaemonSet or `systemctl start hangup`; if it is running, see its log";
     let mut findings = Vec::new();
     match answers {
@@ -63,7 +63,7 @@ pub fn check(answers: &anyhow::Result<Answers<ProcessStatus>>, node: &Node) -> V
 }
 
 /// Which guard keeps a session from leaving the kubelet blocked.
-fn guard(handling: &Handling) -> Finding {
+fn guard(handling: &Handling) -> Diagnosis {
     let guard_is = |label: GuardLabel| handling.guard == label.label();
     let fix = "the takeover needs --takeover on, NET_ADMIN, the host's network, and no TLS to the runtime";
     match &handling.guard_obstacle {
@@ -79,7 +79,7 @@ fn guard(handling: &Handling) -> Finding {
     }
 }
 
-fn backstop(obstacle: &str) -> Finding {
+fn backstop(obstacle: &str) -> Diagnosis {
     BACKSTOP.warn(
         format!("a socket that a session strands in the kubelet stays there: {obstacle}"),
         "give hangup what it lacks, or use --backstop off and free such sockets with `hangup node reclaim`",
@@ -87,7 +87,7 @@ fn backstop(obstacle: &str) -> Finding {
 }
 
 /// Where kubectl's WebSocket ends.
-fn translation(translates: bool, minor: Option<u32>) -> Finding {
+fn translation(translates: bool, minor: Option<u32>) -> Diagnosis {
     let gates = "TranslateStreamCloseWebsocketRequests=false,PortForwardWebsockets=false";
     match minor {
         Some(minor @ FIRST_WEBSOCKET_MINOR..FIRST_TRANSLATING_MINOR) if translates => TRANSLATION.ok(format!(
@@ -103,7 +103,7 @@ fn translation(translates: bool, minor: Option<u32>) -> Finding {
     }
 }
 
-fn readiness(process: &ProcessStatus, node: &Node) -> Finding {
+fn readiness(process: &ProcessStatus, node: &NodeFacts) -> Diagnosis {
     let listen = process.addresses.listen;
     match &process.not_ready {
         None if process.observing => {
@@ -124,7 +124,7 @@ fn readiness(process: &ProcessStatus, node: &Node) -> Finding {
     }
 }
 
-fn placement(process: &ProcessStatus) -> Finding {
+fn placement(process: &ProcessStatus) -> Diagnosis {
     let (own, kubelet) = (process.addresses.listen.port(), process.addresses.upstream.port());
     match process.redirect_active {
         Some(true) => REDIRECT.ok(format!("new connections to port {kubelet} come to hangup{}", exception())),
@@ -147,11 +147,11 @@ fn exception() -> &'static str {
     if filtered { ", but for those of this node's own pods, if they are on a bridge" } else { "" }
 }
 
-fn rules_about(port: u16, rules: &[Rule]) -> Vec<Finding> {
+fn rules_about(port: u16, rules: &[FirewallRule]) -> Vec<Diagnosis> {
     if rules.is_empty() {
         return vec![FIREWALL.ok(format!("no rule names port {port}"))];
     }
-    let finding = |rule: &Rule| match rule.translates {
+    let finding = |rule: &FirewallRule| match rule.translates {
         true => FIREWALL.warn(
             format!(
                 "this rule rewrites traffic for port {port}, which then slips past filters on that port: {}",
@@ -167,15 +167,15 @@ fn rules_about(port: u16, rules: &[Rule]) -> Vec<Finding> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::Verdict;
+    use super::super::Severity;
     use super::*;
 
     #[test]
     fn warns_where_the_kubelet_may_translate_instead_of_us() {
         let verdicts =
             |translates| [Some(35), Some(36), None].map(|minor| translation(translates, minor).verdict);
-        assert_eq!(verdicts(false), [Verdict::Ok, Verdict::Warn, Verdict::Warn]);
-        assert_eq!(verdicts(true), [Verdict::Ok; 3]);
+        assert_eq!(verdicts(false), [Severity::Ok, Severity::Warn, Severity::Warn]);
+        assert_eq!(verdicts(true), [Severity::Ok; 3]);
     }
 
     #[test]
@@ -188,11 +188,11 @@ mod tests {
                 translates: true,
             })
         };
-        assert_eq!(check("takeover", None).verdict, Verdict::Ok);
+        assert_eq!(check("takeover", None).verdict, Severity::Ok);
         assert!(check("unproven", None).detail.contains("unproven"));
         for (name, says) in [("pacer", "are paced"), ("none", "no guard")] {
             let finding = check(name, Some("it needs NET_ADMIN"));
-            assert!(finding.verdict == Verdict::Warn && finding.detail.contains("NET_ADMIN"));
+            assert!(finding.verdict == Severity::Warn && finding.detail.contains("NET_ADMIN"));
             assert!(finding.detail.contains(says));
         }
     }

@@ -108,7 +108,7 @@ impl Confined {
     pub fn unmount(&self, name: &OsStr) -> io::Result<()> {
         let path = Path::new("/proc/self/fd").join(self.0.as_raw_fd().to_string()).join(name);
         match rustix::mount::unmount(path, UnmountFlags::NOFOLLOW) {
-            // Someone else was first. Were it still mounted, removing it would fail.
+            // Another process has unmounted the entry. If it were still mounted, its removal would fail.
             Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),
             Err(errno) => Err(errno.into()),
         }

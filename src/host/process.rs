@@ -15,9 +15,9 @@ pub const TICK: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Process(pub u32);
 
-/// Names one process for good: a pid is used again, but not within one tick. Older ones sort first.
+/// A pid and a start time. The kernel reuses a pid, but not within one tick. Older processes sort first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Identity {
+pub struct ProcessId {
     /// Since boot.
     pub started: Duration,
     pub pid: u32,
@@ -26,12 +26,12 @@ pub struct Identity {
 /// A process at one moment.
 #[derive(Clone, Debug)]
 pub struct Stat {
-    pub id: Identity,
+    pub id: ProcessId,
     pub name: String,
-    /// It waits only to be reaped.
+    /// The process is a zombie.
     pub has_ended: bool,
     pub parent: u32,
-    /// The pid of its process session's leader.
+    /// The session id, as `setsid` sets it.
     pub session: u32,
     /// The device number of its controlling terminal, or 0.
     pub terminal: u64,
@@ -47,7 +47,7 @@ impl Process {
         Self(std::process::id())
     }
 
-    /// Whether its real, effective, saved and file system user ids are all 0.
+    /// Whether the real, effective, saved and file system user ids are all 0.
     pub fn is_roots(self) -> bool {
         let status = self.start_of("status");
         let uids = status.lines().find_map(|line| line.strip_prefix("Uid:"));
@@ -90,7 +90,7 @@ impl Process {
         fs::read_link(self.path("ns").join(kind))
     }
 
-    /// From any file, by it and the children that it has waited for.
+    /// The bytes read from any file by the process and by the children that it has reaped.
     pub fn bytes_read(self) -> u64 {
         let counters = fs::read_to_string(self.path("io")).unwrap_or_default();
         counters.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).unwrap_or(0)
@@ -149,7 +149,7 @@ impl Stat {
         let number = |field: usize| fields.get(field - 3)?.parse::<i64>().ok();
         let terminal = number(7)? as u32;
         Some(Self {
-            id: Identity {
+            id: ProcessId {
                 started: Duration::from_millis(number(22)? as u64 * TICK.as_millis() as u64),
                 pid,
             },
@@ -163,13 +163,13 @@ impl Stat {
     }
 }
 
-impl Identity {
-    /// `None` once it has ended.
+impl ProcessId {
+    /// `None` once the process has ended.
     pub fn stat(self) -> Option<Stat> {
         Process(self.pid).stat().filter(|stat| stat.id == self && !stat.has_ended)
     }
 
-    /// Does nothing if it has ended. The descriptor pins the process that is checked, so a later one with
+    /// Does nothing if the process has ended. A pidfd pins the process that is checked, so a later one with
     /// its pid cannot get the signal.
     pub fn signal(self, signal: Signal) -> io::Result<()> {
         let Some(pid) = i32::try_from(self.pid).ok().and_then(Pid::from_raw) else { return Ok(()) };
@@ -179,7 +179,7 @@ impl Identity {
     }
 }
 
-/// On the clock of [`Identity::started`].
+/// On the clock of [`ProcessId::started`].
 pub fn uptime() -> Duration {
     Duration::try_from(rustix::time::clock_gettime(rustix::time::ClockId::Boottime)).unwrap_or_default()
 }
@@ -207,7 +207,7 @@ mod tests {
         use std::os::unix::process::ExitStatusExt;
         let mut child = std::process::Command::new("sleep").arg("60").spawn().unwrap();
         let id = Process(child.id()).stat().unwrap().id;
-        Identity { started: id.started - TICK, ..id }.signal(Signal::KILL).unwrap();
+        ProcessId { started: id.started - TICK, ..id }.signal(Signal::KILL).unwrap();
         id.signal(Signal::TERM).unwrap();
         assert_eq!(child.wait().unwrap().signal(), Some(Signal::TERM.as_raw()));
     }

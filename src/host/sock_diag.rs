@@ -24,30 +24,30 @@ const BYTES_RECEIVED: usize = 128;
 const RWND_LIMITED: usize = 176;
 
 #[derive(Clone, Debug)]
-pub struct Socket {
-    pub handle: Handle,
+pub struct SocketInfo {
+    pub handle: SocketCookie,
     /// IPv4 addresses read as such, even on an IPv6 socket.
     pub local: SocketAddr,
     pub remote: SocketAddr,
-    pub state: State,
-    /// Zero once no process holds it.
+    pub state: TcpState,
+    /// Zero once no process holds the socket.
     pub inode: u32,
     pub uid: u32,
     pub cgroup: Option<u64>,
-    /// Bytes that its process has written, and of those the ones that the peer has not acknowledged.
+    /// The bytes written to the socket, and how many of them the peer has not acknowledged.
     pub written: u64,
     pub unsent: u64,
-    /// Bytes that have arrived, and of those the ones that its process has not read.
+    /// The bytes that have arrived, and how many of them are still in the receive queue.
     pub received: u64,
     pub unread: u64,
     pub last_sent: Instant,
     pub last_received: Instant,
-    /// Whether its output has ever had to wait for the peer or the network.
+    /// Whether sending has ever been limited by the peer's receive window, or needed a retransmission.
     pub was_held_up: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum State {
+pub enum TcpState {
     Listening,
     Established,
     /// One side or the other has closed.
@@ -56,19 +56,19 @@ pub enum State {
 
 /// Names one socket for good: the kernel never reuses a cookie, and checks it before destroying.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Handle {
+pub struct SocketCookie {
     family: u8,
     id: SocketId,
 }
 
-impl Socket {
+impl SocketInfo {
     /// Bytes that its process has read.
     pub fn consumed(&self) -> u64 {
         self.received.saturating_sub(self.unread)
     }
 }
 
-impl Handle {
+impl SocketCookie {
     pub fn cookie(&self) -> u64 {
         u64::from_ne_bytes(self.id.cookie)
     }
@@ -80,7 +80,7 @@ impl Handle {
 }
 
 /// Every TCP socket of our network namespace, except half-open and timed-out ones.
-pub fn dump() -> io::Result<Vec<Socket>> {
+pub fn dump() -> io::Result<Vec<SocketInfo>> {
     let mut sockets = Vec::new();
     for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
         let request = SockDiagMessage::InetRequest(InetRequest {
@@ -102,7 +102,7 @@ pub fn dump() -> io::Result<Vec<Socket>> {
 }
 
 /// Aborts the connection, which wakes a process that is blocked on it. False if it was already gone.
-pub fn destroy(handle: &Handle) -> io::Result<bool> {
+pub fn destroy(handle: &SocketCookie) -> io::Result<bool> {
     let request = SockDiagMessage::InetRequest(InetRequest {
         family: handle.family,
         protocol: IPPROTO_TCP,
@@ -127,31 +127,31 @@ pub fn can_destroy() -> io::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let mut id = SocketId { cookie: NO_COOKIE, ..SocketId::new_v4() };
     (id.source_address, id.source_port) = (Ipv4Addr::LOCALHOST.into(), listener.local_addr()?.port());
-    match destroy(&Handle { family: AF_INET, id })? {
+    match destroy(&SocketCookie { family: AF_INET, id })? {
         true => Ok(()),
         false => Err(io::Error::other("this kernel cannot list TCP sockets")),
     }
 }
 
-fn socket(response: &InetResponse, now: Instant) -> Option<Socket> {
+fn socket(response: &InetResponse, now: Instant) -> Option<SocketInfo> {
     let (header, id) = (&response.header, &response.header.socket_id);
     let state = match header.state {
-        TCP_LISTEN => State::Listening,
-        TCP_ESTABLISHED => State::Established,
-        _ => State::Closing,
+        TCP_LISTEN => TcpState::Listening,
+        TCP_ESTABLISHED => TcpState::Established,
+        _ => TcpState::Closing,
     };
     let info = response.nlas.iter().find_map(|nla| match nla {
         Nla::TcpInfo(info) => Some(&info[..]),
         _ => None,
     });
     // What remains of a closed socket has no statistics.
-    let info = info.or((state == State::Closing).then_some(&[0; RWND_LIMITED + 8]))?;
+    let info = info.or((state == TcpState::Closing).then_some(&[0; RWND_LIMITED + 8]))?;
     let word = |offset| Some(u32::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
     let long = |offset| Some(u64::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
     let ago = |offset| now.checked_sub(Duration::from_millis(word(offset)?.into()));
     let cgroup = response.nlas.iter().find(|nla| nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == 8);
-    Some(Socket {
-        handle: Handle { family: header.family, id: id.clone() },
+    Some(SocketInfo {
+        handle: SocketCookie { family: header.family, id: id.clone() },
         local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
         remote: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
         state,
@@ -192,7 +192,7 @@ mod tests {
         let sender = sockets.iter().find(|socket| (socket.local, socket.remote) == ends).unwrap();
         let receiver = sockets.iter().find(|socket| (socket.remote, socket.local) == ends).unwrap();
         // The kernel counts the SYN as a byte.
-        assert_eq!((sender.state, sender.written, sender.was_held_up), (State::Established, 1001, false));
+        assert_eq!((sender.state, sender.written, sender.was_held_up), (TcpState::Established, 1001, false));
         assert_eq!((receiver.received, receiver.consumed()), (1000, 300));
     }
 }

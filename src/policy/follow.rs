@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Rules, read};
+use super::Rules;
+use crate::file;
 
 /// The file's bytes, or why there are none.
 type Contents = Result<Vec<u8>, String>;
@@ -15,7 +16,7 @@ pub struct Follower {
 
 impl Follower {
     pub fn start(path: &Path) -> anyhow::Result<(Self, Rules)> {
-        let bytes = read(path)?;
+        let bytes = file::load(path)?;
         let rules = Rules::parse(&bytes, path)?;
         Ok((Self { path: path.into(), judged: Ok(bytes.clone()), last_seen: Ok(bytes) }, rules))
     }
@@ -23,7 +24,7 @@ impl Follower {
     /// Reports each change once, when two looks running have found the same. A file that is caught half
     /// written can be valid, and its last rule can match far more than it is meant to.
     pub fn look(&mut self) -> Option<anyhow::Result<Rules>> {
-        let seen = read(&self.path).map_err(|error| format!("{error:#}"));
+        let seen = file::load(&self.path).map_err(|error| format!("{error:#}"));
         if std::mem::replace(&mut self.last_seen, seen) != self.last_seen || self.last_seen == self.judged {
             return None;
         }

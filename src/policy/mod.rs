@@ -10,6 +10,7 @@ use std::time::Duration;
 use anyhow::Context;
 use glob::Pattern;
 
+use crate::file;
 use crate::model::{Kind, Target, labels};
 pub use follow::Follower;
 
@@ -17,7 +18,7 @@ pub use follow::Follower;
 #[derive(Debug, Default, PartialEq)]
 pub struct Rules(Vec<Arc<Rule>>);
 
-/// What it leaves out comes from the flags. A duration of zero turns a deadline off.
+/// What a rule leaves out comes from the flags. A duration of zero turns a deadline off.
 #[derive(Debug, Default, PartialEq)]
 pub struct Rule {
     /// As the file names it, or else its position, from 1.
@@ -60,7 +61,7 @@ labels! {
 
 impl Rules {
     pub fn load(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(&read(path)?, path)
+        Self::parse(&file::load(path)?, path)
     }
 
     fn parse(bytes: &[u8], path: &Path) -> anyhow::Result<Self> {
@@ -100,10 +101,6 @@ impl Selector {
 
 fn fits(patterns: &[Pattern], name: &str) -> bool {
     patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(name))
-}
-
-fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
-    crate::file::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
 #[cfg(test)]

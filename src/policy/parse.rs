@@ -30,12 +30,12 @@ type List = Spanned<Vec<Word>>;
 #[serde(deny_unknown_fields)]
 struct File {
     version: Spanned<u32>,
-    rules: Option<Vec<Spanned<Entry>>>,
+    rules: Option<Vec<Spanned<RuleEntry>>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct Entry {
+struct RuleEntry {
     #[serde(deserialize_with = "present")]
     name: Option<Word>,
     #[serde(deserialize_with = "present")]
@@ -111,7 +111,7 @@ fn located(error: &serde_saphyr::Error) -> String {
     }
 }
 
-fn rule(entry: &Entry, position: usize) -> Result<Rule> {
+fn rule(entry: &RuleEntry, position: usize) -> Result<Rule> {
     let counts = |word: &str| one_of(word, IdleCounts::ALL, IdleCounts::LABELS);
     let abandoned = |word: &str| one_of(word, Abandoned::ALL, Abandoned::LABELS);
     Ok(Rule {

@@ -9,14 +9,14 @@ use super::head;
 use crate::identity::Identity;
 use crate::model::{About, Target};
 use crate::telemetry::Audit;
-use crate::telemetry::audit::Event;
+use crate::telemetry::audit::AuditEvent;
 
 pub struct AuditOnDrop<'a> {
     pub audit: &'a Audit,
     pub about: Arc<About>,
     pub protocol: &'static str,
     /// What is written on drop.
-    pub event: Option<Event>,
+    pub event: Option<AuditEvent>,
 }
 
 impl Drop for AuditOnDrop<'_> {

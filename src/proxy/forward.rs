@@ -17,7 +17,7 @@ use super::raw_target::target;
 use super::{Proxy, head, plain, upgrade};
 use crate::identity::Identity;
 use crate::model::{Refusal, Target};
-use crate::telemetry::audit::Event;
+use crate::telemetry::audit::AuditEvent;
 use crate::telemetry::catalog;
 
 pub fn service(
@@ -69,7 +69,7 @@ async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> 
         client.slot.prove(Proof::Granted);
     }
     if let Some(mut run) = run {
-        run.event = Some(Event::Run { status: Some(response.status().as_u16()) });
+        run.event = Some(AuditEvent::Run { status: Some(response.status().as_u16()) });
     }
     if http1 && (last || proxy.sends_clients_away()) && response.status() != StatusCode::SWITCHING_PROTOCOLS {
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -99,6 +99,6 @@ fn audit_run<'a>(
         audit: &proxy.registry.audit,
         about: audit_line::about(target, client, identity, &head.headers),
         protocol: "http",
-        event: Some(Event::Run { status: None }),
+        event: Some(AuditEvent::Run { status: None }),
     })
 }

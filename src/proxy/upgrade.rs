@@ -22,7 +22,7 @@ use super::{Proxy, head, takeover, translation, within};
 use crate::identity::Identity;
 use crate::model::{About, Guard, Protocol, Refusal, Target, Translation, deadlines};
 use crate::session::{Admission, Full, Handshake, Opened};
-use crate::telemetry::audit::Event;
+use crate::telemetry::audit::AuditEvent;
 use crate::telemetry::catalog;
 
 /// No client sends a body with an upgrade, and the kubelet ignores one.
@@ -48,7 +48,7 @@ pub async fn forward(
     let (path, query) = target::path_and_query(&head);
     let target = Target::parse(&path, &query);
     let about = audit_line::about(target, client, identity, &head.headers);
-    let refused = |reason, status| Some(Event::Refused { reason, status });
+    let refused = |reason, status| Some(AuditEvent::Refused { reason, status });
     let mut attempt = AuditOnDrop {
         audit: &proxy.registry.audit,
         about: about.clone(),

@@ -133,8 +133,13 @@ impl Custody {
             let Handle { id, about, handshake, .. } = &*self.session;
             let (session, pod) = (*id, &about.target.pod);
             tracing::info!(session, pod, outcome, pid, why, "a session has abandoned its command");
-            let event =
-                audit::Event::Abandoned { id: session, rule: self.session.rule_name(), outcome, pid, why };
+            let event = audit::AuditEvent::Abandoned {
+                id: session,
+                rule: self.session.rule_name(),
+                outcome,
+                pid,
+                why,
+            };
             self.audit.write(about, handshake.dialect.protocol.label(), event);
         }
         lock(&self.state).verdict = Some(verdict);

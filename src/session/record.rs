@@ -25,7 +25,7 @@ impl Record {
         let protocol = session.handshake.dialect.protocol.label();
         catalog::SESSIONS_OPENED.counter([session.about.target.kind.label(), protocol]).increment(1);
         catalog::UPGRADE_DURATION.histogram([]).record(session.opened - session.handshake.requested_at);
-        let event = audit::Event::Open { id: session.id, rule: session.rule_name() };
+        let event = audit::AuditEvent::Open { id: session.id, rule: session.rule_name() };
         admission.registry.audit.write(&session.about, protocol, event);
         let [bytes_in, bytes_out] =
             ["in", "out"].map(|direction| catalog::SESSION_BYTES.counter([direction]));
@@ -103,7 +103,7 @@ impl Drop for Record {
         if outcome.failure_reported {
             catalog::FAILURES_REPORTED.counter([reason]).increment(1);
         }
-        let event = audit::Event::Close {
+        let event = audit::AuditEvent::Close {
             id: *id,
             rule: self.session.rule_name(),
             reason,

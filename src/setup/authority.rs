@@ -20,21 +20,14 @@ const LIFE_YEARS: i16 = 10;
 const RENEW_WITHIN_SECONDS: i64 = 365 * 24 * 3600;
 
 /// What we need to know of a certificate.
-struct Summary {
+struct CertificateSummary {
     public_key: Vec<u8>,
     not_after: i64,
 }
 
-/// No two CAs share one, so that a verifier never has to choose between them.
+/// No two CAs share a name, so that a verifier never has to choose between them.
 pub fn new_name() -> anyhow::Result<String> {
-    Ok(format!("hangup node CA {}", new_id()?))
-}
-
-/// Sixteen random hexadecimal digits.
-pub fn new_id() -> anyhow::Result<String> {
-    let mut random = [0; 8];
-    aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow!("no random numbers"))?;
-    Ok(format!("{:016x}", u64::from_ne_bytes(random)))
+    Ok(format!("hangup node CA {}", files::new_id()?))
 }
 
 /// Makes what is missing or in its last year. A renewal keeps the key and the name, so the kubelet and the proxy may take
@@ -51,7 +44,7 @@ pub fn ensure(folder: &Folder, name: &str, renew: bool) -> anyhow::Result<()> {
             .map_err(|_| anyhow!("{} is damaged; remove it to get a new CA", key_path.display()))?,
     };
     let due = Timestamp::now().as_second() + RENEW_WITHIN_SECONDS;
-    let fits = |found: Vec<Summary>| {
+    let fits = |found: Vec<CertificateSummary>| {
         found[0].public_key == key.subject_public_key_info() && found[0].not_after > due
     };
     if renew || !summaries(&cert_path).is_ok_and(fits) {
@@ -78,16 +71,16 @@ pub fn overlap(one: &Path, other: &Path) -> anyhow::Result<bool> {
     Ok(one.iter().any(|a| other.iter().any(|b| a.public_key == b.public_key)))
 }
 
-fn summaries(path: &Path) -> anyhow::Result<Vec<Summary>> {
+fn summaries(path: &Path) -> anyhow::Result<Vec<CertificateSummary>> {
     parse(path, &files::read(path)?)
 }
 
 /// Never empty.
-fn parse(path: &Path, text: &str) -> anyhow::Result<Vec<Summary>> {
+fn parse(path: &Path, text: &str) -> anyhow::Result<Vec<CertificateSummary>> {
     let summary = |der: CertificateDer<'_>| {
         let (_, certificate) = X509Certificate::from_der(&der).ok()?;
         let not_after = certificate.validity().not_after.timestamp();
-        Some(Summary { public_key: certificate.public_key().raw.into(), not_after })
+        Some(CertificateSummary { public_key: certificate.public_key().raw.into(), not_after })
     };
     let found: Option<Vec<_>> = match pem::certificates(text.as_bytes()) {
         Err(pem::Error::Missing(_)) => bail!("{} holds no PEM certificate", path.display()),
@@ -96,7 +89,7 @@ fn parse(path: &Path, text: &str) -> anyhow::Result<Vec<Summary>> {
     found.with_context(|| format!("{} holds a damaged certificate", path.display()))
 }
 
-/// Of a CA that is good for client authentication alone.
+/// The parameters of a CA that is good for client authentication alone.
 pub fn parameters(name: &str) -> anyhow::Result<CertificateParams> {
     let today = TimeZone::UTC.to_datetime(Timestamp::now()).date();
     let midnight = |date: jiff::civil::Date| {

@@ -31,10 +31,15 @@ pub fn replace_in_kind(path: &Path, contents: &[u8]) -> anyhow::Result<()> {
         .with_context(|| format!("cannot write {}", path.display()))
 }
 
-fn replace(path: &Path, contents: &[u8], like: Option<Metadata>) -> io::Result<()> {
+/// Sixteen random hexadecimal digits.
+pub fn new_id() -> io::Result<String> {
     let mut random = [0; 8];
     aws_lc_rs::rand::fill(&mut random).map_err(|_| io::Error::other("no random numbers"))?;
-    let draft = path.with_added_extension(format!("{:x}.new", u64::from_ne_bytes(random)));
+    Ok(format!("{:016x}", u64::from_ne_bytes(random)))
+}
+
+fn replace(path: &Path, contents: &[u8], like: Option<Metadata>) -> io::Result<()> {
+    let draft = path.with_added_extension(format!("{}.new", new_id()?));
     let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
     let mut finish = || {
         if let Some(like) = &like {

@@ -14,14 +14,14 @@ const LISTINGS: [&[&str]; 5] = [
 ];
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Rule {
+pub struct FirewallRule {
     pub text: String,
-    /// It changes where the packet goes, after which rules about the port no longer match.
+    /// The rule is DNAT or REDIRECT, after which rules about the port no longer match.
     pub translates: bool,
 }
 
 /// `None` if no tool could list any rules.
-pub fn rules_naming(port: u16) -> Option<Vec<Rule>> {
+pub fn rules_naming(port: u16) -> Option<Vec<FirewallRule>> {
     let list = |command: &&[&str]| {
         // Listing a legacy table would load its module.
         let names = if command[0].starts_with("ip6") {
@@ -39,7 +39,7 @@ pub fn rules_naming(port: u16) -> Option<Vec<Rule>> {
     (!listings.is_empty()).then(|| listings.iter().flat_map(|listing| find(listing, port)).collect())
 }
 
-fn find(listing: &str, port: u16) -> Vec<Rule> {
+fn find(listing: &str, port: u16) -> Vec<FirewallRule> {
     let mut ours = false;
     let mut rules = Vec::new();
     for line in listing.lines().map(str::trim) {
@@ -49,7 +49,7 @@ fn find(listing: &str, port: u16) -> Vec<Rule> {
         if !ours && names(line, port) {
             let translates =
                 line.split(' ').any(|word| ["redirect", "dnat", "REDIRECT", "DNAT"].contains(&word));
-            rules.push(Rule { text: line.into(), translates });
+            rules.push(FirewallRule { text: line.into(), translates });
         }
     }
     rules
@@ -93,7 +93,7 @@ mod tests {
         let listing = "table inet hangup_4 {\n tcp dport 10250 accept\n}\ntable ip nat {\n tcp dport 10250 redirect to :1\n}";
         assert_eq!(
             find(listing, 10250),
-            [Rule { text: "tcp dport 10250 redirect to :1".into(), translates: true }]
+            [FirewallRule { text: "tcp dport 10250 redirect to :1".into(), translates: true }]
         );
     }
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::{Folder, State};
+use super::{Folder, SetupRecord};
 use crate::host::kubelet::DEFAULT_PORT;
 use crate::host::kubelet::settings::ROTATING_CERTIFICATE;
 use crate::identity::Files;
@@ -28,7 +28,7 @@ pub struct Sources {
 pub struct Located {
     pub files: Files,
     /// Absent when the flags name every file.
-    pub setup: Option<(Folder, State)>,
+    pub setup: Option<(Folder, SetupRecord)>,
     /// The serving certificate is one that the kubelet writes, so its absence is no mistake.
     pub kubelet_writes_serving: bool,
 }
@@ -69,7 +69,7 @@ impl Sources {
         needed.iter().filter(|(_, given)| given.is_none()).map(|(flag, _)| *flag).collect()
     }
 
-    fn recorded(&self, missing: &str) -> anyhow::Result<(Folder, State)> {
+    fn recorded(&self, missing: &str) -> anyhow::Result<(Folder, SetupRecord)> {
         let folder = Folder::new(&self.state_dir)?;
         let state = folder.state().with_context(|| format!("{missing}: not given"))?.ok_or_else(|| {
             Usage(format!(

@@ -15,10 +15,10 @@ use anyhow::{Context, anyhow, bail, ensure};
 
 pub use authority::expiry;
 pub use locate::{DEFAULT_UPSTREAM, Located, Sources};
-pub use state::{Folder, State};
+pub use state::{Folder, SetupRecord};
 
 use crate::host::kubelet::config_file;
-use crate::host::kubelet::settings::{KubeletSettings, Setting, Source};
+use crate::host::kubelet::settings::{KubeletSettings, Setting, SettingSource};
 use edit::Edit;
 
 /// The command after which the kubelet uses a changed configuration.
@@ -46,7 +46,7 @@ pub fn prepare(
     folder: &Folder,
     cluster_ca: Option<&Path>,
     renew: bool,
-) -> anyhow::Result<State> {
+) -> anyhow::Result<SetupRecord> {
     let current = kubelet.client_ca()?;
     let earlier = folder.state()?;
     let mut as_written_in = earlier.as_ref().map(|state| state.as_written_in.clone()).unwrap_or_default();
@@ -56,7 +56,7 @@ pub fn prepare(
             current.path.display()
         ),
         (None, _) if !folder.is_bundle(&current.path) => {
-            if let Source::File(file) = &current.source {
+            if let SettingSource::File(file) = &current.source {
                 as_written_in.insert(file.clone(), current.as_written.clone());
             }
             (current.path.clone(), current.as_written.clone())
@@ -71,9 +71,18 @@ pub fn prepare(
         (None, None) => return Err(record_is_gone(folder)),
     };
     authority::read_certificates(&client_ca)?;
-    let name = earlier.map_or_else(authority::new_name, |state| Ok(state.node_ca_name))?;
-    let state =
-        State::new(client_ca, as_written, kubelet.serving.clone(), kubelet.upstream, name, as_written_in);
+    let node_ca_name = earlier.map_or_else(authority::new_name, |state| Ok(state.node_ca_name))?;
+    let ((tls_cert, tls_key), upstream) = (kubelet.serving.clone(), kubelet.upstream);
+    let state = SetupRecord {
+        version: state::VERSION,
+        client_ca,
+        client_ca_as_written: as_written,
+        tls_cert,
+        tls_key,
+        upstream,
+        node_ca_name,
+        as_written_in,
+    };
     folder.create()?;
     authority::ensure(folder, &state.node_ca_name, renew)?;
     refresh_bundle(folder, &state)?;
@@ -87,8 +96,8 @@ pub fn adoption(kubelet: &KubeletSettings, folder: &Folder) -> anyhow::Result<Op
     let to = bundle.to_str().context("--state-dir: the path is not UTF-8")?;
     Ok(match &current.source {
         _ if folder.is_bundle(&current.path) => None,
-        Source::File(file) => Some(Change::File(Edit::of_client_ca(file, to)?)),
-        Source::Flag => Some(Change::Flag { from: current.as_written.clone(), to: to.into() }),
+        SettingSource::File(file) => Some(Change::File(Edit::of_client_ca(file, to)?)),
+        SettingSource::Flag => Some(Change::Flag { from: current.as_written.clone(), to: to.into() }),
     })
 }
 
@@ -117,7 +126,7 @@ pub fn reversal(kubelet: &KubeletSettings, folder: &Folder) -> anyhow::Result<Ve
             changes.push(Change::File(Edit::of_client_ca(file, &earlier(Some(file))?)?));
         }
     }
-    if let Ok(Setting { source: Source::Flag, path, as_written }) = kubelet.client_ca()
+    if let Ok(Setting { source: SettingSource::Flag, path, as_written }) = kubelet.client_ca()
         && folder.is_bundle(path)
     {
         changes.push(Change::Flag { from: as_written.clone(), to: earlier(None)? });
@@ -142,12 +151,12 @@ fn record_is_gone(folder: &Folder) -> anyhow::Error {
 }
 
 /// Whether the bundle holds the cluster's CA as it is now, and the node's.
-pub fn bundle_is_current(folder: &Folder, state: &State) -> anyhow::Result<bool> {
+pub fn bundle_is_current(folder: &Folder, state: &SetupRecord) -> anyhow::Result<bool> {
     Ok(holds(&folder.bundle(), &bundle(folder, state)?))
 }
 
 /// Returns whether it had to be rewritten. A running kubelet reads it again by itself.
-pub fn refresh_bundle(folder: &Folder, state: &State) -> anyhow::Result<bool> {
+pub fn refresh_bundle(folder: &Folder, state: &SetupRecord) -> anyhow::Result<bool> {
     let wanted = bundle(folder, state)?;
     let stale = !holds(&folder.bundle(), &wanted);
     if stale {
@@ -157,11 +166,11 @@ pub fn refresh_bundle(folder: &Folder, state: &State) -> anyhow::Result<bool> {
 }
 
 /// Whether the node's CA has found its way into the cluster's file, which others read.
-pub fn node_ca_is_shared(folder: &Folder, state: &State) -> anyhow::Result<bool> {
+pub fn node_ca_is_shared(folder: &Folder, state: &SetupRecord) -> anyhow::Result<bool> {
     authority::overlap(&state.client_ca, &folder.node_ca_cert())
 }
 
-fn bundle(folder: &Folder, state: &State) -> anyhow::Result<String> {
+fn bundle(folder: &Folder, state: &SetupRecord) -> anyhow::Result<String> {
     let [cluster, node] =
         [&state.client_ca, &folder.node_ca_cert()].map(|path| authority::read_certificates(path));
     Ok(format!("{}\n{}\n", cluster?.trim(), node?.trim()))

@@ -13,14 +13,14 @@ use super::files;
 use crate::identity::Files;
 
 /// Fields may be added within a version, each with a default.
-const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct State {
-    version: u32,
+pub struct SetupRecord {
+    pub(super) version: u32,
     /// The file that the kubelet read before it was given the bundle.
     pub client_ca: PathBuf,
-    /// As its configuration spelled it, for putting it back.
+    /// That path as the kubelet's configuration spelled it, for `--undo`.
     pub client_ca_as_written: String,
     pub tls_cert: PathBuf,
     pub tls_key: PathBuf,
@@ -31,33 +31,13 @@ pub struct State {
     pub as_written_in: BTreeMap<PathBuf, String>,
 }
 
-impl State {
-    pub(super) fn new(
-        client_ca: PathBuf,
-        client_ca_as_written: String,
-        (tls_cert, tls_key): (PathBuf, PathBuf),
-        upstream: SocketAddr,
-        node_ca_name: String,
-        as_written_in: BTreeMap<PathBuf, String>,
-    ) -> Self {
-        Self {
-            version: VERSION,
-            client_ca,
-            client_ca_as_written,
-            tls_cert,
-            tls_key,
-            upstream,
-            node_ca_name,
-            as_written_in,
-        }
-    }
-
+impl SetupRecord {
     fn parse(text: &str) -> anyhow::Result<Self> {
         #[derive(Deserialize)]
-        struct Header {
+        struct VersionOnly {
             version: u32,
         }
-        let Header { version } = serde_json::from_str(text)?;
+        let VersionOnly { version } = serde_json::from_str(text)?;
         ensure!(version == VERSION, "it is of version {version}, and this hangup reads version {VERSION}");
         Ok(serde_json::from_str(text)?)
     }
@@ -98,7 +78,7 @@ impl Folder {
     }
 
     /// The certificates that `serve` uses. Callers are checked against the very file that the kubelet reads.
-    pub fn files(&self, state: &State) -> Files {
+    pub fn files(&self, state: &SetupRecord) -> Files {
         Files {
             tls_cert: state.tls_cert.clone(),
             tls_key: state.tls_key.clone(),
@@ -109,15 +89,17 @@ impl Folder {
     }
 
     /// `None` on a node that has not been set up.
-    pub fn state(&self) -> anyhow::Result<Option<State>> {
+    pub fn state(&self) -> anyhow::Result<Option<SetupRecord>> {
         let path = self.state_file();
         match files::read(&path) {
             Err(error) if files::is_missing(&error) => Ok(None),
-            text => State::parse(&text?).map(Some).with_context(|| format!("cannot use {}", path.display())),
+            text => {
+                SetupRecord::parse(&text?).map(Some).with_context(|| format!("cannot use {}", path.display()))
+            }
         }
     }
 
-    pub(super) fn save(&self, state: &State) -> anyhow::Result<()> {
+    pub(super) fn save(&self, state: &SetupRecord) -> anyhow::Result<()> {
         files::replace_private(&self.state_file(), (serde_json::to_string_pretty(state)? + "\n").as_bytes())
     }
 
@@ -142,7 +124,7 @@ mod tests {
 
     #[test]
     fn reads_and_writes_version_1() {
-        let state = State::parse(VERSION_1).unwrap();
+        let state = SetupRecord::parse(VERSION_1).unwrap();
         assert_eq!(state.client_ca, Path::new("/etc/kubernetes/pki/ca.crt"));
         assert_eq!(state.upstream.port(), 10250);
         assert_eq!(serde_json::to_string_pretty(&state).unwrap() + "\n", VERSION_1);
@@ -150,7 +132,7 @@ mod tests {
 
     #[test]
     fn refuses_a_later_version_by_name() {
-        let error = State::parse(r#"{"version": 2}"#).unwrap_err().to_string();
+        let error = SetupRecord::parse(r#"{"version": 2}"#).unwrap_err().to_string();
         assert!(error.contains("version 2"), "{error}");
     }
 }

@@ -10,7 +10,7 @@ use crate::model::About;
 /// Fields may be added within a version, but never removed or given a new meaning.
 const VERSION: u32 = 1;
 
-/// The default writes nothing.
+/// The audit log. The default value writes nothing.
 #[derive(Clone, Default)]
 pub struct Audit {
     pub spool: Option<Spool>,
@@ -20,7 +20,7 @@ pub struct Audit {
 
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
-pub enum Event {
+pub enum AuditEvent {
     Open {
         id: u64,
         #[serde(skip_serializing_if = "Option::is_none")]
@@ -63,11 +63,11 @@ pub enum Event {
 }
 
 #[derive(Serialize)]
-struct Line<'a> {
+struct AuditLogLine<'a> {
     version: u32,
     time: jiff::Timestamp,
     #[serde(flatten)]
-    event: Event,
+    event: AuditEvent,
     caller: Option<&'a str>,
     auth: &'static str,
     peer: SocketAddr,
@@ -85,10 +85,10 @@ struct Line<'a> {
 }
 
 impl Audit {
-    pub fn write(&self, about: &About, protocol: &'static str, event: Event) {
+    pub fn write(&self, about: &About, protocol: &'static str, event: AuditEvent) {
         let Some(spool) = &self.spool else { return };
         let target = &about.target;
-        let line = Line {
+        let line = AuditLogLine {
             version: VERSION,
             time: jiff::Timestamp::now(),
             event,
@@ -132,7 +132,7 @@ mod tests {
         let about =
             About { target, caller: Caller::Token, peer, via: Via::Direct, claims: Default::default() };
         let rule = || Some(String::new());
-        let close = Event::Close {
+        let close = AuditEvent::Close {
             id: 0,
             rule: rule(),
             reason: "",
@@ -149,11 +149,11 @@ mod tests {
             duration_seconds: 0.0,
         };
         for event in [
-            Event::Open { id: 0, rule: rule() },
+            AuditEvent::Open { id: 0, rule: rule() },
             close,
-            Event::Abandoned { id: 0, rule: rule(), outcome: "", pid: None, why: None },
-            Event::Refused { reason: "", status: None },
-            Event::Run { status: None },
+            AuditEvent::Abandoned { id: 0, rule: rule(), outcome: "", pid: None, why: None },
+            AuditEvent::Refused { reason: "", status: None },
+            AuditEvent::Run { status: None },
         ] {
             audit.write(&about, "", event);
         }

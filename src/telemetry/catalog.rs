@@ -1,6 +1,6 @@
 //! Every metric. Their names and labels are a promise to users.
 
-use super::{Family, Metric};
+use super::{Metric, MetricFamily};
 use crate::model::{
     Fate, Guard, GuardLabel, Kind, Protocol, Reason, Refusal, State, StockCause, TakeoverOutcome, Translation,
 };
@@ -28,7 +28,7 @@ macro_rules! catalog {
     ($(#[$doc:meta])* $group:ident; $($name:ident: $labels:literal = $constructor:ident $arguments:tt;)+) => {
         $(pub static $name: Metric<$labels> = Metric::$constructor $arguments;)+
         $(#[$doc])*
-        pub static $group: &[&dyn Family] = &[$(&$name),+];
+        pub static $group: &[&dyn MetricFamily] = &[$(&$name),+];
     };
 }
 

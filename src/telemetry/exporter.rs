@@ -8,7 +8,7 @@ use super::{Metric, catalog};
 pub struct Exporter(PrometheusHandle);
 
 impl Exporter {
-    /// Once a process. Without it, metrics cost nothing and go nowhere.
+    /// Call this once in a process. Without an exporter, metrics cost nothing and go nowhere.
     pub fn install() -> Result<Self, BuildError> {
         let mut builder = PrometheusBuilder::new();
         for (name, buckets) in catalog::ALWAYS.iter().filter_map(|family| family.buckets()) {

@@ -9,19 +9,19 @@ use tracing_subscriber::prelude::*;
 use super::Spool;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub enum Format {
+pub enum LogFormat {
     Json,
     Text,
 }
 
-/// Once a process. Flush the spool that it returns before exiting.
-pub fn install(format: Format, level: Level) -> io::Result<Spool> {
+/// Call this once in a process, and flush the returned spool before exiting.
+pub fn install(format: LogFormat, level: Level) -> io::Result<Spool> {
     let spool = Spool::start("log", io::stderr())?;
     let writer = spool.clone();
     let layer = tracing_subscriber::fmt::layer().with_target(false).with_writer(move || writer.clone());
     let layer = match format {
-        Format::Json => layer.json().flatten_event(true).boxed(),
-        Format::Text => layer.boxed(),
+        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+        LogFormat::Text => layer.boxed(),
     };
     // Only our own events: libraries' may quote headers, and so tokens.
     let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);

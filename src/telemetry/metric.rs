@@ -60,7 +60,7 @@ impl<const N: usize> Metric<N> {
 }
 
 /// A [`Metric`] of any number of labels.
-pub trait Family: Sync {
+pub trait MetricFamily: Sync {
     /// Gives the exporter the help text, and starts no series.
     fn describe(&self);
 
@@ -82,7 +82,7 @@ pub struct Description<'a> {
     pub help: &'a str,
 }
 
-impl<const N: usize> Family for Metric<N> {
+impl<const N: usize> MetricFamily for Metric<N> {
     fn describe(&self) {
         match self.shape {
             Shape::Counter => metrics::describe_counter!(self.name, self.help),

@@ -9,5 +9,5 @@ mod spool;
 
 pub use audit::Audit;
 pub use exporter::Exporter;
-pub use metric::{Family, Metric};
+pub use metric::{Metric, MetricFamily};
 pub use spool::Spool;

@@ -13,16 +13,16 @@ const CAPACITY: usize = 4 << 20;
 const GATHER: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
-pub struct Spool(Arc<Shared>);
+pub struct Spool(Arc<SpoolState>);
 
-struct Shared {
+struct SpoolState {
     name: &'static str,
-    queue: Mutex<Queue>,
+    queue: Mutex<LineQueue>,
     changed: Condvar,
 }
 
 #[derive(Default)]
-struct Queue {
+struct LineQueue {
     bytes: Vec<u8>,
     writing: bool,
 }
@@ -30,7 +30,7 @@ struct Queue {
 impl Spool {
     /// `name` labels the count of dropped lines.
     pub fn start(name: &'static str, destination: impl Write + Send + 'static) -> io::Result<Self> {
-        let shared = Arc::new(Shared { name, queue: Mutex::default(), changed: Condvar::new() });
+        let shared = Arc::new(SpoolState { name, queue: Mutex::default(), changed: Condvar::new() });
         let writer = shared.clone();
         std::thread::Builder::new().name(name.into()).spawn(move || writer.drain_into(destination))?;
         Ok(Self(shared))
@@ -54,7 +54,7 @@ impl Spool {
     }
 }
 
-impl Shared {
+impl SpoolState {
     fn drain_into(&self, mut destination: impl Write) {
         let mut torn = Vec::new();
         loop {

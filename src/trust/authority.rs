@@ -7,25 +7,25 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use anyhow::Context;
 use rcgen::{CidrSubnet, GeneralSubtree, KeyPair, NameConstraints};
 
-use super::block::Block;
+use super::block::CaBlock;
 use crate::identity::PemSource;
-use crate::setup::authority;
+use crate::setup::{authority, files};
 
 pub struct Authority {
-    pub block: Block,
+    pub block: CaBlock,
     pub certificate: PemSource,
     pub key: PemSource,
-    /// Its name is the block's, and the kernel frees it however we end.
+    /// Bound to an abstract address that holds the block's id. The kernel frees the address when the process ends.
     _sign_of_life: UnixDatagram,
 }
 
 impl Authority {
     pub fn new() -> anyhow::Result<Self> {
-        let (id, key) = (authority::new_id()?, KeyPair::generate()?);
+        let (id, key) = (files::new_id()?, KeyPair::generate()?);
         let certificate = parameters(&id)?.self_signed(&key)?.pem();
         let socket = address(id.as_bytes()).and_then(|address| UnixDatagram::bind_addr(&address));
         Ok(Self {
-            block: Block::new(&id, &certificate).context("the CA's certificate is too long")?,
+            block: CaBlock::new(&id, &certificate).context("the CA's certificate is too long")?,
             certificate: PemSource::Memory(certificate.into()),
             key: PemSource::Memory(key.serialize_pem().into()),
             _sign_of_life: socket.context("cannot open a Unix socket")?,

@@ -19,13 +19,13 @@ const BEGIN: &str = "\n-----BEGIN ";
 const END: &str = "\n-----END ";
 const SPOILER: u8 = b'#';
 
-pub struct Block {
+pub struct CaBlock {
     /// With both boundaries spoiled, with the first spoiled, and complete.
     stages: [Vec<u8>; 3],
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Step {
+pub enum FileWrite {
     Write {
         at: usize,
         bytes: Vec<u8>,
@@ -35,7 +35,7 @@ pub enum Step {
     Replace(Vec<u8>),
 }
 
-impl Block {
+impl CaBlock {
     pub fn new(id: &str, certificate: &str) -> Option<Self> {
         let complete = padded(id, certificate).filter(|_| id.len() == ID_LEN)?;
         let spoil = |stage: &[u8]| {
@@ -54,7 +54,7 @@ impl Block {
 }
 
 /// The next write on the way to a file that holds `ours`, the blocks of living processes, and no other.
-pub fn next_step(text: &[u8], ours: Option<&Block>, is_alive: impl Fn(&[u8]) -> bool) -> Option<Step> {
+pub fn next_step(text: &[u8], ours: Option<&CaBlock>, is_alive: impl Fn(&[u8]) -> bool) -> Option<FileWrite> {
     let stages = ours.map_or(&[][..], |block| &block.stages);
     let (living, dead): (Vec<_>, Vec<_>) = blocks(text).into_iter().partition(|place| {
         let found = &text[place.clone()];
@@ -65,28 +65,28 @@ pub fn next_step(text: &[u8], ours: Option<&Block>, is_alive: impl Fn(&[u8]) -> 
         }
     });
     if let Some(last) = dead.last().filter(|last| last.end == text.len()) {
-        return Some(Step::Truncate(last.start));
+        return Some(FileWrite::Truncate(last.start));
     }
     let blank = padded(&"0".repeat(ID_LEN), "")?;
     if let Some(place) = dead.iter().find(|place| text[(*place).clone()] != blank) {
         return Some(match boundary(&text[place.clone()]) {
-            Some(offset) => Step::Write { at: place.start + offset, bytes: vec![SPOILER] },
-            None => Step::Write { at: place.start, bytes: blank },
+            Some(offset) => FileWrite::Write { at: place.start + offset, bytes: vec![SPOILER] },
+            None => FileWrite::Write { at: place.start, bytes: blank },
         });
     }
     let Some(ours) = ours else {
-        return (living.is_empty() && !dead.is_empty()).then(|| Step::Replace(without_blocks(text)));
+        return (living.is_empty() && !dead.is_empty()).then(|| FileWrite::Replace(without_blocks(text)));
     };
     let own = living.iter().find_map(|place| {
         Some((place.start, stages.iter().position(|stage| *stage == text[place.clone()])?))
     });
     let Some((start, stage)) = own else {
         let at = dead.first().map_or(text.len(), |place| place.start);
-        return Some(Step::Write { at, bytes: ours.stages[0].clone() });
+        return Some(FileWrite::Write { at, bytes: ours.stages[0].clone() });
     };
     let next = stages.get(stage + 1)?;
     let offset = stages[stage].iter().zip(next).position(|(now, then)| now != then)?;
-    Some(Step::Write { at: start + offset, bytes: vec![next[offset]] })
+    Some(FileWrite::Write { at: start + offset, bytes: vec![next[offset]] })
 }
 
 /// The file as its owner wrote it.
@@ -144,9 +144,9 @@ mod tests {
     const CLUSTER: &str = "-----BEGIN CERTIFICATE-----\nAQ==\n-----END CERTIFICATE-----\n";
 
     /// Process 1 has the id 1111111111111111, and so on.
-    fn block(process: u8) -> Block {
+    fn block(process: u8) -> CaBlock {
         let body = CLUSTER.replace("AQ==", format!("{process}AAA\n").repeat(100).trim_end());
-        Block::new(&process.to_string().repeat(ID_LEN), &body).unwrap()
+        CaBlock::new(&process.to_string().repeat(ID_LEN), &body).unwrap()
     }
 
     fn written(text: &[u8], at: usize, bytes: &[u8]) -> Vec<u8> {
@@ -160,9 +160,9 @@ mod tests {
             let text = states.last().unwrap().clone();
             match next_step(&text, ours.as_ref(), |id| alive.contains(&(id[0] - b'0')) && id[0] == id[15]) {
                 None => return states,
-                Some(Step::Truncate(len)) => states.push(text[..len].to_vec()),
-                Some(Step::Replace(new)) => states.push(new),
-                Some(Step::Write { at, bytes }) => {
+                Some(FileWrite::Truncate(len)) => states.push(text[..len].to_vec()),
+                Some(FileWrite::Replace(new)) => states.push(new),
+                Some(FileWrite::Write { at, bytes }) => {
                     states.extend((1..=bytes.len()).map(|len| written(&text, at, &bytes[..len])));
                 }
             }

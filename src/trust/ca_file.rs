@@ -9,18 +9,18 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 
 use super::authority::is_alive;
-use super::block::{self, Block, Step};
+use super::block::{self, CaBlock, FileWrite};
 use crate::setup::files;
 use crate::{file, pem};
 
 /// The file must have been left alone for this long, since its owner may be halfway through writing it.
 const QUIET: Duration = Duration::from_millis(30);
 const ATTEMPTS: usize = 50;
-/// A dead block takes three, and ours three.
+/// Removing a dead block takes three writes, and so does adding ours.
 const MAX_STEPS: usize = 256;
 
 /// Leaves the file with `ours`, the blocks of living processes, and no other. Opens it for writing only if it must.
-pub fn update(path: &Path, ours: Option<&Block>) -> anyhow::Result<()> {
+pub fn update(path: &Path, ours: Option<&CaBlock>) -> anyhow::Result<()> {
     let attempts = || {
         for _ in 0..ATTEMPTS {
             let seen = file::read(path)?;
@@ -40,7 +40,7 @@ pub fn has_dead_blocks(path: &Path) -> bool {
 }
 
 /// Stops as soon as someone else has the file or has changed it.
-fn attempt(path: &Path, seen: &[u8], ours: Option<&Block>) -> anyhow::Result<()> {
+fn attempt(path: &Path, seen: &[u8], ours: Option<&CaBlock>) -> anyhow::Result<()> {
     let mut file = File::options().read(true).write(true).open(path)?;
     match file.try_lock() {
         Err(TryLockError::WouldBlock) => return Ok(()),
@@ -61,17 +61,17 @@ fn attempt(path: &Path, seen: &[u8], ours: Option<&Block>) -> anyhow::Result<()>
             "it holds no whole certificate"
         );
         match step {
-            Step::Write { at, bytes } => {
+            FileWrite::Write { at, bytes } => {
                 // A full disk can leave part of a block at the end.
                 file.write_all_at(&bytes, at as u64)
                     .inspect_err(|_| _ = file.set_len(expected.len() as u64))?;
                 expected.splice(at..expected.len().min(at + bytes.len()), bytes);
             }
-            Step::Truncate(len) => {
+            FileWrite::Truncate(len) => {
                 file.set_len(len as u64)?;
                 expected.truncate(len);
             }
-            Step::Replace(text) => return files::replace_in_kind(path, &text),
+            FileWrite::Replace(text) => return files::replace_in_kind(path, &text),
         }
         // The steps must reach the disk in their order.
         file.sync_data()?;

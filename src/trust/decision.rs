@@ -5,7 +5,7 @@ mod tests;
 
 use std::path::{Path, PathBuf};
 
-use super::facts::{CaFile, Facts, Options, Program, SeenKubelet};
+use super::facts::{CaFile, Facts, Options, SeenKubelet, SeenProgram};
 use crate::host::kubelet::settings::KubeletSettings;
 use crate::identity::Files;
 use crate::model::{Obstacle, StockCause};
@@ -27,16 +27,16 @@ const WORKER_LAYOUTS: [(Option<&str>, &str); 5] = [
 const CONTROL_PLANE_KEYS: [&str; 4] = ["ca.key", "ca-key.pem", "apiserver.key", "sa.key"];
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Plan {
+pub enum TrustPlan {
     /// Keep our CA in this file, and serve with this certificate and key.
     Append { ca_file: PathBuf, serving: (PathBuf, PathBuf) },
     /// The kubelet reads the bundle of `hangup setup`, so nothing needs to be written.
     UseSetup(Files),
 }
 
-pub fn decide(facts: &Facts, options: &Options) -> Result<Plan, Obstacle> {
+pub fn decide(facts: &Facts, options: &Options) -> Result<TrustPlan, Obstacle> {
     if let Some(files) = set_up(facts) {
-        return Ok(Plan::UseSetup(files.clone()));
+        return Ok(TrustPlan::UseSetup(files.clone()));
     }
     if let Some(sign) = sign_of_control_plane(facts) {
         let fix = match facts.kubelets[..] {
@@ -82,7 +82,7 @@ pub fn decide(facts: &Facts, options: &Options) -> Result<Plan, Obstacle> {
     let serving = options.serving.as_ref().or(settings.map(|settings| &settings.serving));
     let serving = serving
         .ok_or_else(|| fault("this kubelet's settings are out of view; give --tls-cert and --tls-key"))?;
-    Ok(Plan::Append { ca_file: file.path.clone(), serving: serving.clone() })
+    Ok(TrustPlan::Append { ca_file: file.path.clone(), serving: serving.clone() })
 }
 
 fn set_up(facts: &Facts) -> Option<&Files> {
@@ -108,7 +108,7 @@ fn is_key(other: &Path, file: &CaFile) -> bool {
     other.file_name() == own.file_name() || CONTROL_PLANE_KEYS.iter().any(|name| other.ends_with(name))
 }
 
-fn holds_apiserver(program: &Program) -> bool {
+fn holds_apiserver(program: &SeenProgram) -> bool {
     let says = |wanted| program.command_line.split(' ').any(|word| word == wanted);
     match &*program.name {
         "kubelet" => false,
@@ -122,7 +122,7 @@ fn holds_apiserver(program: &Program) -> bool {
 }
 
 /// Seeing one shows that we see the node's processes, and so would see an apiserver.
-fn holds_kubelet(program: &Program) -> bool {
+fn holds_kubelet(program: &SeenProgram) -> bool {
     ["kubelet", "kubelite", "hyperkube", "k3s"].iter().any(|start| program.name.starts_with(start))
 }
 

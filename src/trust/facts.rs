@@ -18,7 +18,7 @@ use crate::setup::{Folder, Sources};
 use crate::usage::Usage;
 
 const USUAL_MANIFESTS: &str = "/etc/kubernetes/manifests";
-/// How the names begin of the programs that can hold a kubelet or an apiserver.
+/// The name prefixes of the programs that can hold a kubelet or an apiserver.
 const PROGRAMS: [&str; 8] =
     ["kube-apiserver", "kubelet", "kubelite", "hyperkube", "k3s", "rke2", "k0s", "microshift"];
 
@@ -34,8 +34,8 @@ pub struct Options {
 
 /// Each `Err` says why something could not be seen.
 pub struct Facts {
-    pub(super) programs: Vec<Program>,
-    /// Those that run on the host itself.
+    pub(super) programs: Vec<SeenProgram>,
+    /// The kubelets that run as root, outside any container.
     pub(super) kubelets: Vec<SeenKubelet>,
     /// The file in question: the one vouched for, or else the kubelet's.
     pub(super) ca_file: Option<Result<CaFile, String>>,
@@ -45,7 +45,7 @@ pub struct Facts {
     pub(super) setup: Option<Files>,
 }
 
-pub(super) struct Program {
+pub(super) struct SeenProgram {
     pub name: String,
     pub command_line: String,
 }
@@ -57,9 +57,9 @@ pub(super) struct SeenKubelet {
 
 pub(super) struct CaFile {
     pub path: PathBuf,
-    /// It is a symbolic link, or has a second name.
+    /// The file is a symbolic link, or has a second hard link.
     pub linked: bool,
-    /// It is the very file that the kubelet's settings name, by inode.
+    /// The file is the one that the kubelet's settings name, by inode.
     pub is_kubelets: bool,
     /// What shares its folder, or that of the file to which it links.
     pub neighbours: Vec<PathBuf>,
@@ -93,7 +93,10 @@ impl Facts {
         let programs = Process::all()
             .map(|process| (process.name(), process))
             .filter(|(name, _)| PROGRAMS.iter().any(|start| name.starts_with(start)))
-            .map(|(name, process)| Program { name: printable(&name), command_line: process.command_line() });
+            .map(|(name, process)| SeenProgram {
+                name: printable(&name),
+                command_line: process.command_line(),
+            });
         let seen = |kubelet: Kubelet| SeenKubelet {
             config: kubelet.invocation().path("config"),
             settings: worded(kubelet.settings()),
@@ -154,7 +157,7 @@ fn manifests(configured: Option<&Path>) -> anyhow::Result<Vec<(PathBuf, String)>
             paths => paths.with_context(|| format!("cannot read {}", place.display()))?,
         };
         for path in paths.into_iter().filter(|path| path.is_file()) {
-            let bytes = file::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+            let bytes = file::load(&path)?;
             found.push((path, String::from_utf8_lossy(&bytes).into_owned()));
         }
     }

@@ -11,7 +11,7 @@ use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 
 use super::authority::Authority;
 use super::ca_file;
-use super::decision::{Plan, decide};
+use super::decision::{TrustPlan, decide};
 use super::facts::{Facts, Options};
 use crate::file;
 use crate::identity::{Inputs, PemSource, Store};
@@ -27,10 +27,10 @@ const GLANCE: Duration = Duration::from_millis(100);
 const WITHDRAWAL_NOTICE: Duration = Duration::from_millis(300);
 const EXIT_PATIENCE: Duration = Duration::from_secs(3);
 
-/// What a round has come to.
+/// The result of the last check of the node.
 #[derive(Clone, Default)]
-pub struct Standing {
-    /// Once there, always the same one.
+pub struct TrustStatus {
+    /// Once set, this is always the same store.
     pub identity: Option<Arc<Store>>,
     pub obstacle: Option<Obstacle>,
     pub uses_setup: bool,
@@ -45,9 +45,9 @@ pub struct Keeper {
 }
 
 /// Dropping it withdraws the CA, so that not even a panic leaves that in a file which nobody watches.
-struct Rounds<F: Fn(&Standing)> {
+struct Rounds<F: Fn(&TrustStatus)> {
     options: Options,
-    standing: Standing,
+    standing: TrustStatus,
     report: F,
     grant: Option<Grant>,
     /// The file that we last had in view. Dead blocks are cleared from it whatever is decided.
@@ -62,12 +62,13 @@ struct Grant {
 }
 
 impl Keeper {
-    pub fn start(options: Options, report: impl Fn(&Standing) + Send + 'static) -> anyhow::Result<Self> {
+    pub fn start(options: Options, report: impl Fn(&TrustStatus) + Send + 'static) -> anyhow::Result<Self> {
         // No core file, and no debugger that lacks CAP_SYS_PTRACE, gets the CA's key.
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .context("--auto-trust: cannot forbid core dumps")?;
         let ((stop, stopping), (done, stopped)) = (mpsc::channel(), mpsc::channel());
-        let rounds = Rounds { options, standing: Standing::default(), report, grant: None, last_file: None };
+        let rounds =
+            Rounds { options, standing: TrustStatus::default(), report, grant: None, last_file: None };
         let job = move || {
             let _done: mpsc::Sender<()> = done;
             rounds.run(&stopping);
@@ -88,7 +89,7 @@ impl Drop for Keeper {
     }
 }
 
-impl<F: Fn(&Standing)> Rounds<F> {
+impl<F: Fn(&TrustStatus)> Rounds<F> {
     fn run(mut self, stopping: &mpsc::Receiver<()>) {
         let mut due = Instant::now();
         let mut wait = Duration::ZERO;
@@ -111,9 +112,8 @@ impl<F: Fn(&Standing)> Rounds<F> {
         let facts = Facts::gather(&self.options);
         let plan = decide(&facts, &self.options);
         self.standing.upstream = facts.upstream();
-        self.standing.uses_setup = matches!(plan, Ok(Plan::UseSetup(_)));
-        let stays =
-            |grant: &Grant| matches!(&plan, Ok(Plan::Append { ca_file, .. }) if *ca_file == grant.ca_file);
+        self.standing.uses_setup = matches!(plan, Ok(TrustPlan::UseSetup(_)));
+        let stays = |grant: &Grant| matches!(&plan, Ok(TrustPlan::Append { ca_file, .. }) if *ca_file == grant.ca_file);
         if self.grant.as_ref().is_some_and(|grant| !stays(grant)) {
             let changed = Obstacle::Fault("the kubelet's client CA file has changed".into());
             self.stand(Some(plan.as_ref().err().cloned().unwrap_or(changed)));
@@ -129,10 +129,10 @@ impl<F: Fn(&Standing)> Rounds<F> {
         }
     }
 
-    fn carry_out(&mut self, plan: Plan) -> anyhow::Result<()> {
+    fn carry_out(&mut self, plan: TrustPlan) -> anyhow::Result<()> {
         let (ca_file, serving) = match plan {
-            Plan::UseSetup(files) => return self.standing.load(files.into()),
-            Plan::Append { ca_file, serving } => (ca_file, serving),
+            TrustPlan::UseSetup(files) => return self.standing.load(files.into()),
+            TrustPlan::Append { ca_file, serving } => (ca_file, serving),
         };
         let ca = self.grant.take().map_or_else(Authority::new, |grant| Ok(grant.ca))?;
         let grant = self.grant.insert(Grant { ca, ca_file, serving });
@@ -172,7 +172,7 @@ impl<F: Fn(&Standing)> Rounds<F> {
     }
 }
 
-impl<F: Fn(&Standing)> Drop for Rounds<F> {
+impl<F: Fn(&TrustStatus)> Drop for Rounds<F> {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.stand(Some(Obstacle::Fault("--auto-trust has failed; see the log".into())));
@@ -181,7 +181,7 @@ impl<F: Fn(&Standing)> Drop for Rounds<F> {
     }
 }
 
-impl Standing {
+impl TrustStatus {
     fn load(&mut self, sources: Inputs<PemSource>) -> anyhow::Result<()> {
         match &self.identity {
             Some(identity) => identity.follow(sources),

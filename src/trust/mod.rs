@@ -14,6 +14,6 @@ mod facts;
 mod keeper;
 
 pub use ca_file::has_dead_blocks;
-pub use decision::{Plan, decide};
+pub use decision::{TrustPlan, decide};
 pub use facts::{Facts, Options};
-pub use keeper::{Keeper, Standing};
+pub use keeper::{Keeper, TrustStatus};

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use super::sockets::table::Table;
+use super::sockets::table::SocketTable;
 use crate::host::process::Process;
 use crate::host::sock_diag;
 use crate::telemetry::catalog::{self, BACKSTOP_OUTCOMES, BACKSTOP_WATCHED};
-use proof::Kubelet;
+use proof::KubeletSockets;
 use suspects::Suspects;
 
 /// The least and the most time between sweeps.
@@ -51,10 +51,10 @@ impl Backstop {
 
     /// A sweep that cannot see leaves the suspects and the gauge as they were.
     fn sweep(&mut self) -> anyhow::Result<()> {
-        let table = Table::new(sock_diag::dump().context("cannot list sockets")?);
+        let table = SocketTable::new(sock_diag::dump().context("cannot list sockets")?);
         let ours = Process::ours().sockets().context("cannot read hangup's own sockets")?;
         // A kubelet that is down holds no socket, and readiness already reports it.
-        let kubelet = Kubelet::find(&table, self.kubelet, &ours)?;
+        let kubelet = KubeletSockets::find(&table, self.kubelet, &ours)?;
         let stranded = kubelet.map(|kubelet| kubelet.stranded(&table, &ours)).unwrap_or_default();
         let review = self.suspects.review(&stranded, Instant::now());
         BACKSTOP_OUTCOMES.counter(["clear"]).increment(review.cleared as u64);

@@ -5,10 +5,10 @@ use std::net::SocketAddr;
 
 use anyhow::{Context, ensure};
 
-use crate::audit::sockets::table::{Leg, Table, accepts};
+use crate::audit::sockets::table::{RuntimeLeg, SocketTable, accepts};
 use crate::host::kubelet;
 use crate::host::process::Process;
-use crate::host::sock_diag::Socket;
+use crate::host::sock_diag::SocketInfo;
 
 const ROOT_CGROUP: u64 = 1;
 const UNPROVEN: &str = "nothing proves which sockets are the kubelet's: that takes hostPID and SYS_PTRACE, or a \
@@ -17,15 +17,15 @@ const UNPROVEN: &str = "nothing proves which sockets are the kubelet's: that tak
 /// The inodes of a process's sockets.
 type Held = HashSet<u32>;
 
-pub struct Kubelet<'a> {
-    listener: &'a Socket,
-    /// `None` if its process is not in view, so that its listener's cgroup has to do as proof.
+pub struct KubeletSockets<'a> {
+    listener: &'a SocketInfo,
+    /// `None` if the kubelet's process is not in view. The cgroup of its listener is then the proof.
     held: Option<Held>,
 }
 
-impl<'a> Kubelet<'a> {
+impl<'a> KubeletSockets<'a> {
     /// `None` if nothing listens at `address`.
-    pub fn find(table: &'a Table, address: SocketAddr, ours: &Held) -> anyhow::Result<Option<Self>> {
+    pub fn find(table: &'a SocketTable, address: SocketAddr, ours: &Held) -> anyhow::Result<Option<Self>> {
         let Some(listener) = table.listeners(address.port()).find(|it| accepts(it, address)) else {
             return Ok(None);
         };
@@ -35,8 +35,8 @@ impl<'a> Kubelet<'a> {
         Ok(Some(kubelet))
     }
 
-    /// Its sockets that are blocked towards a runtime, and that no open connection to it can own.
-    pub fn stranded(&self, table: &'a Table, ours: &Held) -> Vec<Leg<'a>> {
+    /// The kubelet's sockets that are blocked towards a runtime, and that no connected client can own.
+    pub fn stranded(&self, table: &'a SocketTable, ours: &Held) -> Vec<RuntimeLeg<'a>> {
         let mut legs = table.legs();
         // k3s runs the apiserver in the kubelet's process, so that process also dials itself and hangup.
         legs.retain(|leg| {
@@ -48,20 +48,20 @@ impl<'a> Kubelet<'a> {
         legs
     }
 
-    fn holds(&self, socket: &Socket) -> bool {
+    fn holds(&self, socket: &SocketInfo) -> bool {
         match &self.held {
             Some(held) => held.contains(&socket.inode),
             None => (socket.uid, socket.cgroup) == (self.listener.uid, self.listener.cgroup),
         }
     }
 
-    fn is_inward(&self, leg: &Leg<'_>) -> bool {
+    fn is_inward(&self, leg: &RuntimeLeg<'_>) -> bool {
         leg.near.remote.ip().is_loopback() && leg.near.remote.port() != self.listener.local.port()
     }
 
     /// That the runtime shares the kubelet's cgroup shows only once a socket between them is blocked.
-    fn is_set_apart(&self, table: &Table, ours: &Held) -> bool {
-        let within = |leg: &Leg<'_>| {
+    fn is_set_apart(&self, table: &SocketTable, ours: &Held) -> bool {
+        let within = |leg: &RuntimeLeg<'_>| {
             leg.is_stuck() && self.is_inward(leg) && self.holds(leg.near) && self.holds(leg.listener)
         };
         self.held.is_some()
@@ -74,21 +74,21 @@ impl<'a> Kubelet<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::audit::sockets::scene::{KUBELET_CGROUP, KUBELET_PORT, Scene};
+    use crate::audit::sockets::scene::{KUBELET_CGROUP, KUBELET_PORT, SocketScene};
 
     const LISTENER: u32 = KUBELET_PORT as u32;
 
-    fn departed() -> Scene {
-        let mut scene = Scene::default();
+    fn departed() -> SocketScene {
+        let mut scene = SocketScene::default();
         scene.blocked(0).client = None;
         scene
     }
 
     /// How many sockets are stranded, or `None` without proof.
-    fn stranded(scene: &Scene, held: Option<&[u32]>, ours: &[u32]) -> Option<usize> {
+    fn stranded(scene: &SocketScene, held: Option<&[u32]>, ours: &[u32]) -> Option<usize> {
         let (table, ours) = (scene.table(), ours.iter().copied().collect());
         let held = held.map(|held| held.iter().copied().collect());
-        let kubelet = Kubelet { listener: &scene.listeners[0], held };
+        let kubelet = KubeletSockets { listener: &scene.listeners[0], held };
         kubelet.is_set_apart(&table, &ours).then(|| kubelet.stranded(&table, &ours).len())
     }
 
@@ -120,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_client_of_the_kubelet_protects_a_socket_and_one_that_was_redirected_to_hangup_does_not() {
-        let mut scene = Scene::default();
+        let mut scene = SocketScene::default();
         scene.blocked(0);
         assert_eq!(stranded(&scene, None, &[]), Some(0));
         scene.sessions[0].client.as_mut().unwrap().cgroup = Some(KUBELET_CGROUP + 2);

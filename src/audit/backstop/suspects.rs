@@ -1,25 +1,25 @@
-//! Decides when a socket with no client has waited long enough. Its input may be wanted while the runtime reads.
+//! Decides when a socket with no client has waited long enough. While the runtime reads, the input may be wanted.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::audit::sockets::table::Leg;
+use crate::audit::sockets::table::RuntimeLeg;
 
 pub struct Suspects {
     timeout: Duration,
-    /// By cookie. It holds only the sockets of the last sweep, so the kubelet's descriptors bound it.
-    known: HashMap<u64, Suspect>,
+    /// The sockets of the last sweep, by cookie. There cannot be more than the kubelet has descriptors.
+    known: HashMap<u64, SuspectSocket>,
 }
 
-enum Suspect {
+enum SuspectSocket {
     /// The runtime had read this much by then. That shows a slow reader long before TCP opens its window.
     Waiting { read: u64, since: Instant },
-    /// One that stays, as under `--observe`, is counted only once.
+    /// A socket that stays, as under `--observe`, is counted only once.
     Judged,
 }
 
 pub struct Review<'a> {
-    pub overdue: Vec<Leg<'a>>,
+    pub overdue: Vec<RuntimeLeg<'a>>,
     /// How many were waiting, and are stranded no more.
     pub cleared: usize,
 }
@@ -30,29 +30,29 @@ impl Suspects {
     }
 
     /// A socket must be in every sweep for the whole timeout, so one list that misses its client does no harm.
-    pub fn review<'a>(&mut self, stranded: &[Leg<'a>], now: Instant) -> Review<'a> {
+    pub fn review<'a>(&mut self, stranded: &[RuntimeLeg<'a>], now: Instant) -> Review<'a> {
         let (mut before, mut overdue) = (std::mem::take(&mut self.known), Vec::new());
         for leg in stranded {
             let cookie = leg.near.handle.cookie();
             let suspect = match before.remove(&cookie) {
-                Some(Suspect::Judged) => Suspect::Judged,
-                Some(waiting @ Suspect::Waiting { read, since }) if read == leg.far.consumed() => {
+                Some(SuspectSocket::Judged) => SuspectSocket::Judged,
+                Some(waiting @ SuspectSocket::Waiting { read, since }) if read == leg.far.consumed() => {
                     if now.duration_since(since) < self.timeout {
                         waiting
                     } else {
                         overdue.push(*leg);
-                        Suspect::Judged
+                        SuspectSocket::Judged
                     }
                 }
-                Some(Suspect::Waiting { .. }) | None => {
-                    Suspect::Waiting { read: leg.far.consumed(), since: now }
+                Some(SuspectSocket::Waiting { .. }) | None => {
+                    SuspectSocket::Waiting { read: leg.far.consumed(), since: now }
                 }
             };
             self.known.insert(cookie, suspect);
         }
         Review {
             overdue,
-            cleared: before.values().filter(|it| matches!(it, Suspect::Waiting { .. })).count(),
+            cleared: before.values().filter(|it| matches!(it, SuspectSocket::Waiting { .. })).count(),
         }
     }
 }
@@ -60,12 +60,12 @@ impl Suspects {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::audit::sockets::scene::Scene;
+    use crate::audit::sockets::scene::SocketScene;
 
     /// Sweeps once a minute with a timeout of five. `stranded` may change the scene before each sweep.
     /// Returns the minutes at which the socket was overdue, and how often it was cleared.
-    fn sweeps(stranded: impl Fn(u64, &mut Scene) -> bool) -> (Vec<u64>, usize) {
-        let (mut scene, mut suspects) = (Scene::default(), Suspects::new(Duration::from_secs(300)));
+    fn sweeps(stranded: impl Fn(u64, &mut SocketScene) -> bool) -> (Vec<u64>, usize) {
+        let (mut scene, mut suspects) = (SocketScene::default(), Suspects::new(Duration::from_secs(300)));
         scene.blocked(0).client = None;
         let (mut overdue, mut cleared) = (Vec::new(), 0);
         for minute in 10..40 {
@@ -85,7 +85,7 @@ mod tests {
 
     #[test]
     fn one_byte_that_the_runtime_reads_begins_the_wait_again() {
-        let reads_until_22 = |minute, scene: &mut Scene| {
+        let reads_until_22 = |minute, scene: &mut SocketScene| {
             scene.sessions[0].far.unread -= u64::from([14, 18, 22].contains(&minute));
             true
         };

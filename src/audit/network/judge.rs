@@ -3,9 +3,9 @@
 use std::time::{Duration, SystemTime};
 
 use super::namespaces::Namespaces;
-use crate::audit::cni::Claim;
+use crate::audit::cni::NetworkClaim;
 use crate::audit::remedy::Teardown;
-use crate::audit::{Finding, Kind, Remedy};
+use crate::audit::{Finding, FindingKind, Remedy};
 use crate::host::cri::{Detail, Sandbox};
 use crate::host::{age, some_of};
 
@@ -13,21 +13,21 @@ use crate::host::{age, some_of};
 const LONGEST_SET_UP: Duration = Duration::from_secs(300);
 
 /// A claim whose sandbox is not running, and all that we know around it.
-pub struct Suspect<'a> {
+pub struct SuspectClaim<'a> {
     pub id: &'a str,
-    pub claim: &'a Claim,
-    /// The runtime's record, if it has one.
+    pub claim: &'a NetworkClaim,
+    /// The runtime's record of the sandbox, if the runtime knows the sandbox.
     pub known: Option<(&'a Sandbox, Detail)>,
     /// The inode of the namespace that its cache entry names, if that still exists.
     pub own_namespace: Option<u64>,
     pub cache_unreadable: bool,
     pub plugin_running: bool,
-    /// The kubelet has no directory for its pod, or the pod has a later sandbox.
+    /// The kubelet has no directory for the sandbox's pod, or the pod has a later sandbox.
     pub pod_moved_on: bool,
     pub runtime_started: Option<SystemTime>,
 }
 
-impl Suspect<'_> {
+impl SuspectClaim<'_> {
     pub fn judge(&self, namespaces: Result<&Namespaces, &anyhow::Error>, now: SystemTime) -> Finding {
         let since_death = self
             .known
@@ -43,7 +43,7 @@ impl Suspect<'_> {
                 claim: self.claim.clone(),
             }),
         };
-        let kind = if through_runtime { Kind::DeadSandbox } else { Kind::StaleLease };
+        let kind = if through_runtime { FindingKind::DeadSandbox } else { FindingKind::StaleLease };
         let cached_pod = self.claim.argument("K8S_POD_NAMESPACE").zip(self.claim.argument("K8S_POD_NAME"));
         let cached_pod = cached_pod.map(|(namespace, name)| format!("{namespace}/{name}"));
         Finding {
@@ -108,7 +108,7 @@ impl Suspect<'_> {
 /// An address may remain only in the sandbox's own empty namespace, from which `DEL` takes it. The
 /// runtime knows which namespace that is even when we do not.
 pub fn in_use(
-    claim: &Claim,
+    claim: &NetworkClaim,
     own: Option<u64>,
     through_runtime: bool,
     namespaces: &Namespaces,
@@ -139,9 +139,9 @@ pub mod tests {
 
     use serde_json::json;
 
-    use super::super::namespaces::Namespace;
+    use super::super::namespaces::NetworkNamespace;
     use super::*;
-    use crate::audit::cni::{Attachment, Lease};
+    use crate::audit::cni::{AddressLease, Attachment};
     use crate::host::cri::Container;
 
     const ADDRESS: [u8; 4] = [10, 0, 0, 2];
@@ -162,18 +162,18 @@ pub mod tests {
         }
     }
 
-    fn claim() -> Claim {
-        let lease = Lease {
+    fn claim() -> NetworkClaim {
+        let lease = AddressLease {
             path: "n/10.0.0.2".into(),
             network: "n".into(),
             address: ADDRESS.into(),
             written: UNIX_EPOCH,
         };
-        Claim { leases: vec![lease], attachments: vec![attachment()] }
+        NetworkClaim { leases: vec![lease], attachments: vec![attachment()] }
     }
 
-    fn suspect(claim: &Claim, own_namespace: Option<u64>) -> Suspect<'_> {
-        Suspect {
+    fn suspect(claim: &NetworkClaim, own_namespace: Option<u64>) -> SuspectClaim<'_> {
+        SuspectClaim {
             id: "a",
             claim,
             known: None,
@@ -200,12 +200,13 @@ pub mod tests {
 
     /// A node where this one namespace has the address.
     fn held_by(inode: u64, occupied: bool) -> Namespaces {
-        let namespace = Namespace { holder: "it".into(), occupied, addresses: [ADDRESS.into()].into() };
+        let namespace =
+            NetworkNamespace { holder: "it".into(), occupied, addresses: [ADDRESS.into()].into() };
         Namespaces { all: [(inode, namespace)].into(), host_links: ["cni0".into()].into() }
     }
 
     #[track_caller]
-    fn assert_left(suspect: &Suspect<'_>, namespaces: &Namespaces, age: Duration, reason: Option<&str>) {
+    fn assert_left(suspect: &SuspectClaim<'_>, namespaces: &Namespaces, age: Duration, reason: Option<&str>) {
         let remedy = suspect.judge(Ok(namespaces), UNIX_EPOCH + age).remedy;
         match (remedy.plan(), reason) {
             (Ok(_), None) => {}
@@ -235,18 +236,18 @@ pub mod tests {
         let young = || suspect(&claim, Some(OWN));
         assert_left(&young(), &namespaces, YOUNG, Some("setting it up"));
         assert_left(
-            &Suspect { runtime_started: Some(UNIX_EPOCH), ..young() },
+            &SuspectClaim { runtime_started: Some(UNIX_EPOCH), ..young() },
             &namespaces,
             YOUNG,
             Some("setting it up"),
         );
         assert_left(
-            &Suspect { runtime_started: Some(UNIX_EPOCH + YOUNG), ..young() },
+            &SuspectClaim { runtime_started: Some(UNIX_EPOCH + YOUNG), ..young() },
             &namespaces,
             YOUNG,
             None,
         );
-        assert_left(&Suspect { pod_moved_on: true, ..young() }, &namespaces, YOUNG, None);
+        assert_left(&SuspectClaim { pod_moved_on: true, ..young() }, &namespaces, YOUNG, None);
     }
 
     #[test]
@@ -261,7 +262,7 @@ pub mod tests {
             let sandbox = sandbox(exited);
             let known = Some((&sandbox, Detail { host_network, ..Default::default() }));
             assert_left(
-                &Suspect { known, ..suspect(&claim, Some(OWN)) },
+                &SuspectClaim { known, ..suspect(&claim, Some(OWN)) },
                 &held_by(OWN, false),
                 YOUNG,
                 reason,
@@ -274,7 +275,7 @@ pub mod tests {
         let (claim, sandbox) = (claim(), sandbox(&[true]));
         let known =
             Some((&sandbox, Detail { last_exit: Some(UNIX_EPOCH + LONGEST_SET_UP), ..Default::default() }));
-        let suspect = Suspect { known, ..suspect(&claim, None) };
+        let suspect = SuspectClaim { known, ..suspect(&claim, None) };
         assert_eq!(suspect.judge(Ok(&Namespaces::default()), UNIX_EPOCH + LONGEST_SET_UP + YOUNG).age, YOUNG);
     }
 
@@ -282,13 +283,13 @@ pub mod tests {
     fn doubt_leaves_the_lease() {
         let (claim, none) = (claim(), Namespaces::default());
         assert_left(
-            &Suspect { cache_unreadable: true, ..suspect(&claim, None) },
+            &SuspectClaim { cache_unreadable: true, ..suspect(&claim, None) },
             &none,
             YOUNG,
             Some("cannot be read"),
         );
         assert_left(
-            &Suspect { plugin_running: true, ..suspect(&claim, None) },
+            &SuspectClaim { plugin_running: true, ..suspect(&claim, None) },
             &none,
             YOUNG,
             Some("CNI plugin"),

@@ -11,22 +11,22 @@ use std::time::SystemTime;
 
 use anyhow::{Context, bail, ensure};
 
-use super::cni::{Attachment, Claim, Store};
+use super::cni::{Attachment, CniStore, NetworkClaim};
 use super::remedy::Teardown;
-use super::{AuditConfig, Finding, Outcome};
+use super::{AuditConfig, Finding, ReclaimOutcome};
 use crate::host::cri::{Runtime, Sandbox};
 use crate::host::process::Process;
 use crate::host::{age, files};
-use judge::Suspect;
-pub use pool::Pool;
+use judge::SuspectClaim;
+pub use pool::AddressPool;
 
 const USUAL_PLUGIN_DIR: &str = "/opt/cni/bin";
 
 /// The order of reading matters. A set-up writes the lease, then puts the address in a namespace,
 /// then ends its plugin, and is listed last. Looking for a plugin before we look for the address, we
 /// cannot miss both.
-pub fn survey(config: &AuditConfig, runtime: &Runtime) -> anyhow::Result<(Vec<Finding>, Vec<Pool>)> {
-    let store = Store::read(&config.cni_dir)?;
+pub fn survey(config: &AuditConfig, runtime: &Runtime) -> anyhow::Result<(Vec<Finding>, Vec<AddressPool>)> {
+    let store = CniStore::read(&config.cni_dir)?;
     let sandboxes = runtime.sandboxes()?;
     let server = runtime.pid().map(Process);
     let mut suspects = Vec::new();
@@ -48,7 +48,7 @@ pub fn survey(config: &AuditConfig, runtime: &Runtime) -> anyhow::Result<(Vec<Fi
         {
             let uid =
                 known.as_ref().map(|(sandbox, _)| sandbox.uid.as_str()).or(claim.argument("K8S_POD_UID"));
-            suspects.push(Suspect {
+            suspects.push(SuspectClaim {
                 id,
                 claim,
                 known,
@@ -68,7 +68,8 @@ pub fn survey(config: &AuditConfig, runtime: &Runtime) -> anyhow::Result<(Vec<Fi
         let namespaces =
             server.context("the node's processes are not in view").and_then(|_| namespaces::scan());
         findings.extend(suspects.into_iter().map(|suspect| {
-            Suspect { plugin_running: busy.contains(suspect.id), ..suspect }.judge(namespaces.as_ref(), now)
+            SuspectClaim { plugin_running: busy.contains(suspect.id), ..suspect }
+                .judge(namespaces.as_ref(), now)
         }));
     }
     findings.extend(
@@ -81,13 +82,13 @@ pub fn survey(config: &AuditConfig, runtime: &Runtime) -> anyhow::Result<(Vec<Fi
 }
 
 /// Every step can be repeated, and the cache entry that leads a later run here goes last.
-pub fn reclaim(config: &AuditConfig, teardown: &Teardown) -> anyhow::Result<Outcome> {
+pub fn reclaim(config: &AuditConfig, teardown: &Teardown) -> anyhow::Result<ReclaimOutcome> {
     let id = &teardown.sandbox;
     let runtime = Runtime::connect(&config.runtime)?;
     if teardown.through_runtime {
         runtime.stop_sandbox(id)?;
     }
-    let Some(mut claim) = remaining(config, id)? else { return Ok(Outcome::Reclaimed) };
+    let Some(mut claim) = remaining(config, id)? else { return Ok(ReclaimOutcome::Reclaimed) };
     let namespace = claim.namespace().map(PathBuf::from);
     let own = namespace.as_deref().and_then(namespaces::inode);
     ensure_unused(&claim, own)?;
@@ -101,7 +102,7 @@ pub fn reclaim(config: &AuditConfig, teardown: &Teardown) -> anyhow::Result<Outc
     }
     let leases = remaining(config, id)?.unwrap_or_default().leases;
     if !leases.is_empty() {
-        let bare = Claim { leases, attachments: Vec::new() };
+        let bare = NetworkClaim { leases, attachments: Vec::new() };
         ensure_unused(&bare, None)?;
         bare.leases.iter().try_for_each(|lease| lease.release(id))?;
     }
@@ -109,12 +110,12 @@ pub fn reclaim(config: &AuditConfig, teardown: &Teardown) -> anyhow::Result<Outc
     // Without a lease, only an entry that has an address marks the job as unfinished.
     claim.attachments.sort_by_key(Attachment::has_address);
     claim.attachments.iter().try_for_each(|attachment| files::remove(&attachment.path))?;
-    Ok(Outcome::Reclaimed)
+    Ok(ReclaimOutcome::Reclaimed)
 }
 
 /// Plugins with another address manager may key their state by pod, so we leave their entries alone.
-fn remaining(config: &AuditConfig, id: &str) -> anyhow::Result<Option<Claim>> {
-    let store = Store::read(&config.cni_dir)?;
+fn remaining(config: &AuditConfig, id: &str) -> anyhow::Result<Option<NetworkClaim>> {
+    let store = CniStore::read(&config.cni_dir)?;
     ensure!(!store.has_unreadable_cache(id), "its cache entry cannot be read");
     let mut claim = store.claims.get(id).filter(|claim| store.is_host_local(claim)).cloned();
     if let Some(claim) = &mut claim {
@@ -123,14 +124,14 @@ fn remaining(config: &AuditConfig, id: &str) -> anyhow::Result<Option<Claim>> {
     Ok(claim)
 }
 
-fn ensure_unused(claim: &Claim, own: Option<u64>) -> anyhow::Result<()> {
+fn ensure_unused(claim: &NetworkClaim, own: Option<u64>) -> anyhow::Result<()> {
     match judge::in_use(claim, own, false, &namespaces::scan()?) {
         Some(why) => bail!(why),
         None => Ok(()),
     }
 }
 
-fn pod_moved_on(config: &AuditConfig, sandboxes: &[Sandbox], uid: &str, claim: &Claim) -> bool {
+fn pod_moved_on(config: &AuditConfig, sandboxes: &[Sandbox], uid: &str, claim: &NetworkClaim) -> bool {
     let pods = config.kubelet_dir.join("pods");
     let forgotten = pods.is_dir() && pods.join(uid).try_exists().is_ok_and(|exists| !exists);
     forgotten

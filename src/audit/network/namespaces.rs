@@ -22,14 +22,14 @@ const NSFS_MAGIC: u64 = 0x6e73_6673;
 #[derive(Debug, Default)]
 pub struct Namespaces {
     /// By inode.
-    pub all: HashMap<u64, Namespace>,
+    pub all: HashMap<u64, NetworkNamespace>,
     /// The interfaces of the node's own namespace.
     pub host_links: BTreeSet<String>,
 }
 
 #[derive(Debug)]
-pub struct Namespace {
-    /// A process inside it or, failing that, the mount that keeps it alive.
+pub struct NetworkNamespace {
+    /// A process inside the namespace or, failing that, the mount that keeps the namespace alive.
     pub holder: String,
     pub occupied: bool,
     pub addresses: BTreeSet<IpAddr>,
@@ -57,7 +57,7 @@ pub fn scan() -> anyhow::Result<Namespaces> {
             if let Some(addresses) =
                 addresses_inside(&mount.point).with_context(|| format!("cannot look into {holder}"))?
             {
-                all.insert(inode, Namespace { holder, occupied: false, addresses });
+                all.insert(inode, NetworkNamespace { holder, occupied: false, addresses });
             }
         }
     }
@@ -87,12 +87,12 @@ pub fn unpin(path: &Path) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn add_occupied(all: &mut HashMap<u64, Namespace>, process: Process) -> io::Result<()> {
+fn add_occupied(all: &mut HashMap<u64, NetworkNamespace>, process: Process) -> io::Result<()> {
     if let Entry::Vacant(entry) = all.entry(inode_of(process)?) {
         let addresses = addresses(&process.path("net"))?;
-        // It may have moved to another namespace while we read.
+        // The process may have moved to another namespace while we read.
         if inode_of(process)? == *entry.key() {
-            entry.insert(Namespace { holder: process.to_string(), occupied: true, addresses });
+            entry.insert(NetworkNamespace { holder: process.to_string(), occupied: true, addresses });
         }
     }
     Ok(())
@@ -102,7 +102,7 @@ fn inode_of(process: Process) -> io::Result<u64> {
     Ok(fs::metadata(process.path("ns/net"))?.ino())
 }
 
-/// `None` if it has been unmounted meanwhile. A thread of its own enters, so that ours never moves.
+/// `None` if the namespace has been unmounted. A new thread calls `setns`, so that the caller stays where it is.
 fn addresses_inside(path: &Path) -> anyhow::Result<Option<BTreeSet<IpAddr>>> {
     let Some(file) = files::unless_missing(File::open(path))? else { return Ok(None) };
     let visit = move || match move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network)) {

@@ -4,13 +4,13 @@ use std::net::IpAddr;
 
 use serde_json::Value;
 
-use crate::audit::cni::{Attachment, Store, parse_cidr};
+use crate::audit::cni::{Attachment, CniStore, parse_cidr};
 
 /// One of a network's range sets, from each of which a pod gets one address.
 #[derive(Debug, PartialEq)]
-pub struct Pool {
+pub struct AddressPool {
     pub network: String,
-    /// The subnet of its first range.
+    /// The subnet of the set's first range.
     pub subnet: String,
     pub leases: u64,
     pub addresses: u64,
@@ -24,8 +24,8 @@ struct Range {
     gateway: u128,
 }
 
-/// `current` holds the configurations that the runtime uses now, if it tells.
-pub fn pools(store: &Store, current: &[Value]) -> Vec<Pool> {
+/// `current` holds the configurations that the runtime uses now, if the runtime reports them.
+pub fn pools(store: &CniStore, current: &[Value]) -> Vec<AddressPool> {
     let mut pools = Vec::new();
     for network in &store.networks {
         let attachments = store.claims.values().flat_map(|claim| &claim.attachments);
@@ -38,7 +38,7 @@ pub fn pools(store: &Store, current: &[Value]) -> Vec<Pool> {
         }
         let leased = store.leased(network);
         pools.extend(sets.iter().filter_map(|set| {
-            Some(Pool {
+            Some(AddressPool {
                 network: network.clone(),
                 subnet: set.first()?.subnet.clone(),
                 leases: leased.iter().filter(|address| set.iter().any(|range| range.holds(**address))).count()

@@ -20,9 +20,9 @@ use crate::model::text;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Debug, Default, Deserialize)]
-pub struct Pod {
+pub struct ListedPod {
     pub metadata: Metadata,
-    pub spec: Spec,
+    pub spec: ListedPodSpec,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -33,19 +33,19 @@ pub struct Metadata {
     pub uid: String,
     #[serde(default)]
     pub annotations: HashMap<String, String>,
-    /// When its grace period ends.
+    /// When the pod's grace period ends.
     pub deletion_timestamp: Option<jiff::Timestamp>,
     pub deletion_grace_period_seconds: Option<i64>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Spec {
+pub struct ListedPodSpec {
     #[serde(default)]
     pub host_network: bool,
 }
 
-impl Pod {
+impl ListedPod {
     /// The node knows a static pod by another UID than the apiserver does.
     pub fn uid_on_node(&self) -> &str {
         self.metadata.annotations.get("kubernetes.io/config.mirror").unwrap_or(&self.metadata.uid)
@@ -56,10 +56,10 @@ pub fn list(
     config: &AuditConfig,
     kubelet: Option<&Kubelet>,
     freshness: Freshness,
-) -> anyhow::Result<Vec<Pod>> {
+) -> anyhow::Result<Vec<ListedPod>> {
     #[derive(Deserialize)]
     struct List {
-        items: Vec<Pod>,
+        items: Vec<ListedPod>,
     }
     let node = (config.node_name.clone())
         .or_else(|| kubelet?.invocation().text("hostname-override").map(Into::into))

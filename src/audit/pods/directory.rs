@@ -10,7 +10,7 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 
-use crate::audit::Outcome;
+use crate::audit::ReclaimOutcome;
 use crate::audit::remedy::Removal;
 use crate::host::files::{self, Confined};
 use crate::host::some_of;
@@ -48,7 +48,7 @@ impl Directory {
 }
 
 /// The rest of the directory is the kubelet's to remove, which it does once these are gone.
-pub fn reclaim(removal: &Removal) -> anyhow::Result<Outcome> {
+pub fn reclaim(removal: &Removal) -> anyhow::Result<ReclaimOutcome> {
     let root = Confined::open(&removal.parent)?;
     let act = |verb: &str, path: &Path, action: fn(&Confined, &std::ffi::OsStr) -> std::io::Result<()>| {
         let (dir, name) = path.parent().zip(path.file_name()).context("the path has no parent")?;
@@ -63,5 +63,9 @@ pub fn reclaim(removal: &Removal) -> anyhow::Result<Outcome> {
     for volume in &removal.volumes {
         act("remove", volume, Confined::remove_tree)?;
     }
-    Ok(if removal.kept.is_empty() { Outcome::Reclaimed } else { Outcome::Partial(some_of(&removal.kept)) })
+    Ok(if removal.kept.is_empty() {
+        ReclaimOutcome::Reclaimed
+    } else {
+        ReclaimOutcome::Partial(some_of(&removal.kept))
+    })
 }

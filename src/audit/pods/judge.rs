@@ -4,10 +4,10 @@ use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::api::Pod;
+use super::api::ListedPod;
 use super::directory::Directory;
 use crate::audit::remedy::Removal;
-use crate::audit::{Finding, Kind, Remedy};
+use crate::audit::{Finding, FindingKind, Remedy};
 use crate::host::cri::Sandbox;
 use crate::host::mounts::{self, Mount};
 use crate::host::{age, some_of};
@@ -32,7 +32,7 @@ pub struct Surroundings {
 
 /// A pod that is still Terminating after its grace period. The kubelet sets that period to zero when
 /// it has done its part, and then only a finalizer can hold the pod.
-pub fn stuck(pod: &Pod, sandboxes: &[Sandbox], now: SystemTime) -> Option<Finding> {
+pub fn stuck(pod: &ListedPod, sandboxes: &[Sandbox], now: SystemTime) -> Option<Finding> {
     let due = SystemTime::try_from(pod.metadata.deletion_timestamp?).ok()?;
     if due > now || pod.metadata.deletion_grace_period_seconds == Some(0) {
         return None;
@@ -61,7 +61,7 @@ pub fn stuck(pod: &Pod, sandboxes: &[Sandbox], now: SystemTime) -> Option<Findin
         pod: Some(format!("{}/{}", pod.metadata.namespace, pod.metadata.name)),
         evidence: vec!["it is still Terminating after its grace period".into(), network.into(), state],
         ..Finding::new(
-            Kind::StuckPod,
+            FindingKind::StuckPod,
             format!("pod {}", pod.metadata.uid),
             age(now, due),
             Remedy::Leave(why.into()),
@@ -69,7 +69,7 @@ pub fn stuck(pod: &Pod, sandboxes: &[Sandbox], now: SystemTime) -> Option<Findin
     })
 }
 
-pub fn is_gone(uid: &str, pods: &[Pod], sandboxes: &[Sandbox]) -> bool {
+pub fn is_gone(uid: &str, pods: &[ListedPod], sandboxes: &[Sandbox]) -> bool {
     // A static pod is named by a hash, and may run without the apiserver ever hearing of it.
     let is_static = uid.len() == 32 && uid.bytes().all(|byte| byte.is_ascii_hexdigit());
     let listed = pods.iter().any(|pod| pod.metadata.uid == uid || pod.uid_on_node() == uid);
@@ -163,7 +163,12 @@ pub fn orphan(dir: &Directory, around: &Surroundings, now: SystemTime) -> Findin
     };
     Finding {
         evidence,
-        ..Finding::new(Kind::OrphanedDirectory, path.display().to_string(), age(now, dir.changed), remedy)
+        ..Finding::new(
+            FindingKind::OrphanedDirectory,
+            path.display().to_string(),
+            age(now, dir.changed),
+            remedy,
+        )
     }
 }
 
@@ -298,7 +303,7 @@ mod tests {
 
     #[test]
     fn a_pod_is_gone_only_when_nobody_knows_it() {
-        let mut pod = Pod::default();
+        let mut pod = ListedPod::default();
         pod.metadata.uid = "listed".into();
         let sandbox = |uid: &str, ready, exited| {
             let containers = vec![Container { name: "main".into(), id: "c".into(), exited }];
@@ -322,8 +327,8 @@ mod tests {
 
     #[test]
     fn a_pod_is_stuck_from_the_end_of_its_grace_until_the_kubelet_is_done() {
-        let mut pod = Pod::default();
-        let age = |pod: &Pod, second| {
+        let mut pod = ListedPod::default();
+        let age = |pod: &ListedPod, second| {
             stuck(pod, &[], UNIX_EPOCH + Duration::from_secs(second)).map(|finding| finding.age.as_secs())
         };
         assert_eq!(age(&pod, 100), None);

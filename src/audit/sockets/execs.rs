@@ -7,37 +7,38 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::audit::{Finding, Kind, Remedy};
+use crate::audit::{Finding, FindingKind, Remedy};
 use crate::host::cri::Runtime;
 use crate::host::process::{Process, uptime};
 use crate::host::{argv, files, some_of};
 use crate::model::duration;
 
 const TASKS: &str = "io.containerd.runtime.v2.task/k8s.io";
-/// How much older than its process a session can be, and how much younger it can seem.
+/// How long before and how long after an exec's process its session may appear to have started.
 const START_DELAY: (Duration, Duration) = (Duration::from_secs(30), Duration::from_secs(2));
 
-/// The runtime passes output on at once, so a stream that last carried anything this close to it is its own.
+/// The runtime relays output at once, so a stream whose last byte is this close to a process's last write
+/// carries that process.
 const TOGETHER: Duration = Duration::from_millis(250);
 
 /// A session of `hangup serve` that has a stream to the runtime.
 pub struct OpenSession {
-    /// `namespace/pod` and container. `None` unless it is an exec.
+    /// `namespace/pod` and container. `None` unless the session is an exec.
     pub place: Option<(String, String)>,
-    /// Its words, as far as they can be told apart.
+    /// The command's arguments, as far as they can be told apart.
     pub command: Vec<String>,
     pub age: Duration,
 }
 
-struct Exec {
+struct ExecProcess {
     process: String,
     /// `namespace/pod` and container.
     place: (String, String),
     argv: Vec<String>,
     age: Duration,
-    /// It still writes to a terminal that the runtime has stopped reading.
+    /// The process still writes to a terminal that the runtime has stopped reading.
     unplugged: bool,
-    /// The time since it last wrote to stdout.
+    /// The time since the process last wrote to stdout.
     silence: Option<Duration>,
 }
 
@@ -66,7 +67,7 @@ pub fn survey(
             let Some((process, started)) = exec_process(&file.path()) else { continue };
             let on_terminal =
                 std::fs::read_link(process.path("fd/1")).is_ok_and(|it| it.starts_with("/dev/pts"));
-            execs.push(Exec {
+            execs.push(ExecProcess {
                 process: process.to_string(),
                 place: (pod.clone(), container.name.clone()),
                 argv: process.arguments().iter().flat_map(|word| word.split(' ')).map(Into::into).collect(),
@@ -98,7 +99,7 @@ fn output<'a>(held: &'a [PathBuf], id: &str) -> Option<&'a PathBuf> {
 }
 
 fn judge(
-    execs: Vec<Exec>,
+    execs: Vec<ExecProcess>,
     streams: &[Duration],
     sessions: &[OpenSession],
     min_age: Duration,
@@ -122,7 +123,7 @@ fn judge(
         );
         return (findings, (!execs.is_empty()).then_some(doubt));
     }
-    let mut by_place: BTreeMap<_, Vec<&Exec>> = BTreeMap::new();
+    let mut by_place: BTreeMap<_, Vec<&ExecProcess>> = BTreeMap::new();
     execs.iter().for_each(|exec| by_place.entry(&exec.place).or_default().push(exec));
     for (place, execs) in by_place {
         let sessions: Vec<_> =
@@ -143,8 +144,9 @@ fn judge(
     (findings, None)
 }
 
-/// The positions of those that began with `session` and have its command, or of all that began with it if none has.
-fn possible_processes(session: &OpenSession, execs: &[&Exec]) -> Vec<usize> {
+/// The indexes of the processes that started with `session` and run its command. If none runs it, all that
+/// started then.
+fn possible_processes(session: &OpenSession, execs: &[&ExecProcess]) -> Vec<usize> {
     let timely = |index: &usize| {
         let age = execs[*index].age;
         session.age <= age + START_DELAY.0 && age <= session.age + START_DELAY.1
@@ -155,13 +157,13 @@ fn possible_processes(session: &OpenSession, execs: &[&Exec]) -> Vec<usize> {
     if same.is_empty() { timely } else { same }
 }
 
-fn orphan(exec: &Exec, why: &str) -> Finding {
+fn orphan(exec: &ExecProcess, why: &str) -> Finding {
     let evidence = vec![format!("it was started by an exec in the container {}, and {why}", exec.place.1)];
     Finding { pod: Some(exec.place.0.clone()), evidence, ..finding(exec.process.clone(), exec.age) }
 }
 
 /// One finding for as many of `execs` as outnumber the streams that they share.
-fn surplus(execs: &[&Exec], streams: usize, subject: String) -> Option<Finding> {
+fn surplus(execs: &[&ExecProcess], streams: usize, subject: String) -> Option<Finding> {
     let count = execs.len().checked_sub(streams).filter(|count| *count > 0)?;
     let sum =
         format!("{} exec processes share {streams} open streams, so at least {count} have none", execs.len());
@@ -171,10 +173,10 @@ fn surplus(execs: &[&Exec], streams: usize, subject: String) -> Option<Finding> 
 
 fn finding(subject: String, age: Duration) -> Finding {
     let why = "it may be doing work, or be a lifecycle hook; end it yourself, or delete the pod";
-    Finding::new(Kind::OrphanedExec, subject, age, Remedy::Leave(why.into()))
+    Finding::new(FindingKind::OrphanedExec, subject, age, Remedy::Leave(why.into()))
 }
 
-fn listed<'a>(execs: impl IntoIterator<Item = &'a Exec>) -> String {
+fn listed<'a>(execs: impl IntoIterator<Item = &'a ExecProcess>) -> String {
     some_of(
         execs
             .into_iter()
@@ -186,9 +188,9 @@ fn listed<'a>(execs: impl IntoIterator<Item = &'a Exec>) -> String {
 mod tests {
     use super::*;
 
-    fn exec(pod: &str, command: &str, age: u64) -> Exec {
+    fn exec(pod: &str, command: &str, age: u64) -> ExecProcess {
         let (place, argv) = ((pod.into(), "main".into()), vec![command.into()]);
-        Exec {
+        ExecProcess {
             process: format!("{pod} {command} {age}"),
             place,
             argv,
@@ -199,11 +201,15 @@ mod tests {
     }
 
     fn session(pod: &str, command: &str, age: u64) -> OpenSession {
-        let Exec { place, argv, age, .. } = exec(pod, command, age);
+        let ExecProcess { place, argv, age, .. } = exec(pod, command, age);
         OpenSession { place: Some(place), command: argv, age }
     }
 
-    fn verdict(execs: Vec<Exec>, streams: usize, sessions: &[OpenSession]) -> (Vec<(String, usize)>, bool) {
+    fn verdict(
+        execs: Vec<ExecProcess>,
+        streams: usize,
+        sessions: &[OpenSession],
+    ) -> (Vec<(String, usize)>, bool) {
         let (findings, doubt) =
             judge(execs, &vec![Duration::from_secs(3); streams], sessions, Duration::from_secs(60));
         (findings.into_iter().map(|finding| (finding.subject, finding.count)).collect(), doubt.is_some())
@@ -220,7 +226,7 @@ mod tests {
 
     #[test]
     fn a_stream_clears_one_process_whose_output_it_has_just_carried() {
-        let wrote = |ago| Exec { silence: Some(Duration::from_secs(ago)), ..exec("a", "sh", 100) };
+        let wrote = |ago| ExecProcess { silence: Some(Duration::from_secs(ago)), ..exec("a", "sh", 100) };
         assert_eq!(verdict(vec![wrote(3)], 1, &[]), (vec![], false));
         assert_eq!(verdict(vec![wrote(4)], 1, &[]), (vec![], true));
         assert!(verdict(vec![wrote(3), wrote(3)], 1, &[]).1);

@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use super::{AuditConfig, Finding, Kind, Outcome, Remedy, Sessions};
+use super::{AuditConfig, Finding, FindingKind, ReclaimOutcome, Remedy, Sessions};
 use crate::host::cri::Runtime;
 use crate::host::process::Process;
 use crate::host::{kubelet, sock_diag, some_of};
 use crate::model::duration;
 pub use execs::OpenSession;
-use table::{Clients, Leg, Table};
+use table::{Clients, RuntimeLeg, SocketTable};
 
 const NEEDS: &str = "this needs root in the node's network and PID namespaces";
 
@@ -25,7 +25,7 @@ pub fn survey(
     runtime: &Runtime,
     sessions: Sessions<'_>,
 ) -> anyhow::Result<(Vec<Finding>, Vec<String>)> {
-    let table = Table::new(sock_diag::dump().context("cannot list sockets")?);
+    let table = SocketTable::new(sock_diag::dump().context("cannot list sockets")?);
     let port = config.runtime.kubelet_port;
     let kubelet = kubelet::holder(table.listeners(port))
         .with_context(|| format!("no kubelet in view listens on port {port} (--kubelet-port); {NEEDS}"))?;
@@ -56,7 +56,7 @@ pub fn survey(
     let stuck = legs.iter().filter(|leg| leg.is_stuck());
     let mut findings: Vec<_> = stuck.map(|leg| judge(leg, &clients, config.stall_timeout, now)).collect();
     findings.sort_by(|a, b| a.subject.cmp(&b.subject));
-    let stranded = |leg: &Leg<'_>| {
+    let stranded = |leg: &RuntimeLeg<'_>| {
         kubelet_holds.contains(&leg.near.inode)
             && leg.is_stuck()
             && clients.possible_owners(leg).next().is_none()
@@ -69,16 +69,21 @@ pub fn survey(
     Ok((findings, unjudged))
 }
 
-pub fn reclaim(socket: &sock_diag::Handle) -> anyhow::Result<Outcome> {
-    Ok(if sock_diag::destroy(socket)? { Outcome::Reclaimed } else { Outcome::Gone })
+pub fn reclaim(socket: &sock_diag::SocketCookie) -> anyhow::Result<ReclaimOutcome> {
+    Ok(if sock_diag::destroy(socket)? { ReclaimOutcome::Reclaimed } else { ReclaimOutcome::Gone })
 }
 
-fn judge(leg: &Leg<'_>, clients: &Clients<'_>, stall_timeout: Option<Duration>, now: Instant) -> Finding {
+fn judge(
+    leg: &RuntimeLeg<'_>,
+    clients: &Clients<'_>,
+    stall_timeout: Option<Duration>,
+    now: Instant,
+) -> Finding {
     let age = now.saturating_duration_since(leg.last_moved());
     let mut owners = clients.possible_owners(leg).map(|client| client.remote).peekable();
     let destroy = Remedy::DestroySocket(leg.near.handle.clone());
     let (kind, client, remedy) = if owners.peek().is_none() {
-        (Kind::StrandedSocket, "no open connection to the kubelet can be its client".into(), destroy)
+        (FindingKind::StrandedSocket, "no open connection to the kubelet can be its client".into(), destroy)
     } else {
         let remedy = match stall_timeout {
             Some(timeout) if age >= timeout => destroy,
@@ -91,7 +96,11 @@ fn judge(leg: &Leg<'_>, clients: &Clients<'_>, stall_timeout: Option<Duration>, 
                     .into(),
             ),
         };
-        (Kind::StalledSocket, format!("its client may be {}, still connected", some_of(owners)), remedy)
+        (
+            FindingKind::StalledSocket,
+            format!("its client may be {}, still connected", some_of(owners)),
+            remedy,
+        )
     };
     Finding {
         evidence: vec![
@@ -105,10 +114,10 @@ fn judge(leg: &Leg<'_>, clients: &Clients<'_>, stall_timeout: Option<Duration>, 
 
 #[cfg(test)]
 mod tests {
-    use super::scene::{KUBELET_PORT, Scene};
+    use super::scene::{KUBELET_PORT, SocketScene};
     use super::*;
 
-    fn verdict(scene: &Scene, stall_timeout: Option<u64>) -> (Kind, bool) {
+    fn verdict(scene: &SocketScene, stall_timeout: Option<u64>) -> (FindingKind, bool) {
         let table = scene.table();
         let legs = table.legs();
         let (timeout, now) = (stall_timeout.map(Duration::from_secs), scene.start + Duration::from_secs(600));
@@ -118,12 +127,12 @@ mod tests {
 
     #[test]
     fn a_connected_client_is_cut_only_by_a_stall_timeout_that_has_passed() {
-        let mut scene = Scene::default();
+        let mut scene = SocketScene::default();
         scene.blocked(0);
-        assert_eq!(verdict(&scene, None), (Kind::StalledSocket, false));
-        assert_eq!(verdict(&scene, Some(601)), (Kind::StalledSocket, false));
-        assert_eq!(verdict(&scene, Some(600)), (Kind::StalledSocket, true));
+        assert_eq!(verdict(&scene, None), (FindingKind::StalledSocket, false));
+        assert_eq!(verdict(&scene, Some(601)), (FindingKind::StalledSocket, false));
+        assert_eq!(verdict(&scene, Some(600)), (FindingKind::StalledSocket, true));
         scene.sessions[0].client = None;
-        assert_eq!(verdict(&scene, None), (Kind::StrandedSocket, true));
+        assert_eq!(verdict(&scene, None), (FindingKind::StrandedSocket, true));
     }
 }

@@ -3,50 +3,50 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::table::Table;
-use crate::host::sock_diag::{Handle, Socket, State};
+use super::table::SocketTable;
+use crate::host::sock_diag::{SocketCookie, SocketInfo, TcpState};
 
 pub const KUBELET_PORT: u16 = 10250;
 pub const KUBELET_CGROUP: u64 = 70;
 const RUNTIME_PORT: u16 = 43715;
 
-pub struct Scene {
+pub struct SocketScene {
     pub start: Instant,
-    pub sessions: Vec<Session>,
-    pub listeners: [Socket; 2],
+    pub sessions: Vec<SceneSession>,
+    pub listeners: [SocketInfo; 2],
 }
 
-/// Its leg's cookie and inode are its number, which counts from 1.
-pub struct Session {
-    pub near: Socket,
-    pub far: Socket,
-    pub client: Option<Socket>,
-    pub proxy: Option<Socket>,
+/// Sessions are numbered from 1, and the number is both the cookie and the inode of the session's leg.
+pub struct SceneSession {
+    pub near: SocketInfo,
+    pub far: SocketInfo,
+    pub client: Option<SocketInfo>,
+    pub proxy: Option<SocketInfo>,
 }
 
-impl Default for Scene {
+impl Default for SocketScene {
     fn default() -> Self {
         let start = Instant::now();
-        let listener = |port| Socket { state: State::Listening, ..socket(port, 0, start) };
-        let runtime = Socket { cgroup: Some(KUBELET_CGROUP + 1), ..listener(RUNTIME_PORT) };
+        let listener = |port| SocketInfo { state: TcpState::Listening, ..socket(port, 0, start) };
+        let runtime = SocketInfo { cgroup: Some(KUBELET_CGROUP + 1), ..listener(RUNTIME_PORT) };
         Self { start, sessions: Vec::new(), listeners: [listener(KUBELET_PORT), runtime] }
     }
 }
 
-impl Scene {
+impl SocketScene {
     /// Adds a session that began at this second, and whose process reads nothing.
-    pub fn blocked(&mut self, second: u64) -> &mut Session {
+    pub fn blocked(&mut self, second: u64) -> &mut SceneSession {
         let number = self.sessions.len() as u16 + 1;
         let at = self.start + Duration::from_secs(second);
-        self.sessions.push(Session {
-            near: Socket {
+        self.sessions.push(SceneSession {
+            near: SocketInfo {
                 written: 6 << 20,
                 unsent: 3 << 20,
                 received: 210,
                 ..socket(number, RUNTIME_PORT, at)
             },
-            far: Socket { received: 3 << 20, unread: 1 << 20, ..socket(RUNTIME_PORT, number, at) },
-            client: Some(Socket {
+            far: SocketInfo { received: 3 << 20, unread: 1 << 20, ..socket(RUNTIME_PORT, number, at) },
+            client: Some(SocketInfo {
                 written: 2500,
                 received: 9 << 20,
                 unread: 2 << 20,
@@ -57,17 +57,17 @@ impl Scene {
         self.sessions.last_mut().unwrap()
     }
 
-    pub fn table(&self) -> Table {
+    pub fn table(&self) -> SocketTable {
         let sessions = (self.sessions.iter()).flat_map(|session| {
             [Some(&session.near), Some(&session.far), session.client.as_ref(), session.proxy.as_ref()]
         });
-        Table::new(self.listeners.iter().chain(sessions.flatten()).cloned().collect())
+        SocketTable::new(self.listeners.iter().chain(sessions.flatten()).cloned().collect())
     }
 }
 
-impl Session {
+impl SceneSession {
     /// Puts the client's own end on this node, and returns it.
-    pub fn proxied(&mut self) -> &mut Socket {
+    pub fn proxied(&mut self) -> &mut SocketInfo {
         let client = self.client.as_ref().unwrap();
         self.proxy.insert(socket(client.remote.port(), KUBELET_PORT, client.last_sent))
     }
@@ -77,12 +77,12 @@ pub fn loopback(port: u16) -> SocketAddr {
     ([127, 0, 0, 1], port).into()
 }
 
-fn socket(local: u16, remote: u16, at: Instant) -> Socket {
-    Socket {
-        handle: Handle::with_cookie(local.into()),
+fn socket(local: u16, remote: u16, at: Instant) -> SocketInfo {
+    SocketInfo {
+        handle: SocketCookie::with_cookie(local.into()),
         local: loopback(local),
         remote: loopback(remote),
-        state: State::Established,
+        state: TcpState::Established,
         inode: local.into(),
         uid: 0,
         cgroup: Some(KUBELET_CGROUP),

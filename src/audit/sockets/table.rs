@@ -11,11 +11,11 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use crate::host::sock_diag::{Socket, State};
+use crate::host::sock_diag::{SocketInfo, TcpState};
 
 /// The kubelet adds a request head, and frames of its own where it translates WebSocket.
 const ADDED_INPUT: u64 = 256 << 10;
-/// TLS records of one byte multiply output by less than this, and a handshake adds less than that.
+/// Bounds on TLS overhead: the factor by which one-byte records grow the output, and the size of a handshake.
 const OUTPUT_FACTOR: u64 = 100;
 const ADDED_OUTPUT: u64 = 1 << 20;
 /// The kubelet passes on the runtime's output at once. This close in time, two sockets look like a pair,
@@ -23,53 +23,53 @@ const TOGETHER: Duration = Duration::from_millis(100);
 /// and this far apart they do not.
 const APART: Duration = Duration::from_secs(2);
 
-pub struct Table {
-    sockets: Vec<Socket>,
+pub struct SocketTable {
+    sockets: Vec<SocketInfo>,
     by_ends: HashMap<(SocketAddr, SocketAddr), usize>,
 }
 
 /// A connection between two processes of this node, from the side that dialled.
 #[derive(Clone, Copy)]
-pub struct Leg<'a> {
-    pub near: &'a Socket,
-    pub far: &'a Socket,
-    pub listener: &'a Socket,
+pub struct RuntimeLeg<'a> {
+    pub near: &'a SocketInfo,
+    pub far: &'a SocketInfo,
+    pub listener: &'a SocketInfo,
 }
 
 /// The connections to the kubelet whose client has not closed.
-pub struct Clients<'a>(Vec<Client<'a>>);
+pub struct Clients<'a>(Vec<KubeletClient<'a>>);
 
-struct Client<'a> {
-    socket: &'a Socket,
+struct KubeletClient<'a> {
+    socket: &'a SocketInfo,
     /// Some leg last heard from the runtime just as the kubelet last wrote to this client.
     paired: bool,
 }
 
-impl Table {
-    pub fn new(sockets: Vec<Socket>) -> Self {
+impl SocketTable {
+    pub fn new(sockets: Vec<SocketInfo>) -> Self {
         let by_ends =
             sockets.iter().enumerate().map(|(index, socket)| ((socket.local, socket.remote), index));
         Self { by_ends: by_ends.collect(), sockets }
     }
 
-    pub fn get(&self, local: SocketAddr, remote: SocketAddr) -> Option<&Socket> {
+    pub fn get(&self, local: SocketAddr, remote: SocketAddr) -> Option<&SocketInfo> {
         self.by_ends.get(&(local, remote)).map(|index| &self.sockets[*index])
     }
 
-    pub fn sockets(&self) -> impl Iterator<Item = &Socket> {
+    pub fn sockets(&self) -> impl Iterator<Item = &SocketInfo> {
         self.sockets.iter()
     }
 
-    pub fn listeners(&self, port: u16) -> impl Iterator<Item = &Socket> {
-        self.in_state(State::Listening).filter(move |socket| socket.local.port() == port)
+    pub fn listeners(&self, port: u16) -> impl Iterator<Item = &SocketInfo> {
+        self.in_state(TcpState::Listening).filter(move |socket| socket.local.port() == port)
     }
 
-    pub fn legs(&self) -> Vec<Leg<'_>> {
-        let listeners: Vec<_> = self.in_state(State::Listening).collect();
-        let legs = self.in_state(State::Established).filter(|near| near.inode != 0).filter_map(|near| {
+    pub fn legs(&self) -> Vec<RuntimeLeg<'_>> {
+        let listeners: Vec<_> = self.in_state(TcpState::Listening).collect();
+        let legs = self.in_state(TcpState::Established).filter(|near| near.inode != 0).filter_map(|near| {
             let far = self.get(near.remote, near.local)?;
             let listener = listeners.iter().find(|listener| accepts(listener, near.remote))?;
-            Some(Leg { near, far, listener })
+            Some(RuntimeLeg { near, far, listener })
         });
         legs.collect()
     }
@@ -79,36 +79,36 @@ impl Table {
     pub fn clients(
         &self,
         kubelet_port: u16,
-        legs: &[Leg<'_>],
-        may_hold: impl Fn(&Socket) -> bool,
+        legs: &[RuntimeLeg<'_>],
+        may_hold: impl Fn(&SocketInfo) -> bool,
     ) -> Clients<'_> {
         let mut legs = legs.to_vec();
         legs.sort_by_key(|leg| leg.near.last_received);
         let inbound = (self.sockets.iter())
-            .filter(|socket| socket.local.port() == kubelet_port && socket.state != State::Listening);
+            .filter(|socket| socket.local.port() == kubelet_port && socket.state != TcpState::Listening);
         let clients = inbound.filter(|socket| may_hold(socket) && self.is_connected(socket)).map(|socket| {
             let first = legs.partition_point(|leg| leg.near.last_received + TOGETHER < socket.last_sent);
             let mut together =
                 legs[first..].iter().take_while(|leg| leg.near.last_received <= socket.last_sent + TOGETHER);
-            Client { socket, paired: together.any(|leg| carried_enough(socket, leg.near)) }
+            KubeletClient { socket, paired: together.any(|leg| carried_enough(socket, leg.near)) }
         });
         Clients(clients.collect())
     }
 
     /// A FIN cannot pass unread input, so for a client on this node we look at its own end.
-    fn is_connected(&self, socket: &Socket) -> bool {
+    fn is_connected(&self, socket: &SocketInfo) -> bool {
         match self.get(socket.remote, socket.local) {
             Some(theirs) => theirs.inode != 0,
-            None => socket.state == State::Established,
+            None => socket.state == TcpState::Established,
         }
     }
 
-    fn in_state(&self, state: State) -> impl Iterator<Item = &Socket> {
+    fn in_state(&self, state: TcpState) -> impl Iterator<Item = &SocketInfo> {
         self.sockets.iter().filter(move |socket| socket.state == state)
     }
 }
 
-impl Leg<'_> {
+impl RuntimeLeg<'_> {
     pub fn is_stuck(&self) -> bool {
         self.near.unsent > 0
     }
@@ -124,13 +124,13 @@ impl Leg<'_> {
 }
 
 impl<'a> Clients<'a> {
-    pub fn possible_owners(&self, leg: &Leg<'_>) -> impl Iterator<Item = &'a Socket> {
+    pub fn possible_owners(&self, leg: &RuntimeLeg<'_>) -> impl Iterator<Item = &'a SocketInfo> {
         self.0.iter().filter(|client| client.may_own(leg.near)).map(|client| client.socket)
     }
 }
 
-impl Client<'_> {
-    fn may_own(&self, leg: &Socket) -> bool {
+impl KubeletClient<'_> {
+    fn may_own(&self, leg: &SocketInfo) -> bool {
         let client = self.socket;
         let later = client.last_sent > leg.last_received + APART;
         let earlier = client.last_sent + APART < leg.last_received;
@@ -144,23 +144,23 @@ impl Client<'_> {
     }
 }
 
-pub fn accepts(listener: &Socket, address: SocketAddr) -> bool {
+pub fn accepts(listener: &SocketInfo, address: SocketAddr) -> bool {
     let ip = listener.local.ip();
     listener.local.port() == address.port() && (ip.is_unspecified() || ip == address.ip())
 }
 
-/// All that the kubelet wrote to a leg, it first read from the owner.
-fn carried_enough(client: &Socket, leg: &Socket) -> bool {
+/// Every byte that the kubelet wrote to a leg was first read from the client that owns the leg.
+fn carried_enough(client: &SocketInfo, leg: &SocketInfo) -> bool {
     client.consumed() + ADDED_INPUT >= leg.written - leg.written / 8
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::scene::{KUBELET_PORT, Scene};
+    use super::super::scene::{KUBELET_PORT, SocketScene};
     use super::*;
 
     /// The sessions, by number, whose leg is stuck and has no possible owner.
-    fn stranded(scene: &Scene) -> Vec<u16> {
+    fn stranded(scene: &SocketScene) -> Vec<u16> {
         let table = scene.table();
         let legs: Vec<_> =
             table.legs().into_iter().filter(|leg| leg.near.remote.port() != KUBELET_PORT).collect();
@@ -171,8 +171,8 @@ mod tests {
     }
 
     /// Session 1 has lost its client, and session 2 is alive and just as blocked.
-    fn dead_and_live(seconds_apart: u64) -> Scene {
-        let mut scene = Scene::default();
+    fn dead_and_live(seconds_apart: u64) -> SocketScene {
+        let mut scene = SocketScene::default();
         scene.blocked(0).client = None;
         scene.blocked(seconds_apart);
         scene
@@ -180,17 +180,17 @@ mod tests {
 
     #[test]
     fn an_open_client_protects_its_leg() {
-        let mut scene = Scene::default();
+        let mut scene = SocketScene::default();
         scene.blocked(0);
         assert_eq!(stranded(&scene), [0; 0]);
-        scene.sessions[0].client.as_mut().unwrap().state = State::Closing;
+        scene.sessions[0].client.as_mut().unwrap().state = TcpState::Closing;
         assert_eq!(stranded(&scene), [1]);
     }
 
     #[test]
     fn a_local_client_counts_while_a_process_holds_its_end() {
-        let mut scene = Scene::default();
-        scene.blocked(0).proxied().state = State::Closing;
+        let mut scene = SocketScene::default();
+        scene.blocked(0).proxied().state = TcpState::Closing;
         assert_eq!(stranded(&scene), [0; 0]);
         scene.sessions[0].proxy.as_mut().unwrap().inode = 0;
         assert_eq!(stranded(&scene), [1]);
@@ -242,10 +242,10 @@ mod tests {
         fn a_live_session_is_never_stranded(
             sessions in proptest::collection::vec((0..8u64, 0..1900u64, 0..30u64, proptest::bool::ANY), 1..12),
         ) {
-            let mut scene = Scene::default();
+            let mut scene = SocketScene::default();
             for (start, delay, overhead, alive) in sessions {
                 let session = scene.blocked(start);
-                session.client = session.client.take().filter(|_| alive).map(|client| Socket {
+                session.client = session.client.take().filter(|_| alive).map(|client| SocketInfo {
                     last_sent: client.last_sent + Duration::from_millis(delay),
                     received: client.received + (overhead << 20),
                     ..client

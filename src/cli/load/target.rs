@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use kube::config::KubeConfigOptions;
 
 use crate::cli::kubernetes_name;
+use crate::host::kubelet;
 use crate::kubeconfig;
 use crate::load::client::{Credentials, Dialer, PodAddress, TargetPod};
 use crate::load::own_pod::{DEFAULT_IMAGE, Site};
 use crate::load::sim::{ANY_PORT, Pki, Relay, SimNode};
-use crate::host::kubelet;
 use crate::takeover::{Guards, Pacing};
 use crate::usage::Usage;
 

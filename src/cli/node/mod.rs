@@ -8,29 +8,29 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::AdminSocket;
 use super::values::unless_zero;
+use super::{AdminSocket, OutputFormat};
 use crate::admin::client;
-use crate::audit::{self, AuditConfig, Check, Outcome, Reclaimer, Report};
+use crate::audit::{self, AuditConfig, AuditReport, Check, ReclaimOutcome, Reclaimer};
 use crate::model::duration;
 pub use places::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct NodeArgs {
     #[command(subcommand)]
-    command: Command,
+    command: NodeCommand,
 }
 
 #[derive(clap::Subcommand)]
-enum Command {
+enum NodeCommand {
     /// List leaks and their evidence, and change nothing. Exits 1 if there are any, or something could not be judged
-    Audit(Audit),
+    Audit(AuditArgs),
     /// Print what can safely be reclaimed, and do it with --apply. Exits 1 if anything remains
-    Reclaim(Reclaim),
+    Reclaim(ReclaimArgs),
 }
 
 #[derive(clap::Args)]
-struct Audit {
+struct AuditArgs {
     /// Ignore what has shown a sign of life more recently than this
     #[arg(long, value_name = "DURATION", default_value = DEFAULT_MIN_AGE, value_parser = duration::parse)]
     min_age: Duration,
@@ -39,7 +39,7 @@ struct Audit {
     checks: Vec<Check>,
     /// The form of the report
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
-    output: Output,
+    output: OutputFormat,
     #[command(flatten)]
     places: Places,
     #[command(flatten)]
@@ -47,7 +47,7 @@ struct Audit {
 }
 
 #[derive(clap::Args)]
-struct Reclaim {
+struct ReclaimArgs {
     /// Carry out the plan
     #[arg(long)]
     apply: bool,
@@ -59,19 +59,13 @@ struct Reclaim {
     #[arg(long, value_name = "DIR")]
     cni_bin_dir: Vec<PathBuf>,
     #[command(flatten)]
-    audit: Audit,
+    audit: AuditArgs,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Output {
-    Table,
-    Json,
-}
-
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: NodeArgs) -> anyhow::Result<ExitCode> {
     let clean = match args.command {
-        Command::Audit(audit) => show(&audit, &audit.config(), "")?,
-        Command::Reclaim(reclaim) => {
+        NodeCommand::Audit(audit) => show(&audit, &audit.config(), "")?,
+        NodeCommand::Reclaim(reclaim) => {
             let config = AuditConfig {
                 stall_timeout: unless_zero(reclaim.stall_timeout),
                 cni_bin_dirs: reclaim.cni_bin_dir,
@@ -87,41 +81,41 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     Ok(if clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-impl Audit {
+impl AuditArgs {
     fn config(&self) -> AuditConfig {
         self.places.config(self.checks.clone(), self.min_age)
     }
 
-    fn run(&self, config: &AuditConfig) -> Report {
+    fn run(&self, config: &AuditConfig) -> AuditReport {
         audit::audit(config, &|| client::streams(self.admin_socket.admin_socket.as_deref()))
     }
 }
 
 /// `hint` follows a table in which something can be reclaimed.
-fn show(audit: &Audit, config: &AuditConfig, hint: &str) -> anyhow::Result<bool> {
+fn show(audit: &AuditArgs, config: &AuditConfig, hint: &str) -> anyhow::Result<bool> {
     let report = audit.run(config);
     let has_plan = report.findings.iter().any(|finding| finding.remedy.plan().is_ok());
     let text = match audit.output {
-        Output::Table => print::table(&report, config.min_age) + if has_plan { hint } else { "" },
-        Output::Json => print::json(&report, &[]),
+        OutputFormat::Table => print::table(&report, config.min_age) + if has_plan { hint } else { "" },
+        OutputFormat::Json => print::json(&report, &[]),
     };
     std::io::stdout().write_all(text.as_bytes())?;
     Ok(report.findings.is_empty() && report.is_complete())
 }
 
-fn apply(audit: &Audit, config: &AuditConfig) -> anyhow::Result<bool> {
+fn apply(audit: &AuditArgs, config: &AuditConfig) -> anyhow::Result<bool> {
     let reclaimer = Reclaimer::new(config)?;
     let report = audit.run(config);
     let say = |format, text: String| {
         if format == audit.output { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) }
     };
-    say(Output::Table, print::table(&report, config.min_age))?;
-    let mut outcomes: Vec<Outcome> = Vec::new();
+    say(OutputFormat::Table, print::table(&report, config.min_age))?;
+    let mut outcomes: Vec<ReclaimOutcome> = Vec::new();
     for finding in &report.findings {
         let outcome = reclaimer.reclaim(finding);
-        say(Output::Table, print::outcome(finding, &outcome))?;
+        say(OutputFormat::Table, print::outcome(finding, &outcome))?;
         outcomes.push(outcome);
     }
-    say(Output::Json, print::json(&report, &outcomes))?;
+    say(OutputFormat::Json, print::json(&report, &outcomes))?;
     Ok(report.is_complete() && outcomes.iter().all(|outcome| outcome.reason().is_none()))
 }

@@ -5,13 +5,13 @@ use std::time::Duration;
 use comfy_table::{Table, presets};
 use serde_json::json;
 
-use crate::audit::{Check, Finding, Outcome, Report};
+use crate::audit::{AuditReport, Check, Finding, ReclaimOutcome};
 use crate::model::duration;
 use crate::model::text::escaped;
 
 const JSON_VERSION: u32 = 1;
 
-pub fn table(report: &Report, min_age: Duration) -> String {
+pub fn table(report: &AuditReport, min_age: Duration) -> String {
     let pools = report.pools.iter().map(|pool| {
         let percent = (pool.leases * 100).checked_div(pool.addresses).unwrap_or(100);
         [
@@ -48,13 +48,13 @@ pub fn table(report: &Report, min_age: Duration) -> String {
     text
 }
 
-pub fn outcome(finding: &Finding, outcome: &Outcome) -> String {
+pub fn outcome(finding: &Finding, outcome: &ReclaimOutcome) -> String {
     let reason = outcome.reason().map(|why| format!(": {why}")).unwrap_or_default();
     escaped(&format!("{}: {}{reason}", outcome.label(), finding.subject)) + "\n"
 }
 
 /// `outcomes` follows the findings, and is empty unless the plan was carried out.
-pub fn json(report: &Report, outcomes: &[Outcome]) -> String {
+pub fn json(report: &AuditReport, outcomes: &[ReclaimOutcome]) -> String {
     let findings = report.findings.iter().enumerate().map(|(index, finding)| {
         let (plan, outcome) = (finding.remedy.plan(), outcomes.get(index));
         json!({
@@ -65,8 +65,8 @@ pub fn json(report: &Report, outcomes: &[Outcome]) -> String {
             "count": finding.count,
             "evidence": finding.evidence.iter().map(|line| escaped(line)).collect::<Vec<_>>(),
             "action": plan.as_deref().ok().map(escaped),
-            "outcome": outcome.map(Outcome::label),
-            "reason": outcome.map_or(plan.err(), Outcome::reason).map(escaped),
+            "outcome": outcome.map(ReclaimOutcome::label),
+            "reason": outcome.map_or(plan.err(), ReclaimOutcome::reason).map(escaped),
         })
     });
     let pools = report.pools.iter().map(|pool| {

@@ -86,7 +86,7 @@ pub struct ServeArgs {
     #[command(flatten, next_help_heading = "Logs")]
     logs: LogFlags,
     #[command(flatten, next_help_heading = "Node")]
-    node: node::Args,
+    node: node::ServeNodeArgs,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -182,7 +182,7 @@ struct LimitFlags {
 struct LogFlags {
     /// The form of the log on stderr
     #[arg(long, env = "HANGUP_LOG_FORMAT", default_value = "json")]
-    log_format: log::Format,
+    log_format: log::LogFormat,
     /// error, warn, info or debug
     #[arg(long, env = "HANGUP_LOG_LEVEL", value_name = "LEVEL", default_value = "info", value_parser = log::level)]
     log_level: tracing::Level,

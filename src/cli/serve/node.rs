@@ -8,8 +8,7 @@ use crate::cli::values::OnOff;
 use crate::model::duration;
 
 #[derive(clap::Args)]
-#[group(id = "node")]
-pub struct Args {
+pub struct ServeNodeArgs {
     /// Once a minute, destroy the kubelet's blocked sockets that have had no client and no reader for
     /// --blind-stall-timeout. Needs NET_ADMIN
     #[arg(long, env = "HANGUP_BACKSTOP", default_value = "on")]
@@ -27,7 +26,7 @@ pub struct Args {
     places: Places,
 }
 
-impl Args {
+impl ServeNodeArgs {
     pub fn config(&self) -> AuditConfig {
         self.places.config(self.node_audit_checks.clone(), self.node_audit_min_age)
     }

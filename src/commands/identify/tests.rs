@@ -6,11 +6,11 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 
 const STEP: u64 = 100;
-const AMBIGUOUS: Answer = Answer::Failed(Fate::Ambiguous);
+const AMBIGUOUS: Identification = Identification::Failed(Fate::Ambiguous);
 
 /// An exec as it really is. Times are in milliseconds, and its session and pid are its index.
 #[derive(Clone, Copy, Debug)]
-struct Run {
+struct TrueExec {
     requested: u64,
     /// When we are first told to look for it. Never, for a probe.
     asked: u64,
@@ -21,20 +21,20 @@ struct Run {
     tty: bool,
 }
 
-fn run(at: u64) -> Run {
-    Run { requested: at, asked: at, started: at + 100, retitled: u64::MAX, command: "job", tty: false }
+fn run(at: u64) -> TrueExec {
+    TrueExec { requested: at, asked: at, started: at + 100, retitled: u64::MAX, command: "job", tty: false }
 }
 
-fn terminal(at: u64) -> Run {
-    Run { tty: true, ..run(at) }
+fn terminal(at: u64) -> TrueExec {
+    TrueExec { tty: true, ..run(at) }
 }
 
-fn probe(at: u64) -> Run {
-    Run { asked: u64::MAX, ..run(at) }
+fn probe(at: u64) -> TrueExec {
+    TrueExec { asked: u64::MAX, ..run(at) }
 }
 
-fn id(runs: &[Run], index: usize) -> Identity {
-    Identity { started: Duration::from_millis(runs[index].started), pid: index as u32 }
+fn id(runs: &[TrueExec], index: usize) -> ProcessId {
+    ProcessId { started: Duration::from_millis(runs[index].started), pid: index as u32 }
 }
 
 thread_local!(static SEED: Cell<u32> = const { Cell::new(1) });
@@ -45,7 +45,7 @@ fn random() -> u32 {
 }
 
 /// Checks at every step that no session has found another's process. Returns the last answers, and the tags sent.
-fn play(runs: &[Run], until: u64) -> (Vec<Answer>, usize) {
+fn play(runs: &[TrueExec], until: u64) -> (Vec<Identification>, usize) {
     let (mut searches, mut windows, mut tags) = (Searches::default(), vec![None; runs.len()], 0);
     for now in (0..=until).step_by(STEP as usize) {
         for (index, run) in runs.iter().enumerate().filter(|(_, run)| run.asked == now) {
@@ -64,14 +64,18 @@ fn play(runs: &[Run], until: u64) -> (Vec<Answer>, usize) {
             window: windows[index],
         });
         let starting = runs.iter().any(|run| (run.requested..run.started).contains(&now));
-        let scene =
-            Scene { now: Duration::from_millis(now), execs: execs.collect(), starting, ..Scene::default() };
+        let scene = ContainerSnapshot {
+            now: Duration::from_millis(now),
+            execs: execs.collect(),
+            starting,
+            ..ContainerSnapshot::default()
+        };
         for (session, tag) in searches.look(&scene, random) {
             windows[session as usize] = if let Tag::Set(size) = tag { Some(size) } else { None };
             tags += 1;
         }
         for index in 0..runs.len() {
-            if let Answer::Found(found) = searches.answer(index as u64) {
+            if let Identification::Found(found) = searches.answer(index as u64) {
                 assert_eq!(found, id(runs, index), "at {now} ms");
             }
         }
@@ -80,21 +84,21 @@ fn play(runs: &[Run], until: u64) -> (Vec<Answer>, usize) {
     ((0..runs.len() as u64).map(|session| searches.answer(session)).collect(), tags)
 }
 
-fn assert_all_found(runs: &[Run]) -> usize {
+fn assert_all_found(runs: &[TrueExec]) -> usize {
     let (answers, tags) = play(runs, 60_000);
-    assert_eq!(answers, Vec::from_iter((0..runs.len()).map(|index| Answer::Found(id(runs, index)))));
+    assert_eq!(answers, Vec::from_iter((0..runs.len()).map(|index| Identification::Found(id(runs, index)))));
     tags
 }
 
 #[test]
 fn sessions_that_differ_in_time_or_command_are_matched_with_no_tag() {
-    let other = Run { command: "other", ..run(0) };
+    let other = TrueExec { command: "other", ..run(0) };
     assert_eq!(assert_all_found(&[run(0), other, terminal(0), run(3000), terminal(3000)]), 0);
 }
 
 #[test]
 fn identical_terminals_are_told_apart_by_tags_and_others_not_at_all() {
-    let shuffled = |index: u64, run: Run| Run { started: 100 + index * 37 % 50 * 100, ..run };
+    let shuffled = |index: u64, run: TrueExec| TrueExec { started: 100 + index * 37 % 50 * 100, ..run };
     assert_all_found(&Vec::from_iter((0..50).map(|index| shuffled(index, terminal(0)))));
     assert_eq!(
         play(&Vec::from_iter((0..50).map(|index| shuffled(index, run(0)))), 60_000).0,
@@ -104,21 +108,21 @@ fn identical_terminals_are_told_apart_by_tags_and_others_not_at_all() {
 
 #[test]
 fn a_terminal_whose_command_line_has_changed_is_tagged() {
-    assert_eq!(assert_all_found(&[Run { retitled: 0, ..terminal(0) }]), 3);
+    assert_eq!(assert_all_found(&[TrueExec { retitled: 0, ..terminal(0) }]), 3);
 }
 
 #[test]
 fn a_probe_with_the_same_command_is_never_taken_even_when_it_starts_first() {
-    assert_eq!(play(&[Run { started: 9000, ..run(0) }, probe(100)], 60_000).0[0], AMBIGUOUS);
-    let runs = [run(1000), probe(0), Run { command: "check", ..probe(5000) }];
-    assert_eq!(play(&runs, 60_000).0[0], Answer::Found(id(&runs, 0)));
+    assert_eq!(play(&[TrueExec { started: 9000, ..run(0) }, probe(100)], 60_000).0[0], AMBIGUOUS);
+    let runs = [run(1000), probe(0), TrueExec { command: "check", ..probe(5000) }];
+    assert_eq!(play(&runs, 60_000).0[0], Identification::Found(id(&runs, 0)));
 }
 
 #[test]
 fn a_late_search_does_not_take_a_twin_for_a_process_that_has_changed() {
-    let first = Run { asked: 25_000, retitled: 20_000, ..run(0) };
+    let first = TrueExec { asked: 25_000, retitled: 20_000, ..run(0) };
     assert_eq!(play(&[first, probe(10_000)], 60_000).0[0], AMBIGUOUS);
-    assert_all_found(&[Run { asked: 50_000, ..run(0) }]);
+    assert_all_found(&[TrueExec { asked: 50_000, ..run(0) }]);
 }
 
 #[test]
@@ -128,7 +132,8 @@ fn a_command_that_has_left_only_children_is_not_confused_with_its_twin() {
     let twin =
         Exec { id: id(&[run(5000)], 0), inside: true, argv: vec!["job".into()], tty: false, window: None };
     let leaderless = vec![Duration::from_millis(200)];
-    searches.look(&Scene { now: WINDOW * 2, execs: vec![twin], starting: false, leaderless }, random);
+    searches
+        .look(&ContainerSnapshot { now: WINDOW * 2, execs: vec![twin], starting: false, leaderless }, random);
     assert_eq!(searches.answer(0), AMBIGUOUS);
 }
 
@@ -143,10 +148,10 @@ proptest! {
             let run = match sort {
                 0 | 1 => terminal(at * STEP),
                 2 => probe(at * STEP),
-                3 => Run { asked: 12_000, ..run(at * STEP) },
+                3 => TrueExec { asked: 12_000, ..run(at * STEP) },
                 _ => run(at * STEP),
             };
-            Run { started: (at + delay) * STEP, command: if other { "other" } else { "job" }, ..run }
+            TrueExec { started: (at + delay) * STEP, command: if other { "other" } else { "job" }, ..run }
         });
         play(&Vec::from_iter(runs), 20_000);
     }

@@ -29,12 +29,12 @@ pub struct Channel {
 /// An error that the server itself reported.
 #[derive(Debug, thiserror::Error)]
 #[error("{message} (gRPC code {code})")]
-pub struct Status {
+pub struct GrpcError {
     code: u32,
     message: String,
 }
 
-impl Status {
+impl GrpcError {
     pub fn is_not_found(error: &anyhow::Error) -> bool {
         error.downcast_ref::<Self>().is_some_and(|status| status.code == NOT_FOUND)
     }
@@ -116,7 +116,7 @@ fn check(headers: &HeaderMap) -> anyhow::Result<()> {
         0 => Ok(()),
         code => {
             let message = headers.get("grpc-message").map_or(&[][..], |message| message.as_bytes());
-            Err(Status { code, message: text::printable(&percent_decode(message).decode_utf8_lossy()) }
+            Err(GrpcError { code, message: text::printable(&percent_decode(message).decode_utf8_lossy()) }
                 .into())
         }
     }

@@ -17,6 +17,9 @@ pub struct Empty {}
 pub struct ById {
     #[prost(string, tag = "1")]
     pub id: String,
+    /// Only the status requests have this field. `false` is not encoded.
+    #[prost(bool, tag = "2")]
+    pub verbose: bool,
 }
 
 #[derive(Message)]
@@ -98,11 +101,11 @@ pub struct PodSandboxNetworkStatus {
 #[derive(Message)]
 pub struct LinuxPodSandboxStatus {
     #[prost(message, required, tag = "1")]
-    pub namespaces: Namespace,
+    pub namespaces: LinuxNamespaces,
 }
 
 #[derive(Message)]
-pub struct Namespace {
+pub struct LinuxNamespaces {
     #[prost(message, required, tag = "2")]
     pub options: NamespaceOption,
 }
@@ -116,11 +119,11 @@ pub struct NamespaceOption {
 #[derive(Message)]
 pub struct ListContainersResponse {
     #[prost(message, repeated, tag = "1")]
-    pub containers: Vec<Container>,
+    pub containers: Vec<ListedContainer>,
 }
 
 #[derive(Message)]
-pub struct Container {
+pub struct ListedContainer {
     #[prost(string, tag = "1")]
     pub id: String,
     #[prost(string, tag = "2")]
@@ -135,14 +138,6 @@ pub struct Container {
 pub struct ContainerMetadata {
     #[prost(string, tag = "1")]
     pub name: String,
-}
-
-#[derive(Message)]
-pub struct ContainerStatusRequest {
-    #[prost(string, tag = "1")]
-    pub id: String,
-    #[prost(bool, tag = "2")]
-    pub verbose: bool,
 }
 
 #[derive(Message)]

@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 use prost::Message;
 use serde_json::Value;
 
-use grpc::{Channel, Status};
+use grpc::{Channel, GrpcError};
 use messages::{ById, Empty};
 
 /// The kubelet's own default limit for a runtime call.
@@ -141,18 +141,18 @@ impl Runtime {
     /// `None` when the sandbox or one of its containers has been removed since it was listed.
     pub fn detail(&self, sandbox: &Sandbox) -> anyhow::Result<Option<Detail>> {
         match self.read_detail(sandbox) {
-            Err(error) if Status::is_not_found(&error) => Ok(None),
+            Err(error) if GrpcError::is_not_found(&error) => Ok(None),
             detail => detail.map(Some),
         }
     }
 
     fn read_detail(&self, sandbox: &Sandbox) -> anyhow::Result<Detail> {
         let messages::PodSandboxStatusResponse { status } =
-            self.call("PodSandboxStatus", &ById { id: sandbox.id.clone() })?;
+            self.call("PodSandboxStatus", &by_id(&sandbox.id))?;
         let mut last_exit = None;
         for container in sandbox.containers.iter().filter(|container| container.exited) {
             let answer: messages::ContainerStatusResponse =
-                self.call("ContainerStatus", &ById { id: container.id.clone() })?;
+                self.call("ContainerStatus", &by_id(&container.id))?;
             last_exit = last_exit.max(Some(time(answer.status.finished_at)));
         }
         Ok(Detail {
@@ -164,7 +164,7 @@ impl Runtime {
 
     /// The container's first process, as the runtime numbers it.
     pub fn first_pid(&self, container: &str) -> anyhow::Result<u32> {
-        let request = messages::ContainerStatusRequest { id: container.into(), verbose: true };
+        let request = ById { id: container.into(), verbose: true };
         let answer: messages::ContainerStatusResponse = self.call("ContainerStatus", &request)?;
         let info: Option<Value> = answer.info.get("info").and_then(|json| serde_json::from_str(json).ok());
         let pid = info.and_then(|info| u32::try_from(info["pid"].as_u64()?).ok());
@@ -173,7 +173,7 @@ impl Runtime {
 
     /// Has the runtime tear down the sandbox's network. CRI requires that this be safe to repeat.
     pub fn stop_sandbox(&self, id: &str) -> anyhow::Result<()> {
-        self.call_within("StopPodSandbox", &ById { id: id.into() }, STOP_TIMEOUT).map(|Empty {}| ())
+        self.call_within("StopPodSandbox", &by_id(id), STOP_TIMEOUT).map(|Empty {}| ())
     }
 
     fn call<T: Message + Default>(&self, method: &str, request: &impl Message) -> anyhow::Result<T> {
@@ -189,6 +189,10 @@ impl Runtime {
         (self.channel.call(&format!("runtime.v1.RuntimeService/{method}"), request, timeout))
             .with_context(|| format!("the runtime's {method} failed"))
     }
+}
+
+fn by_id(id: &str) -> ById {
+    ById { id: id.into(), verbose: false }
 }
 
 fn time(nanos: i64) -> SystemTime {

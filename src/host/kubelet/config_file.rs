@@ -13,8 +13,7 @@ use crate::{file, yaml};
 pub const CLIENT_CA: &str = "/authentication/x509/clientCAFile";
 
 pub fn load(path: &Path) -> anyhow::Result<Value> {
-    let bytes = file::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    parse(&bytes).with_context(|| format!("cannot use {}", path.display()))
+    parse(&file::load(path)?).with_context(|| format!("cannot use {}", path.display()))
 }
 
 pub fn parse(bytes: &[u8]) -> anyhow::Result<Value> {

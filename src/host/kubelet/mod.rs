@@ -12,7 +12,7 @@ use std::fs;
 
 use super::mounts;
 use super::process::Process;
-use super::sock_diag::{self, Socket, State};
+use super::sock_diag::{self, SocketInfo, TcpState};
 pub use invocation::Invocation;
 
 /// Where a kubelet listens unless it is told otherwise.
@@ -55,14 +55,14 @@ impl Kubelet {
 /// The [`holder`] of the sockets that listen on `port`.
 pub fn listening_on(port: u16) -> Option<Process> {
     let sockets = sock_diag::dump().ok()?;
-    holder(sockets.iter().filter(|socket| socket.state == State::Listening && socket.local.port() == port))
+    holder(sockets.iter().filter(|socket| socket.state == TcpState::Listening && socket.local.port() == port))
 }
 
 /// The process of root's that holds one of these listeners, if root also opened that listener.
 ///
 /// The process may be in a container, so only the kernel's account of its sockets and mounts can be trusted.
 /// A hangup may share the kubelet's port on another address, and k3s runs the kubelet under its own name.
-pub fn holder<'a>(listeners: impl IntoIterator<Item = &'a Socket>) -> Option<Process> {
+pub fn holder<'a>(listeners: impl IntoIterator<Item = &'a SocketInfo>) -> Option<Process> {
     let inodes: Vec<_> =
         listeners.into_iter().filter(|socket| socket.uid == 0).map(|socket| socket.inode).collect();
     if inodes.is_empty() {

@@ -45,10 +45,10 @@ pub enum Origin {
 pub struct Setting {
     pub as_written: String,
     pub path: PathBuf,
-    pub source: Source,
+    pub source: SettingSource,
 }
 
-pub enum Source {
+pub enum SettingSource {
     File(PathBuf),
     Flag,
 }
@@ -171,7 +171,7 @@ impl<'a> Layers<'a> {
         })
     }
 
-    fn value(&self, pointer: &str, flag: &str, alone: Option<&str>) -> Option<(String, Source)> {
+    fn value(&self, pointer: &str, flag: &str, alone: Option<&str>) -> Option<(String, SettingSource)> {
         let in_file = |(path, document): &(PathBuf, Value)| {
             // A drop-in's null removes the setting, or the whole section.
             let step = |value, key| if Value::is_null(value) { Some(value) } else { value.get(key) };
@@ -182,15 +182,15 @@ impl<'a> Layers<'a> {
                 Value::Number(number) => number.as_f64()?.to_string(),
                 other => other.to_string(),
             };
-            Some((text, Source::File(path.clone())))
+            Some((text, SettingSource::File(path.clone())))
         };
-        let flag = self.process.flag(flag, alone).map(|value| (value.to_owned(), Source::Flag));
+        let flag = self.process.flag(flag, alone).map(|value| (value.to_owned(), SettingSource::Flag));
         flag.or_else(|| self.files.iter().rev().find_map(in_file)).filter(|(value, _)| !value.is_empty())
     }
 
     fn file(&self, pointer: &str, flag: &str) -> Option<Setting> {
         let (as_written, source) = self.value(pointer, flag, None)?;
-        let base = if matches!(source, Source::Flag) { &self.process.directory } else { &self.base };
+        let base = if matches!(source, SettingSource::Flag) { &self.process.directory } else { &self.base };
         Some(Setting { path: base.join(&as_written), as_written, source })
     }
 
@@ -254,7 +254,7 @@ mod tests {
         let (kubelet, folder) = kubelet("kubelet --config=etc/c.yaml --config-dir d --cert-dir=/pki", &files);
         let setting = kubelet.client_ca().unwrap();
         assert_eq!(setting.path, folder.join("etc/c"));
-        assert!(matches!(&setting.source, Source::File(file) if file.ends_with("20.conf")));
+        assert!(matches!(&setting.source, SettingSource::File(file) if file.ends_with("20.conf")));
         assert_eq!(kubelet.serving.0, Path::new("/pki/kubelet-server-current.pem"));
         assert_eq!(kubelet.upstream.port(), 1);
     }
@@ -302,7 +302,7 @@ mod tests {
             "kubelet --rotate-server-certificates --config c.yaml --client-ca-file /b --address=10.0.0.2";
         let (kubelet, _) = kubelet(flags, &file);
         assert!(
-            matches!(kubelet.client_ca().unwrap(), Setting { source: Source::Flag, as_written, .. } if as_written == "/b")
+            matches!(kubelet.client_ca().unwrap(), Setting { source: SettingSource::Flag, as_written, .. } if as_written == "/b")
         );
         assert_eq!(kubelet.upstream.to_string(), "10.0.0.2:10250");
         assert!(kubelet.serving.0.ends_with("kubelet-server-current.pem"));

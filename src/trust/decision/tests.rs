@@ -8,7 +8,7 @@ const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
 const WRITES: &str = "writes";
 
 #[derive(Clone, Copy)]
-struct Node {
+struct Distribution {
     /// Each is a process's name, and then its arguments.
     processes: &'static [&'static str],
     /// Whether a process named `kubelet` runs on the host itself.
@@ -19,7 +19,7 @@ struct Node {
     manifests: &'static [(&'static str, &'static str)],
 }
 
-const KUBEADM: Node = Node {
+const KUBEADM: Distribution = Distribution {
     processes: &["kubelet"],
     on_host: true,
     config: Some("/var/lib/kubelet/config.yaml"),
@@ -27,42 +27,42 @@ const KUBEADM: Node = Node {
     beside: &[],
     manifests: &[],
 };
-const AKS: Node = Node {
+const AKS: Distribution = Distribution {
     config: None,
     ca_file: "/etc/kubernetes/certs/ca.crt",
     beside: &["apiserver.crt", "client.crt", "client.key", "kubeletserver.crt", "kubeletserver.key"],
     ..KUBEADM
 };
-const K3S: Node = Node {
+const K3S: Distribution = Distribution {
     processes: &["k3s-agent /usr/local/bin/k3s agent"],
     on_host: false,
     ca_file: "/var/lib/rancher/k3s/agent/client-ca.crt",
     beside: &["server-ca.crt", "client-kubelet.key", "serving-kubelet.key"],
     ..KUBEADM
 };
-const RKE2: Node = Node {
+const RKE2: Distribution = Distribution {
     processes: &["rke2 agent", "kubelet"],
     on_host: true,
     config: None,
     ca_file: "/var/lib/rancher/rke2/agent/client-ca.crt",
     ..K3S
 };
-const TALOS: Node = Node { on_host: false, ..KUBEADM };
-const MICROK8S: Node = Node {
+const TALOS: Distribution = Distribution { on_host: false, ..KUBEADM };
+const MICROK8S: Distribution = Distribution {
     processes: &["kubelite --start-control-plane=false"],
     on_host: false,
     ca_file: "/var/snap/microk8s/current/certs/ca.remote.crt",
     ..KUBEADM
 };
 
-impl Node {
+impl Distribution {
     fn facts(self) -> Facts {
         let words = |line: &str| line.split(' ').map(String::from).collect::<Vec<_>>();
         let arguments = words(&format!("kubelet --client-ca-file={}", self.ca_file));
         let settings =
             KubeletSettings::started_as(&Invocation { arguments, ..Invocation::default() }).unwrap();
         let kubelet = SeenKubelet { config: self.config.map(Into::into), settings: Ok(settings) };
-        let program = |line: &&str| Program { name: words(line).remove(0), command_line: (*line).into() };
+        let program = |line: &&str| SeenProgram { name: words(line).remove(0), command_line: (*line).into() };
         let path = PathBuf::from(self.ca_file);
         let neighbours =
             self.beside.iter().map(|name| path.with_file_name(name)).chain([path.clone()]).collect();
@@ -88,8 +88,8 @@ fn options(vouched: Option<&str>) -> Options {
 fn outcomes(facts: &Facts) -> [&'static str; 2] {
     [None, Some(facts.ca_path().and_then(Path::to_str).unwrap_or("/ca.crt"))].map(|vouched| {
         match decide(facts, &options(vouched)) {
-            Ok(Plan::Append { .. }) => WRITES,
-            Ok(Plan::UseSetup(_)) => "uses setup",
+            Ok(TrustPlan::Append { .. }) => WRITES,
+            Ok(TrustPlan::UseSetup(_)) => "uses setup",
             Err(obstacle) => obstacle.cause().map_or("fault", StockCause::label),
         }
     })
@@ -107,7 +107,7 @@ fn file(facts: &mut Facts) -> &mut CaFile {
 
 #[test]
 fn writes_on_known_workers() {
-    let gke = Node {
+    let gke = Distribution {
         config: Some("/home/kubernetes/kubelet-config.yaml"),
         ca_file: "/etc/srv/kubernetes/pki/ca-certificates.crt",
         manifests: &[("kube-proxy.manifest", "kube-proxy --master=https://10.0.0.2")],
@@ -117,37 +117,37 @@ fn writes_on_known_workers() {
         ("kubeadm, kind", KUBEADM),
         (
             "a local balancer",
-            Node { manifests: &[("kube-apiserver-proxy.yaml", "kube-apiserver")], ..KUBEADM },
+            Distribution { manifests: &[("kube-apiserver-proxy.yaml", "kube-apiserver")], ..KUBEADM },
         ),
-        ("EKS", Node { config: Some("/etc/kubernetes/kubelet/config.json"), ..KUBEADM }),
+        ("EKS", Distribution { config: Some("/etc/kubernetes/kubelet/config.json"), ..KUBEADM }),
         ("GKE", gke),
         ("AKS", AKS),
-        ("AKS with a file", Node { config: Some("/etc/default/kubeletconfig.json"), ..AKS }),
+        ("AKS with a file", Distribution { config: Some("/etc/default/kubeletconfig.json"), ..AKS }),
     ] {
         assert_eq!(outcomes(&node.facts()), [WRITES; 2], "{name}");
     }
     let serving = ("/var/lib/kubelet/pki/kubelet.crt".into(), "/var/lib/kubelet/pki/kubelet.key".into());
     assert_eq!(
         decide(&KUBEADM.facts(), &options(None)),
-        Ok(Plan::Append { ca_file: KUBEADM_CA.into(), serving })
+        Ok(TrustPlan::Append { ca_file: KUBEADM_CA.into(), serving })
     );
 }
 
 #[test]
 fn writes_on_other_workers_only_when_vouched_for() {
-    let openshift = Node {
+    let openshift = Distribution {
         config: Some("/etc/kubernetes/kubelet.conf"),
         ca_file: "/etc/kubernetes/kubelet-ca.crt",
         ..KUBEADM
     };
     for (name, node) in [
-        ("Bottlerocket", Node { config: Some("/etc/kubernetes/kubelet/config"), ..KUBEADM }),
+        ("Bottlerocket", Distribution { config: Some("/etc/kubernetes/kubelet/config"), ..KUBEADM }),
         ("k3s", K3S),
         ("RKE2", RKE2),
         ("Talos", TALOS),
         ("OpenShift", openshift),
         ("microk8s", MICROK8S),
-        ("kubeadm with a file of its own", Node { ca_file: "/etc/pki/clients.crt", ..KUBEADM }),
+        ("kubeadm with a file of its own", Distribution { ca_file: "/etc/pki/clients.crt", ..KUBEADM }),
     ] {
         assert_eq!(outcomes(&node.facts()), ["unknown_layout", WRITES], "{name}");
     }
@@ -157,19 +157,22 @@ fn writes_on_other_workers_only_when_vouched_for() {
 #[test]
 fn any_one_sign_of_a_control_plane_refuses_even_a_vouched_file() {
     for (name, node) in [
-        ("the CA's key", Node { beside: &["ca.key"], ..KUBEADM }),
-        ("a key named like the file", Node { beside: &["client-ca.key"], ..K3S }),
-        ("an external CA", Node { beside: &["apiserver.key"], ..KUBEADM }),
-        ("a process", Node { processes: &["kubelet", "kube-apiserver"], ..KUBEADM }),
-        ("a manifest", Node { manifests: &[("kube-apiserver.yaml", "")], ..KUBEADM }),
-        ("a renamed manifest", Node { manifests: &[("api.json", "\"--etcd-servers=x\"")], ..KUBEADM }),
-        ("k3s", Node { processes: &["k3s-server"], ..K3S }),
-        ("k3s, starting", Node { processes: &["k3s --debug server"], ..K3S }),
-        ("RKE2", Node { processes: &["rke2 server", "kubelet"], ..RKE2 }),
-        ("Talos", Node { processes: &["kubelet", "kube-apiserver"], ..TALOS }),
-        ("microk8s", Node { processes: &["kubelite --start-control-plane=true"], ..MICROK8S }),
-        ("microk8s, by default", Node { processes: &["kubelite"], ..MICROK8S }),
-        ("hyperkube", Node { processes: &["kubelet", "hyperkube apiserver"], ..KUBEADM }),
+        ("the CA's key", Distribution { beside: &["ca.key"], ..KUBEADM }),
+        ("a key named like the file", Distribution { beside: &["client-ca.key"], ..K3S }),
+        ("an external CA", Distribution { beside: &["apiserver.key"], ..KUBEADM }),
+        ("a process", Distribution { processes: &["kubelet", "kube-apiserver"], ..KUBEADM }),
+        ("a manifest", Distribution { manifests: &[("kube-apiserver.yaml", "")], ..KUBEADM }),
+        (
+            "a renamed manifest",
+            Distribution { manifests: &[("api.json", "\"--etcd-servers=x\"")], ..KUBEADM },
+        ),
+        ("k3s", Distribution { processes: &["k3s-server"], ..K3S }),
+        ("k3s, starting", Distribution { processes: &["k3s --debug server"], ..K3S }),
+        ("RKE2", Distribution { processes: &["rke2 server", "kubelet"], ..RKE2 }),
+        ("Talos", Distribution { processes: &["kubelet", "kube-apiserver"], ..TALOS }),
+        ("microk8s", Distribution { processes: &["kubelite --start-control-plane=true"], ..MICROK8S }),
+        ("microk8s, by default", Distribution { processes: &["kubelite"], ..MICROK8S }),
+        ("hyperkube", Distribution { processes: &["kubelet", "hyperkube apiserver"], ..KUBEADM }),
     ] {
         assert_eq!(outcomes(&node.facts()), ["control_plane"; 2], "{name}");
     }
@@ -178,7 +181,7 @@ fn any_one_sign_of_a_control_plane_refuses_even_a_vouched_file() {
 #[test]
 fn whatever_cannot_be_seen_is_a_fault() {
     let unseen = || "cannot read it".to_owned();
-    assert_eq!(outcomes(&Node { processes: &[], ..TALOS }.facts()), ["fault"; 2]);
+    assert_eq!(outcomes(&Distribution { processes: &[], ..TALOS }.facts()), ["fault"; 2]);
     assert_eq!(changed(|facts| facts.manifests = Err(unseen())), ["fault"; 2]);
     assert_eq!(changed(|facts| facts.ca_file = Some(Err(unseen()))), ["fault"; 2]);
     assert_eq!(changed(|facts| facts.kubelets[0].settings = Err(unseen())), ["fault"; 2]);
@@ -194,10 +197,10 @@ fn a_vouched_file_must_be_the_kubelets() {
 fn a_node_that_has_been_set_up_uses_that_even_on_a_control_plane() {
     const BUNDLE: &str = "/var/lib/hangup/kubelet-client-ca.crt";
     let setup = || Some(Files { client_ca: BUNDLE.into(), ..Files::default() });
-    let mut facts = Node { ca_file: BUNDLE, ..KUBEADM }.facts();
+    let mut facts = Distribution { ca_file: BUNDLE, ..KUBEADM }.facts();
     assert_eq!(outcomes(&facts)[0], "awaiting_setup");
     facts.setup = setup();
-    facts.programs.push(Program { name: "kube-apiserver".into(), command_line: String::new() });
+    facts.programs.push(SeenProgram { name: "kube-apiserver".into(), command_line: String::new() });
     assert_eq!(outcomes(&facts), ["uses setup"; 2]);
     // `kubeadm upgrade` points the kubelet at the cluster's file again.
     assert_eq!(changed(|facts| facts.setup = setup()), [WRITES; 2]);
