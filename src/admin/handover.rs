@@ -31,7 +31,7 @@ const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
 pub struct SocketOffer {
     pub addresses: Addresses,
     listen: Mutex<Option<Socket>>,
-    metrics: Option<Socket>,
+    pub metrics: Option<Socket>,
     /// How many newer processes answer on our metrics port.
     pub successors: watch::Sender<usize>,
 }

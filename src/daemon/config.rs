@@ -2,15 +2,14 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 use crate::identity::Tls12Suites;
 use crate::session::{self, Policy};
 use crate::setup::Sources;
-use crate::takeover::{Guards, Pacing};
+use crate::takeover::Pacing;
 use crate::telemetry::log;
-use crate::{audit, proxy, redirect};
+use crate::{audit, proxy};
 
 pub struct Config {
     pub listen: SocketAddr,
@@ -56,17 +55,4 @@ pub enum TrustMode {
     Auto {
         vouched: Option<PathBuf>,
     },
-}
-
-impl Config {
-    pub(super) fn proxy(&self, upstream: SocketAddr, guards: Arc<Guards>) -> proxy::ProxyConfig {
-        proxy::ProxyConfig {
-            upstream,
-            upstream_mark: self.redirect.then_some(redirect::MARK),
-            handshake_timeout: self.handshake_timeout,
-            policy: self.policy,
-            limits: self.proxy_limits,
-            guards,
-        }
-    }
 }

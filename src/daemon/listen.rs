@@ -58,8 +58,9 @@ impl Listeners {
             None if !inherited.predecessors.is_empty() => bind_when_free(address).await,
             None => bind(address),
         };
-        let proxy =
-            proxy.map_err(|error| explained(error, "port")).with_context(|| cannot_listen(address))?;
+        let proxy = proxy
+            .map_err(|error| explained(error, "port"))
+            .with_context(|| format!("--listen: cannot listen on {address}"))?;
         let metrics = (inherited.metrics.map_or_else(|| bind(metrics), Ok))
             .and_then(|socket| socket.listen(BACKLOG).map(|()| socket))
             .map_err(|error| explained(error, "metrics.port"))
@@ -75,17 +76,13 @@ impl Listeners {
 }
 
 pub fn listen(socket: &Socket, address: SocketAddr) -> anyhow::Result<()> {
-    socket.listen(BACKLOG).with_context(|| cannot_listen(address))
+    socket.listen(BACKLOG).with_context(|| format!("--listen: cannot listen on {address}"))
 }
 
 /// A kubelet on 0.0.0.0 serves IPv6 as well, so hangup must listen on both families too.
 fn for_both_families(address: SocketAddr) -> SocketAddr {
     let widens = address.ip() == Ipv4Addr::UNSPECIFIED && UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0)).is_ok();
     if widens { (Ipv6Addr::UNSPECIFIED, address.port()).into() } else { address }
-}
-
-fn cannot_listen(address: SocketAddr) -> String {
-    format!("--listen: cannot listen on {address}")
 }
 
 /// `value` is the chart's name for the port.

@@ -39,15 +39,14 @@ use readiness::Readiness;
 
 use crate::admin::handover::{SocketOffer, until_retired};
 use crate::policy::Follower;
-use crate::proxy::Proxy;
-use crate::redirect::Redirect;
+use crate::proxy::{Proxy, ProxyConfig};
+use crate::redirect::{MARK, Redirect};
 use crate::session::Registry;
 use crate::takeover::{Guards, NodeGuard};
 use crate::telemetry::{Audit, Exporter, catalog, log};
 
 /// Closing the listener at once would reset the connections that were steered to it a moment ago.
 const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
-const READINESS_POLL: Duration = Duration::from_millis(50);
 const LAST_WARNING: Duration = Duration::from_secs(30);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -101,10 +100,9 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     let going_without =
         |what, error: &anyhow::Error| tracing::warn!(error = format!("{error:#}"), "serving no {what}");
     let metrics = metrics.inspect_err(|error| going_without("metrics", error)).ok();
-    let scraped = metrics.as_ref().map(|socket| socket.try_clone()).transpose()?;
     let offer = SocketOffer::new(addresses, socket.try_clone()?, metrics);
-    if let Some(socket) = scraped {
-        let listener = tokio::net::TcpListener::from_std(socket.into())?;
+    if let Some(socket) = &offer.metrics {
+        let listener = tokio::net::TcpListener::from_std(socket.try_clone()?.into())?;
         tracing::info!(address = %listener.local_addr()?, "serving metrics");
         let server = MetricsServer {
             exporter: exporter.clone(),
@@ -133,10 +131,18 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
         tracing::warn!(why, guard = label.label(), "sessions go through the kubelet");
     }
     let prepare = async {
-        let identity = trusting.identity().await?;
+        let identity = trusting.identity(config.upstream.is_none().then_some(upstream)).await?;
         identity.restrict(config.tls.clone())?;
         listen::listen(&socket, addresses.listen)?;
-        let proxy = Proxy::new(config.proxy(upstream, guards), identity.clone(), registry.clone());
+        let settings = ProxyConfig {
+            upstream,
+            upstream_mark: config.redirect.then_some(MARK),
+            handshake_timeout: config.handshake_timeout,
+            policy: config.policy,
+            limits: config.proxy_limits,
+            guards,
+        };
+        let proxy = Proxy::new(settings, identity.clone(), registry.clone());
         phase.send_modify(|phase| phase.on_proxy_built(proxy.clone()));
         tokio::spawn(upkeep::keep_house(identity, exporter, folder));
         tokio::spawn(upkeep::follow_kubelet(readiness.clone()));
@@ -146,7 +152,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
         tokio::select! {
             biased;
             () = until_retired(&mut predecessors) => {}
-            () = until_it_works(&readiness) => {}
+            () = readiness.until_it_works() => {}
         }
         anyhow::Ok(proxy)
     };
@@ -189,12 +195,6 @@ async fn warn_terminals(timeout: Duration, mut warn: impl FnMut(Duration)) {
     if timeout >= LAST_WARNING * 2 {
         tokio::time::sleep(timeout - LAST_WARNING).await;
         warn(LAST_WARNING);
-    }
-}
-
-async fn until_it_works(readiness: &Readiness) {
-    while readiness.works().await.is_err() {
-        tokio::time::sleep(READINESS_POLL).await;
     }
 }
 

@@ -11,6 +11,7 @@ use super::phase::{PhaseWatch, ProcessPhase};
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(3);
 /// However often we are asked, the kubelet is asked no more often than this.
 const READINESS_CACHE: Duration = Duration::from_millis(500);
+const READINESS_POLL: Duration = Duration::from_millis(50);
 
 pub struct Readiness {
     pub phase: PhaseWatch,
@@ -41,6 +42,12 @@ impl Readiness {
     pub async fn ready(&self) -> Result<(), String> {
         self.works().await?;
         self.redirect.borrow().clone().unwrap_or(Ok(()))
+    }
+
+    pub async fn until_it_works(&self) {
+        while self.works().await.is_err() {
+            tokio::time::sleep(READINESS_POLL).await;
+        }
     }
 
     /// Whether traffic sent to this process would work.

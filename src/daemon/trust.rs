@@ -23,8 +23,6 @@ pub struct CertificateSource {
     pub upstream: SocketAddr,
     /// Where `hangup setup` keeps a bundle that we should keep current, or may yet do so.
     pub folder: Option<Folder>,
-    /// Whether `upstream` must stay what the kubelet's settings say.
-    upstream_is_found: bool,
     way: Way,
 }
 
@@ -41,7 +39,6 @@ pub struct Trusting {
     /// `auto`, `setup` or `flags`, once that is known.
     pub way: watch::Receiver<Option<&'static str>>,
     standing: watch::Receiver<TrustStatus>,
-    upstream: Option<SocketAddr>,
     _keeper: Option<Keeper>,
 }
 
@@ -64,7 +61,7 @@ impl CertificateSource {
             }
         };
         let upstream = config.upstream.or(found).unwrap_or(DEFAULT_UPSTREAM);
-        Ok(Self { upstream, folder, upstream_is_found: config.upstream.is_none(), way })
+        Ok(Self { upstream, folder, way })
     }
 
     pub fn is_loaded(&self) -> bool {
@@ -97,20 +94,15 @@ impl CertificateSource {
             Way::AwaitingSetup(sources) => poll(report, move || after_setup(&sources)),
             Way::Auto(options) => keeper = Some(Keeper::start(options, report)?),
         }
-        Ok(Trusting {
-            way,
-            standing,
-            upstream: self.upstream_is_found.then_some(self.upstream),
-            _keeper: keeper,
-        })
+        Ok(Trusting { way, standing, _keeper: keeper })
     }
 }
 
 impl Trusting {
-    /// Waits until the certificates are there.
-    pub async fn identity(&mut self) -> anyhow::Result<Arc<Store>> {
+    /// Waits until the certificates are there. `assumed` is the kubelet's address, unless a flag gave that.
+    pub async fn identity(&mut self, assumed: Option<SocketAddr>) -> anyhow::Result<Arc<Store>> {
         let standing = self.standing.wait_for(|standing| standing.identity.is_some()).await?.clone();
-        match (self.upstream, standing.upstream) {
+        match (assumed, standing.upstream) {
             // The sockets and the redirect were made for the other address, and no session is open yet.
             (Some(assumed), Some(actual)) if assumed != actual => {
                 Err(anyhow!("the kubelet turns out to listen at {actual}, not {assumed}; start hangup again"))

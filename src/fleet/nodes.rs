@@ -15,11 +15,11 @@ pub(super) const CONTAINER: &str = "hangup";
 pub struct FleetNode {
     pub name: String,
     /// Best first. During an upgrade there are two, and either answers for both.
-    pub(super) pods: Vec<HangupPod>,
+    pub pods: Vec<HangupPod>,
 }
 
 #[derive(Clone)]
-pub(super) struct HangupPod {
+pub struct HangupPod {
     pub namespace: String,
     pub name: String,
     /// Why no exec can run in the pod.
@@ -30,10 +30,6 @@ impl FleetNode {
     /// The chart leaves some nodes out by design, such as a control plane.
     pub fn has_pod(&self) -> bool {
         !self.pods.is_empty()
-    }
-
-    pub fn pod_names(&self) -> Vec<&str> {
-        self.pods.iter().map(|pod| pod.name.as_str()).collect()
     }
 }
 

@@ -54,7 +54,7 @@ pub fn status(nodes: &[FleetNode], round: Round<NodeSummary>, format: PluginForm
             None => unknown("no", NO_POD),
         };
         let more = [
-            node.pod_names().join(","),
+            Vec::from_iter(node.pods.iter().map(|pod| pod.name.as_str())).join(","),
             summary.map(|summary| summary.draining_processes.to_string()).unwrap_or_default(),
             summary.and_then(|summary| summary.guard_obstacle.clone()).unwrap_or_default(),
         ];
