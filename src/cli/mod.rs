@@ -24,8 +24,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Context;
+use clap::Parser;
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
 
 use crate::admin;
 use crate::model::text;
@@ -33,13 +33,7 @@ use crate::usage::Usage;
 
 #[derive(Parser)]
 #[command(name = "hangup", version, about)]
-struct Cli {
-    #[command(subcommand)]
-    command: HangupCommand,
-}
-
-#[derive(Subcommand)]
-enum HangupCommand {
+enum Cli {
     /// Show the leak and its cure on loopback: no root, no cluster, no files
     Demo,
     /// Give this node a CA of its own, and show the change that makes the kubelet trust it
@@ -101,7 +95,7 @@ pub fn run() -> ExitCode {
     let outcome = match Path::new(&program).file_name().and_then(|name| name.to_str()) {
         Some(fleet::PROGRAM) => fleet::run(parse()),
         Some(fleet::COMPLETER) => fleet::complete(),
-        _ => run_command(parse::<Cli>().command),
+        _ => run_command(parse()),
     };
     outcome.unwrap_or_else(|error| {
         complain(&error);
@@ -109,20 +103,20 @@ pub fn run() -> ExitCode {
     })
 }
 
-fn run_command(command: HangupCommand) -> anyhow::Result<ExitCode> {
+fn run_command(command: Cli) -> anyhow::Result<ExitCode> {
     match command {
-        HangupCommand::Demo => demo::run(),
-        HangupCommand::Setup(args) => setup::run(&args),
-        HangupCommand::Doctor(args) => doctor::run(&args),
-        HangupCommand::Serve(args) => serve::run(&args),
-        HangupCommand::Status(args) => status::run(&args),
-        HangupCommand::Sessions(args) => sessions::run(&args),
-        HangupCommand::Kill(args) => kill::run(&args),
-        HangupCommand::Policy(args) => policy::run(&args),
-        HangupCommand::Load(args) => load::run(*args),
-        HangupCommand::Node(args) => node::run(*args),
-        HangupCommand::Completions { shell } => shell_help::completions(shell),
-        HangupCommand::Man { folder } => shell_help::man_pages(&folder),
+        Cli::Demo => demo::run(),
+        Cli::Setup(args) => setup::run(&args),
+        Cli::Doctor(args) => doctor::run(&args),
+        Cli::Serve(args) => serve::run(&args),
+        Cli::Status(args) => status::run(&args),
+        Cli::Sessions(args) => sessions::run(&args),
+        Cli::Kill(args) => kill::run(&args),
+        Cli::Policy(args) => policy::run(&args),
+        Cli::Load(args) => load::run(*args),
+        Cli::Node(args) => node::run(*args),
+        Cli::Completions { shell } => shell_help::completions(shell),
+        Cli::Man { folder } => shell_help::man_pages(&folder),
     }
 }
 

@@ -16,7 +16,7 @@ use super::MARK;
 pub(super) const STEER: &[u8] = b"s";
 
 pub struct Heartbeat {
-    socket: UdpSocket,
+    pub(super) socket: UdpSocket,
     kubelet_port: u16,
     steering: AtomicBool,
 }
@@ -34,10 +34,6 @@ impl Heartbeat {
     /// Whether no process sends heartbeats from `port` any more.
     pub(super) fn has_ended(port: u16) -> bool {
         UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
-    }
-
-    pub(super) fn port(&self) -> io::Result<u16> {
-        Ok(self.socket.local_addr()?.port())
     }
 
     pub(super) fn set_steering(&self, steering: bool) {

@@ -56,7 +56,7 @@ impl Redirect {
     fn try_install(socket: &Socket, upstream: SocketAddr) -> io::Result<Self> {
         let heartbeat = Arc::new(Heartbeat::new(upstream.port())?);
         let listen = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
-        let name = TableName { job: table::JOB, number: heartbeat.port()? };
+        let name = TableName { job: table::JOB, number: heartbeat.socket.local_addr()?.port() };
         let table = RedirectTable { name, listen, kubelet_port: upstream.port() };
         let mut redirect = Self { netfilter: Netfilter::open()?, table, heartbeat, upstream, written: None };
         // The widest rules, so that a kernel that lacks something says so now.
