@@ -1,6 +1,6 @@
 # THIS WORKFLOW HAS NEVER BEEN RUN. The tests check it with actionlint, and they run deploy/release.
 #
-# A tag such as v0.2.0 publishes the image, the chart and a GitHub release, for amd64. It needs the variable
+# A tag such as v0.3.0 publishes the image, the chart and a GitHub release, for amd64. It needs the variable
 # IMAGE_REPOSITORY (HOST/PATH), and the secrets REGISTRY_USER and REGISTRY_PASSWORD for that host.
 name: release
 
