@@ -70,7 +70,9 @@ def test_an_unprivileged_listener_is_not_taken_for_the_kubelet(node):
         "while True: server.accept()[0].close()"
     )
     nobody = "setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"
-    lab.spawn("node", "impostor", *nobody, "/usr/bin/python3", "-c", script, f"--kubeconfig={folder}/kubeconfig")
+    lab.spawn(
+        "node", "impostor", *nobody, "/usr/bin/python3", "-c", script, f"--kubeconfig={folder}/kubeconfig"
+    )
     try:
         eventually(lambda: lab.node("ss", "-Hltn", f"sport = :{port}").stdout, what="the impostor to listen")
         report = node.run("audit", PODS, f"--kubelet-port={port}")
