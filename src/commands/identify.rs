@@ -52,12 +52,12 @@ pub struct Exec {
 
 #[derive(Default)]
 pub struct Searches {
-    by_session: BTreeMap<u64, Search>,
+    by_session: BTreeMap<u64, ProcessSearch>,
     /// Live processes whose session is known.
     taken: HashSet<ProcessId>,
 }
 
-struct Search {
+struct ProcessSearch {
     command: Vec<String>,
     tty: bool,
     requested: Duration,
@@ -99,7 +99,7 @@ impl Searches {
     pub fn add(&mut self, session: u64, command: Vec<String>, tty: bool, requested: Duration) {
         // A search that begins late had no say in the matches made meanwhile, and one may be its own process.
         let contested = self.taken.iter().any(|id| (requested..=requested + WINDOW).contains(&id.started));
-        let search = Search {
+        let search = ProcessSearch {
             command,
             tty,
             requested,
@@ -131,17 +131,17 @@ impl Searches {
     }
 
     pub fn has_tag_out(&self) -> bool {
-        self.by_session.values().any(Search::has_tag_out)
+        self.by_session.values().any(ProcessSearch::has_tag_out)
     }
 
     /// When the youngest session that needs another look was requested.
     pub fn youngest_in_need(&self) -> Option<Duration> {
-        let in_need = |search: &&Search| search.is_watching() || search.has_tag_out();
+        let in_need = |search: &&ProcessSearch| search.is_watching() || search.has_tag_out();
         self.by_session.values().filter(in_need).map(|search| search.requested).max()
     }
 
     pub fn answer(&self, session: u64) -> Identification {
-        self.by_session.get(&session).map_or(Identification::Failed(Fate::NotFound), Search::answer)
+        self.by_session.get(&session).map_or(Identification::Failed(Fate::NotFound), ProcessSearch::answer)
     }
 
     /// Returns the tags to send, by session.
@@ -157,7 +157,7 @@ impl Searches {
 
     fn make_matches(&mut self, scene: &ContainerSnapshot) {
         let mut suitors: BTreeMap<ProcessId, usize> = BTreeMap::new();
-        let unmatched = |search: &&mut Search| search.is_watching() && search.matched.is_none();
+        let unmatched = |search: &&mut ProcessSearch| search.is_watching() && search.matched.is_none();
         for search in self.by_session.values_mut().filter(unmatched) {
             search.seen.iter().for_each(|id| *suitors.entry(*id).or_default() += 1);
         }
@@ -220,8 +220,7 @@ impl Searches {
             WindowSize { columns: 100 + (bits & 0xff) as u16, rows: 60 + (bits >> 8 & 0x3f) as u16 }
         };
         let in_use = |size: WindowSize| {
-            let is_out =
-                |search: &Search| matches!(search.tagging, TagProgress::Out { tag, .. } if tag == size);
+            let is_out = |search: &ProcessSearch| matches!(search.tagging, TagProgress::Out { tag, .. } if tag == size);
             self.by_session.values().any(is_out) || scene.execs.iter().any(|exec| exec.window == Some(size))
         };
         let tag = std::iter::repeat_with(draw).take(64).find(|size| !in_use(*size));
@@ -246,7 +245,7 @@ impl Searches {
     }
 }
 
-impl Search {
+impl ProcessSearch {
     fn is_watching(&self) -> bool {
         !self.window_over && !matches!(self.tagging, TagProgress::Proven(_))
     }
