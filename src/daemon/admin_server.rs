@@ -18,7 +18,7 @@ use crate::admin::kill_server;
 use crate::admin::protocol::{self, Handling, ProcessStatus, Request, Response, Session, StockRefusal};
 use crate::admin::socket::SocketSlot;
 use crate::model::Obstacle;
-use crate::session::{Policy, Registry};
+use crate::session::{Registry, Settings};
 use crate::takeover::{Guards, NodeGuard};
 
 const MAX_CONNECTIONS: usize = 32;
@@ -29,7 +29,7 @@ pub struct AdminServer {
     pub registry: Arc<Registry>,
     pub readiness: Arc<Readiness>,
     pub guards: Arc<Guards>,
-    pub policy: Policy,
+    pub settings: Settings,
     pub way_of_trust: watch::Receiver<Option<&'static str>>,
     pub backstop_obstacle: watch::Receiver<Option<String>>,
     pub offer: Arc<SocketOffer>,
@@ -101,10 +101,10 @@ impl AdminServer {
                 guard: label.label().into(),
                 guard_obstacle: obstacle,
                 backstop_obstacle: self.backstop_obstacle.borrow().clone(),
-                translates: self.policy.translate,
+                translates: self.settings.translate,
             }),
             release: env!("CARGO_PKG_VERSION").into(),
-            observing: self.policy.observe,
+            observing: self.settings.observe,
             trust: self.way_of_trust.borrow().map(Into::into),
             refused: match phase.clone() {
                 ProcessPhase::Stock(Obstacle::Refusal { cause, detail, fix }, _) => {

@@ -22,14 +22,14 @@ impl CommandsThread {
     /// The thread sleeps until a rule or `hangup kill --hang-up` gives it work.
     pub fn start(config: &Config, registry: &Registry) -> anyhow::Result<Self> {
         let (orders, queue) = mpsc::channel();
-        let (places, patience) = (config.node.runtime.clone(), config.policy.blind_stall);
+        let (places, patience) = (config.node.runtime.clone(), config.settings.blind_stall);
         let ended = CancellationToken::new();
         let guard = ended.clone().drop_guard();
         spawn_thread("commands", move || {
             Commands::new(places, patience).run(&queue);
             drop(guard);
         })?;
-        registry.set_signaller(Signaller { orders: orders.clone(), observes: config.policy.observe });
+        registry.set_signaller(Signaller { orders: orders.clone(), observes: config.settings.observe });
         Ok(Self { orders, ended })
     }
 

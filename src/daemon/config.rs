@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::identity::Tls12Suites;
-use crate::session::{self, Policy};
+use crate::session::{self, Settings};
 use crate::setup::Sources;
 use crate::takeover::Pacing;
 use crate::telemetry::log;
@@ -28,7 +28,7 @@ pub struct Config {
     /// The TLS versions and cipher suites that callers may be offered.
     pub tls: Tls12Suites,
     pub handshake_timeout: Option<Duration>,
-    pub policy: Policy,
+    pub settings: Settings,
     pub takeover: bool,
     pub pacing: Pacing,
     pub policy_file: Option<PathBuf>,

@@ -116,15 +116,15 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
             registry: registry.clone(),
             readiness: readiness.clone(),
             guards: guards.clone(),
-            policy: config.policy,
+            settings: config.settings,
             way_of_trust: trusting.way.clone(),
             backstop_obstacle,
             offer: offer.clone(),
         };
         tokio::spawn(server.serve(slot, listener));
     }
-    catalog::OBSERVING.gauge([]).set(u8::from(config.policy.observe));
-    if config.policy.observe {
+    catalog::OBSERVING.gauge([]).set(u8::from(config.settings.observe));
+    if config.settings.observe {
         tracing::warn!("--observe is on: deadlines are logged and counted, but end no session");
     }
     if let NodeGuard { label, obstacle: Some(why) } = guards.of_node() {
@@ -138,7 +138,7 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
             upstream,
             upstream_mark: config.redirect.then_some(MARK),
             handshake_timeout: config.handshake_timeout,
-            policy: config.policy,
+            settings: config.settings,
             limits: config.proxy_limits,
             guards,
         };

@@ -13,8 +13,8 @@ use crate::audit::periodic;
 /// Each job blocks, so each gets a thread. Returns why the backstop cannot work, as of its last sweep.
 pub fn start(config: &Config, kubelet: SocketAddr) -> anyhow::Result<watch::Receiver<Option<String>>> {
     let (sender, obstacle) = watch::channel(None);
-    if let Some(timeout) = config.policy.blind_stall.filter(|_| config.backstop) {
-        let backstop = Backstop::new(kubelet, timeout, config.policy.observe);
+    if let Some(timeout) = config.settings.blind_stall.filter(|_| config.backstop) {
+        let backstop = Backstop::new(kubelet, timeout, config.settings.observe);
         spawn_thread("backstop", move || backstop.run(|why| drop(sender.send_replace(why))))?;
     }
     if let Some(interval) = config.node_audit_interval {

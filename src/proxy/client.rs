@@ -89,7 +89,7 @@ impl Client {
     /// Whether the connection should end now, and how.
     pub fn judge(&self, proxy: &Proxy) -> Option<Disconnect> {
         let health = self.socket.health().unwrap_or_default();
-        if proxy.policy.dead_peer.is_some_and(|timeout| health.is_dead(timeout)) {
+        if proxy.settings.dead_peer.is_some_and(|timeout| health.is_dead(timeout)) {
             return Some(Disconnect::Drop("dead_peer"));
         }
         let mut activity = lock(&self.activity);

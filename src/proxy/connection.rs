@@ -130,7 +130,7 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
     retire: impl Fn(Pin<&mut C>),
 ) -> bool {
     let mut connection = pin!(connection);
-    let shortest = [proxy.handshake_timeout, proxy.policy.dead_peer].into_iter().flatten().min();
+    let shortest = [proxy.handshake_timeout, proxy.settings.dead_peer].into_iter().flatten().min();
     let tick =
         (shortest.unwrap_or(IDLE_TIMEOUT) / 4).clamp(Duration::from_millis(10), Duration::from_secs(5));
     let mut retiring = false;
@@ -169,7 +169,7 @@ async fn start_session(proxy: &Proxy, accepted: Accepted) {
     let (stream, early) = parts.io.into_inner().into_parts(&parts.read_buf);
     let (socket, tls) = stream.into_inner();
     // The session gets its own task, so that this task's HTTP state is freed.
-    tokio::spawn(session.run((SocketLeg::tls(socket, tls, early), upstream), proxy.policy.clone()));
+    tokio::spawn(session.run((SocketLeg::tls(socket, tls, early), upstream), proxy.settings.clone()));
 }
 
 async fn linger(mut socket: Socket) {

@@ -29,7 +29,7 @@ use tokio_util::task::TaskTracker;
 use crate::identity::Store;
 use crate::model::Reason;
 use crate::net::{Listener, Socket};
-use crate::session::{Policy, Registry};
+use crate::session::{Registry, Settings};
 use crate::takeover::{Guards, Pacing};
 use crate::telemetry::catalog;
 use capacity::Capacity;
@@ -53,7 +53,7 @@ pub struct ProxyConfig {
     /// The firewall mark on connections to the kubelet, by which a redirect knows them for ours.
     pub upstream_mark: Option<u32>,
     pub handshake_timeout: Option<Duration>,
-    pub policy: Policy,
+    pub settings: Settings,
     pub limits: ProxyLimits,
     pub guards: Arc<Guards>,
 }
@@ -64,7 +64,7 @@ impl ProxyConfig {
             upstream,
             upstream_mark: None,
             handshake_timeout: Some(HANDSHAKE_TIMEOUT),
-            policy: Policy::default(),
+            settings: Settings::default(),
             limits: ProxyLimits::default(),
             guards: Arc::new(Guards::start(false, Pacing::AsFallback)),
         }
@@ -96,7 +96,7 @@ impl Default for ProxyLimits {
 }
 
 pub struct Proxy {
-    policy: Arc<Policy>,
+    settings: Arc<Settings>,
     handshake_timeout: Option<Duration>,
     limits: ProxyLimits,
     identity: Arc<Store>,
@@ -122,7 +122,7 @@ impl Proxy {
         Arc::new(Self {
             upstream: Upstream::new(&config, identity.clone()),
             pool: Pool::default(),
-            policy: Arc::new(config.policy),
+            settings: Arc::new(config.settings),
             handshake_timeout: config.handshake_timeout,
             limits: config.limits,
             identity,
@@ -145,7 +145,7 @@ impl Proxy {
     pub async fn serve(self: Arc<Self>, listener: std::net::TcpListener) -> io::Result<()> {
         let _running = self.tasks.token();
         let own_port = listener.local_addr()?.port();
-        let listener = Listener::new(listener, self.policy.dead_peer)?;
+        let listener = Listener::new(listener, self.settings.dead_peer)?;
         let mut sweep = tokio::time::interval(pool::SWEEP_INTERVAL);
         loop {
             tokio::select! {

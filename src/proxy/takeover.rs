@@ -92,7 +92,7 @@ async fn ask_runtime(
     upgrade: &Upgrade,
     url: StreamUrl,
 ) -> Result<(Option<TakeoverOutcome>, Option<Reply>), ProxyError> {
-    let dial = Socket::connect(url.address, proxy.policy.dead_peer, None);
+    let dial = Socket::connect(url.address, proxy.settings.dead_peer, None);
     let Ok(Ok(socket)) = tokio::time::timeout(DIAL_PATIENCE, dial).await else {
         return Ok((Some(TakeoverOutcome::RuntimeFailed), None));
     };

@@ -58,11 +58,11 @@ pub async fn forward(
 
     let asked = head.headers.contains_key(deadlines::HEADER);
     let deadlines =
-        asked.then(|| proxy.policy.deadlines(&about.target, proxy.registry.rule_of(&about.target)));
+        asked.then(|| proxy.settings.deadlines(&about.target, proxy.registry.rule_of(&about.target)));
 
     let steps = async {
         let (admitted, upgrade) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
-        let reply = within(proxy.policy.upgrade, ask(proxy, identity, upgrade)).await;
+        let reply = within(proxy.settings.upgrade, ask(proxy, identity, upgrade)).await;
         let mut reply = reply.ok_or_else(ProxyError::silent)??;
         // Only a caller whom the kubelet has let in learns the deadlines.
         if let (Reply::Switched { response, guard, .. }, Some(mut told)) = (&mut reply, deadlines) {
@@ -92,7 +92,7 @@ async fn admit(
     let on_upgrade = hyper::upgrade::on(&mut request);
     let (mut head, body) = request.into_parts();
     // An empty chunked body is common, and must be read or its end would be taken for the first frame.
-    let body = match within(proxy.policy.upgrade, Limited::new(body, MAX_BODY).collect()).await {
+    let body = match within(proxy.settings.upgrade, Limited::new(body, MAX_BODY).collect()).await {
         Some(Ok(body)) => body.to_bytes(),
         Some(Err(error)) => {
             return Err(ProxyError::new(Refusal::BadRequest, format!("the upgrade's body: {error}")));
@@ -116,7 +116,7 @@ async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Rep
     let Upgrade { kind, protocol, ref head, .. } = upgrade;
     let (_, query) = target::path_and_query(head);
     let count = |outcome: Translation| catalog::TRANSLATIONS.counter([outcome.label()]).increment(1);
-    match translation::plan(kind, head, &query, proxy.policy.translate)
+    match translation::plan(kind, head, &query, proxy.settings.translate)
         .filter(|_| protocol == Protocol::WebSocket)
     {
         Some(Ok(plan)) => {

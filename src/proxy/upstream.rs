@@ -36,7 +36,7 @@ impl Upstream {
         Self {
             address: config.upstream,
             mark: config.upstream_mark,
-            dead_peer: config.policy.dead_peer,
+            dead_peer: config.settings.dead_peer,
             identity,
             reloading: tokio::sync::Mutex::default(),
             checks: check::Checks::default(),

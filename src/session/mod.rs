@@ -11,7 +11,7 @@ mod task;
 mod tls;
 
 pub use custody::{Custody, Order, Signaller};
-pub use engine::{Abandonment, Control, Idle, Search, Settings as Policy};
+pub use engine::{Abandonment, Control, Idle, Search, Settings};
 pub use handle::Handshake;
 pub use registry::{Admission, Full, Limits, Listing, Registered, Registry};
 pub use socket::SocketLeg;

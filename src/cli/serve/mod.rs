@@ -16,7 +16,7 @@ use crate::daemon::{self, TrustMode};
 use crate::identity::Tls12Suites;
 use crate::model::duration;
 use crate::proxy;
-use crate::session::{self, Idle, Policy};
+use crate::session::{self, Idle, Settings};
 use crate::takeover::Pacing;
 use crate::telemetry::log;
 
@@ -108,22 +108,22 @@ struct DeadlineFlags {
     #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value_t = Timeout(Some(proxy::HANDSHAKE_TIMEOUT)))]
     handshake_timeout: Timeout,
     /// The kubelet has not answered, or an exec has opened no stream
-    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().upgrade))]
+    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().upgrade))]
     upgrade_timeout: Timeout,
     /// A peer's host acknowledges nothing
-    #[arg(long, env = "HANGUP_DEAD_PEER_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().dead_peer))]
+    #[arg(long, env = "HANGUP_DEAD_PEER_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().dead_peer))]
     dead_peer_timeout: Timeout,
     /// One side has closed, nothing is left to deliver, and the other has not closed
-    #[arg(long, env = "HANGUP_HALF_CLOSE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().half_close))]
+    #[arg(long, env = "HANGUP_HALF_CLOSE_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().half_close))]
     half_close_timeout: Timeout,
     /// Input waits and no payload moves: find out whether the client has gone, and if so end the session
-    #[arg(long, env = "HANGUP_BLIND_STALL_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().blind_stall))]
+    #[arg(long, env = "HANGUP_BLIND_STALL_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().blind_stall))]
     blind_stall_timeout: Timeout,
     /// Any bytes wait and no payload moves
-    #[arg(long, env = "HANGUP_STALL_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().stall))]
+    #[arg(long, env = "HANGUP_STALL_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().stall))]
     stall_timeout: Timeout,
     /// No payload moves; pings do not count
-    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value_t = Timeout(Policy::default().idle.general))]
+    #[arg(long, env = "HANGUP_IDLE_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().idle.general))]
     idle_timeout: Timeout,
     /// --idle-timeout for exec and attach with a terminal
     #[arg(long, env = "HANGUP_IDLE_TIMEOUT_TTY", value_name = "D", value_parser = duration::parse)]
@@ -219,7 +219,7 @@ impl ServeArgs {
             tls: (self.tls_min_version.iter().chain(&self.tls_cipher_suites))
                 .fold(Tls12Suites::default(), |offer, limit| offer.within(limit)),
             handshake_timeout: self.deadlines.handshake_timeout.0,
-            policy: self.policy(),
+            settings: self.settings(),
             takeover: self.takeover == OnOff::On,
             pacing: match self.pacing {
                 PacingFlag::Auto if !self.observe => Pacing::AsFallback,
@@ -249,12 +249,12 @@ impl ServeArgs {
         }
     }
 
-    fn policy(&self) -> Policy {
+    fn settings(&self) -> Settings {
         let deadlines = &self.deadlines;
         let dead_peer = deadlines.dead_peer_timeout.0;
         let usual_keepalive =
-            [dead_peer.map(|timeout| timeout / 4), Policy::default().keepalive].into_iter().flatten().min();
-        Policy {
+            [dead_peer.map(|timeout| timeout / 4), Settings::default().keepalive].into_iter().flatten().min();
+        Settings {
             upgrade: deadlines.upgrade_timeout.0,
             dead_peer,
             half_close: deadlines.half_close_timeout.0,

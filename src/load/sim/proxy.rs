@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::{ANY_PORT, IDLE_TIMEOUT, Pki, Tasks, bind};
 use crate::identity::{Pem, Store};
 use crate::proxy::{Proxy, ProxyConfig};
-use crate::session::{Idle, Limits, Policy, Registry};
+use crate::session::{Idle, Limits, Registry, Settings};
 use crate::takeover::Guards;
 use crate::telemetry::Audit;
 
@@ -21,8 +21,8 @@ pub fn start(
     tasks: &Tasks,
 ) -> Result<(SocketAddr, Arc<Registry>)> {
     let seconds = |count| Some(Duration::from_secs(count));
-    let defaults = Policy::default();
-    let policy = Policy {
+    let defaults = Settings::default();
+    let settings = Settings {
         upgrade: seconds(8),
         dead_peer: seconds(2),
         half_close: seconds(2),
@@ -39,7 +39,7 @@ pub fn start(
         node_ca_key: pki.node_ca.key.clone().into(),
     })?;
     let registry = Registry::new(Limits::default(), Audit::default());
-    let config = ProxyConfig { policy, guards, ..ProxyConfig::new(kubelet) };
+    let config = ProxyConfig { settings, guards, ..ProxyConfig::new(kubelet) };
     let proxy = Proxy::new(config, Arc::new(identity), registry.clone());
     let listener = bind(ANY_PORT)?.into_std()?;
     let address = listener.local_addr()?;
