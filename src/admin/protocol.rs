@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::session::Listing;
+use crate::session::Handle;
 
 pub const VERSION: u32 = 1;
 pub const MAX_REQUEST: u64 = 256 << 10;
@@ -156,15 +156,16 @@ impl Session {
         }
     }
 
-    pub fn new(listing: &Listing, process_draining: bool) -> Self {
-        let (about, target) = (&listing.about, &listing.about.target);
+    pub fn new(session: &Handle, process_draining: bool) -> Self {
+        let Handle { id, about, handshake, opened, .. } = session;
+        let (target, progress) = (&about.target, session.progress());
         Self {
-            id: listing.id,
+            id: *id,
             namespace: target.namespace.clone(),
             pod: target.pod.clone(),
             container: target.container.clone(),
             kind: target.kind.label().into(),
-            protocol: listing.protocol.label().into(),
+            protocol: handshake.dialect.protocol.label().into(),
             tty: target.tty,
             caller: about.caller.name().map(Into::into),
             auth: about.caller.auth().into(),
@@ -172,16 +173,16 @@ impl Session {
             via: about.via.label().into(),
             claimed_address: about.claims.address.clone(),
             claimed_user_agent: about.claims.user_agent.clone(),
-            translated: listing.translated,
-            guard: listing.guard.label().into(),
-            state: listing.state.label().into(),
-            waiting: listing.waiting.label().into(),
-            age_seconds: listing.age.as_millis() as f64 / 1000.0,
-            idle_seconds: listing.idle.as_millis() as f64 / 1000.0,
-            bytes_in: listing.bytes_in,
-            bytes_out: listing.bytes_out,
+            translated: handshake.dialect.translated,
+            guard: handshake.guard.label().into(),
+            state: progress.state.label().into(),
+            waiting: progress.waiting.label().into(),
+            age_seconds: opened.elapsed().as_millis() as f64 / 1000.0,
+            idle_seconds: progress.last_payload.elapsed().as_millis() as f64 / 1000.0,
+            bytes_in: progress.bytes_in,
+            bytes_out: progress.bytes_out,
             process_draining,
-            rule: listing.rule.clone(),
+            rule: session.rule_name(),
             command: Some(crate::model::text::printable(&target.command.join(" "))),
         }
     }

@@ -70,7 +70,7 @@ impl AdminServer {
                 Response::Error("only root and the proxy's own user may ask".into())
             }
             Ok(Request::Sessions) => Response::Sessions(
-                self.registry.list().iter().map(|listing| Session::new(listing, draining)).collect(),
+                self.registry.entries().iter().map(|entry| Session::new(&entry.session, draining)).collect(),
             ),
             Ok(Request::Kill { ids, hang_up }) => {
                 let ids: HashSet<_> = ids.into_iter().collect();

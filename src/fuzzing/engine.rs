@@ -4,7 +4,7 @@ use crate::model::Via;
 use crate::session::engine::sim::{Setup, Sim, encoded, properties, translation};
 use crate::session::engine::{End, Settings};
 use crate::wire::codec::Side;
-use crate::wire::{self, headers, spdy, tunnel};
+use crate::wire::{self, headers, spdy, websocket_reader};
 
 /// SPDY frames and their compressed headers.
 pub fn spdy(data: &[u8]) {
@@ -27,7 +27,8 @@ pub fn spdy(data: &[u8]) {
 /// WebSocket frames, their channels and the tunnel.
 pub fn websocket(data: &[u8]) {
     let unwrapped = |size: usize| {
-        let (mut unwrapper, mut inner, mut controls) = (tunnel::Unwrapper::default(), Vec::new(), Vec::new());
+        let (mut unwrapper, mut inner, mut controls) =
+            (websocket_reader::WebSocketReader::default(), Vec::new(), Vec::new());
         let result: Result<(), wire::Error> = data.chunks(size).try_for_each(|mut piece| {
             while let Some(control) = unwrapper.unwrap(&mut piece, &mut inner)? {
                 controls.push(control);

@@ -15,9 +15,9 @@ labels! {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
-    /// A decision, which does not stop a rollout.
+    /// hangup has decided to leave the node stock, which does not stop a rollout.
     Refusal { cause: StockCause, detail: String, fix: String },
-    /// Something that should have worked, which does.
+    /// Something that should have worked has failed, which stops a rollout.
     Fault(String),
 }
 

@@ -11,20 +11,9 @@ pub const MARK: u32 = 0x48;
 /// Network plugins add bits of their own above these.
 const MARK_MASK: u32 = 0x7f;
 
-const VERDICT_REGISTER: u32 = 0;
-const REGISTER: u32 = 1;
-const SECOND_REGISTER: u32 = 2;
-/// Bytes 4 to 7 of [`REGISTER`], where the second part of a concatenated key goes.
-const SECOND_WORD: u32 = 9;
-
-const META_MARK: u32 = 3;
-const META_INPUT_INTERFACE: u32 = 4;
-const META_OUTPUT_INTERFACE: u32 = 5;
-const META_SOCKET_USER: u32 = 10;
-const META_FAMILY: u32 = 15;
-const META_TRANSPORT: u32 = 16;
-const NETWORK_HEADER: u32 = 1;
-const TRANSPORT_HEADER: u32 = 2;
+const REGISTER: u32 = libc::NFT_REG_1 as u32;
+const SECOND_REGISTER: u32 = libc::NFT_REG_2 as u32;
+const TRANSPORT_HEADER: u32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32;
 const SOCKET_TRANSPARENT: u32 = 0;
 const SOCKET_MARK: u32 = 1;
 const UDP_HEADER_LEN: usize = 8;
@@ -54,44 +43,44 @@ pub struct NftRule(pub Attributes);
 
 impl NftRule {
     pub fn tcp() -> Self {
-        Self::default().meta(META_TRANSPORT).equals(&[libc::IPPROTO_TCP as u8])
+        Self::default().meta(libc::NFT_META_L4PROTO).equals(&[libc::IPPROTO_TCP as u8])
     }
 
     pub fn udp() -> Self {
-        Self::default().meta(META_TRANSPORT).equals(&[libc::IPPROTO_UDP as u8])
+        Self::default().meta(libc::NFT_META_L4PROTO).equals(&[libc::IPPROTO_UDP as u8])
     }
 
     pub fn family(self, family: Family) -> Self {
-        self.meta(META_FAMILY).equals(&[family as u8])
+        self.meta(libc::NFT_META_NFPROTO).equals(&[family as u8])
     }
 
     pub fn on_loopback(self) -> Self {
-        self.meta(META_INPUT_INTERFACE).equals(&LOOPBACK_INDEX.to_ne_bytes())
+        self.meta(libc::NFT_META_IIF).equals(&LOOPBACK_INDEX.to_ne_bytes())
     }
 
     pub fn leaving_by_loopback(self) -> Self {
-        self.meta(META_OUTPUT_INTERFACE).equals(&LOOPBACK_INDEX.to_ne_bytes())
+        self.meta(libc::NFT_META_OIF).equals(&LOOPBACK_INDEX.to_ne_bytes())
     }
 
     pub fn sent_by_user(self, uid: u32) -> Self {
-        self.meta(META_SOCKET_USER).equals(&uid.to_ne_bytes())
+        self.meta(libc::NFT_META_SKUID).equals(&uid.to_ne_bytes())
     }
 
     pub fn bearing_our_mark(self) -> Self {
-        self.meta(META_MARK).masked(&MARK_MASK.to_ne_bytes()).equals(&MARK.to_ne_bytes())
+        self.meta(libc::NFT_META_MARK).masked(&MARK_MASK.to_ne_bytes()).equals(&MARK.to_ne_bytes())
     }
 
-    /// These three are about the interface by which the packet leaves.
+    /// This and the next two methods mean the interface by which the packet leaves.
     pub fn interface_in(self, set: &str) -> Self {
-        self.meta(META_OUTPUT_INTERFACE).lookup(set)
+        self.meta(libc::NFT_META_OIF).lookup(set)
     }
 
     pub fn keep_interface_in(self, set: &str) -> Self {
-        self.meta(META_OUTPUT_INTERFACE).change_set(set, SET_UPDATE)
+        self.meta(libc::NFT_META_OIF).change_set(set, SET_UPDATE)
     }
 
     pub fn remove_interface_from(self, set: &str) -> Self {
-        self.meta(META_OUTPUT_INTERFACE).change_set(set, SET_DELETE)
+        self.meta(libc::NFT_META_OIF).change_set(set, SET_DELETE)
     }
 
     pub fn source_port(self, port: u16) -> Self {
@@ -162,7 +151,9 @@ impl NftRule {
 
     pub fn destination(self, address: IpAddr) -> Self {
         let (offset, octets) = (if address.is_ipv4() { 16 } else { 24 }, octets(address));
-        self.family(Family::of(address)).payload(NETWORK_HEADER, offset, octets.len() as u32).equals(&octets)
+        self.family(Family::of(address))
+            .payload(libc::NFT_PAYLOAD_NETWORK_HEADER as u32, offset, octets.len() as u32)
+            .equals(&octets)
     }
 
     pub fn destination_is_local(self) -> Self {
@@ -206,7 +197,7 @@ impl NftRule {
     }
 
     fn verdict(self, verdict: Attributes) -> Self {
-        self.constant(VERDICT_REGISTER, &Attributes::default().nested(2, &verdict))
+        self.constant(libc::NFT_REG_VERDICT as u32, &Attributes::default().nested(2, &verdict))
     }
 
     fn lookup(self, set: &str) -> Self {
@@ -218,15 +209,16 @@ impl NftRule {
     }
 
     fn load_ports(self) -> Self {
-        self.payload(TRANSPORT_HEADER, 0, 2).payload_into(SECOND_WORD, TRANSPORT_HEADER, 2, 2)
+        // The second part of a concatenated key goes into bytes 4 to 7 of the register.
+        self.payload(TRANSPORT_HEADER, 0, 2).payload_into(libc::NFT_REG32_01 as u32, TRANSPORT_HEADER, 2, 2)
     }
 
     fn load_destination_port(self) -> Self {
         self.payload(TRANSPORT_HEADER, 2, 2)
     }
 
-    fn meta(self, key: u32) -> Self {
-        self.then("meta", Attributes::default().number(1, REGISTER).number(2, key))
+    fn meta(self, key: i32) -> Self {
+        self.then("meta", Attributes::default().number(1, REGISTER).number(2, key as u32))
     }
 
     fn socket(self, key: u32) -> Self {

@@ -25,7 +25,7 @@ pub struct Handle {
     pub id: u64,
     pub about: Arc<About>,
     pub handshake: Handshake,
-    pub(super) opened: Instant,
+    pub opened: Instant,
     mailbox: Mutex<Mailbox>,
 }
 
@@ -77,7 +77,7 @@ impl Handle {
         lock(&self.mailbox).rule.clone()
     }
 
-    pub(super) fn rule_name(&self) -> Option<String> {
+    pub fn rule_name(&self) -> Option<String> {
         self.rule().map(|rule| rule.name.clone())
     }
 
@@ -85,7 +85,7 @@ impl Handle {
         lock(&self.mailbox).rule = rule;
     }
 
-    pub(super) fn progress(&self) -> Progress {
+    pub fn progress(&self) -> Progress {
         lock(&self.mailbox).progress
     }
 

@@ -12,7 +12,7 @@ mod tls;
 
 pub use custody::{Custody, Order, Signaller};
 pub use engine::{Abandonment, Control, Idle, Search, Settings};
-pub use handle::Handshake;
-pub use registry::{Admission, Full, Limits, Listing, Registered, Registry};
+pub use handle::{Handle, Handshake};
+pub use registry::{Admission, Full, Limits, Registered, Registry};
 pub use socket::SocketLeg;
 pub use task::Opened;

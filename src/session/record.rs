@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use metrics::Counter;
 
-use super::engine::{Event, Outcome, Progress, Suspension};
+use super::engine::{Event, Outcome, PacingSuspension, Progress};
 use super::handle::Handle;
 use super::registry::Admission;
 use crate::model::Reason;
@@ -52,10 +52,10 @@ impl Record {
                     "without --observe this session would end now"
                 );
             }
-            Event::Suspended(cause) => {
+            Event::PacingSuspended(cause) => {
                 let cause = match cause {
-                    Suspension::OutputBlocked => "output_blocked",
-                    Suspension::NoEcho => "no_echo",
+                    PacingSuspension::OutputBlocked => "output_blocked",
+                    PacingSuspension::NoEcho => "no_echo",
                 };
                 catalog::PACING_SUSPENSIONS.counter([cause]).increment(1);
                 tracing::debug!(session, pod, cause, "pacing is suspended");

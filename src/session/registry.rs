@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::Notify;
 
@@ -35,26 +35,6 @@ impl Default for Limits {
 pub enum Full {
     Sessions,
     Pod,
-}
-
-/// One session at one moment.
-#[derive(Clone, Debug)]
-pub struct Listing {
-    pub id: u64,
-    pub about: Arc<About>,
-    /// The name of its policy rule.
-    pub rule: Option<String>,
-    pub protocol: Protocol,
-    pub translated: bool,
-    pub state: State,
-    pub waiting: Waiting,
-    pub guard: Guard,
-    pub age: Duration,
-    /// Since payload last moved.
-    pub idle: Duration,
-    pub bytes_in: u64,
-    pub bytes_out: u64,
-    buffered: usize,
 }
 
 pub struct Registry {
@@ -124,30 +104,6 @@ impl Registry {
         Ok(Admission { registry: self.clone(), about })
     }
 
-    /// Oldest first.
-    pub fn list(&self) -> Vec<Listing> {
-        let now = Instant::now();
-        let listing = |Registered { session: entry, .. }: &Registered| {
-            let progress = entry.progress();
-            Listing {
-                id: entry.id,
-                about: entry.about.clone(),
-                rule: entry.rule_name(),
-                protocol: entry.handshake.dialect.protocol,
-                translated: entry.handshake.dialect.translated,
-                guard: entry.handshake.guard,
-                buffered: progress.buffered,
-                state: progress.state,
-                waiting: progress.waiting,
-                age: now - entry.opened,
-                idle: now - progress.last_payload,
-                bytes_in: progress.bytes_in,
-                bytes_out: progress.bytes_out,
-            }
-        };
-        self.entries().iter().map(listing).collect()
-    }
-
     /// Ends the sessions that `chosen` picks, telling their clients why. Returns their ids.
     pub fn end(&self, reason: Reason, chosen: impl Fn(u64, &About) -> bool) -> Vec<u64> {
         let sessions = self.entries().into_iter().map(|entry| entry.session);
@@ -188,13 +144,14 @@ impl Registry {
 
     /// Sets the session gauges. Counting afresh at each scrape leaves nothing that could drift.
     pub fn publish(&self) {
-        let sessions = self.list();
+        let sessions =
+            Vec::from_iter(self.entries().into_iter().map(|entry| (entry.session.progress(), entry.session)));
         for kind in Kind::ALL {
             for protocol in Protocol::ALL {
-                let matching =
-                    |session: &&Listing| session.about.target.kind == *kind && session.protocol == *protocol;
-                let states: Vec<State> =
-                    sessions.iter().filter(matching).map(|session| session.state).collect();
+                let matching = sessions.iter().filter(|(_, session)| {
+                    session.about.target.kind == *kind && session.handshake.dialect.protocol == *protocol
+                });
+                let states = Vec::from_iter(matching.map(|(progress, _)| progress.state));
                 for state in State::ALL {
                     let count = states.iter().filter(|other| *other == state).count();
                     catalog::SESSIONS
@@ -204,20 +161,23 @@ impl Registry {
             }
         }
         for waiting in [Waiting::ClientRead, Waiting::RuntimeRead] {
-            let stalled =
-                sessions.iter().filter(|session| session.waiting == waiting && session.idle >= STALLED_AFTER);
+            let stalled = sessions.iter().filter(|(progress, _)| {
+                progress.waiting == waiting && progress.last_payload.elapsed() >= STALLED_AFTER
+            });
             catalog::STALLED_SESSIONS.gauge([waiting.label()]).set(stalled.count() as f64);
         }
         for guard in Guard::ALL {
-            let count = sessions.iter().filter(|session| session.guard == *guard).count();
+            let count = sessions.iter().filter(|(_, session)| session.handshake.guard == *guard).count();
             catalog::SESSION_GUARDS.gauge([guard.label()]).set(count as f64);
         }
         catalog::ACTIVE_SESSIONS.gauge([]).set(sessions.len() as f64);
         catalog::MAX_SESSIONS.gauge([]).set(self.limits.sessions as f64);
-        catalog::OLDEST_SESSION.gauge([]).set(sessions.first().map_or(Duration::ZERO, |session| session.age));
+        catalog::OLDEST_SESSION
+            .gauge([])
+            .set(sessions.first().map_or(Duration::ZERO, |(_, oldest)| oldest.opened.elapsed()));
         catalog::BUFFERED_BYTES
             .gauge([])
-            .set(sessions.iter().map(|session| session.buffered).sum::<usize>() as f64);
+            .set(sessions.iter().map(|(progress, _)| progress.buffered).sum::<usize>() as f64);
         catalog::MEMORY_TIGHT.gauge([]).set(u8::from(self.budget.is_tight()));
     }
 
@@ -238,6 +198,7 @@ impl Registry {
         lock(&self.table).open.remove(&id);
     }
 
+    /// Oldest first.
     pub fn entries(&self) -> Vec<Registered> {
         lock(&self.table).open.values().cloned().collect()
     }

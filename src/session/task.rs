@@ -122,72 +122,14 @@ fn yield_to_others(cx: &mut Context<'_>) {
 
 #[cfg(test)]
 mod tests {
-    use std::cell::Cell;
-    use std::rc::Rc;
     use std::time::Duration;
 
     use super::super::engine::sim::Link;
-    use super::super::engine::{End, Unsent};
     use super::super::{Limits, Registry, SocketLeg};
     use super::*;
-    use crate::model::{About, Caller, Guard, Target, TcpHealth, Via};
+    use crate::model::{About, Caller, Guard, Target, Via};
     use crate::telemetry::{Audit, Spool};
     use crate::wire::dialect::Dialect;
-
-    /// Panics when read, as often as it is told to.
-    struct Faulty(Link, Rc<Cell<u32>>);
-
-    impl Leg for Faulty {
-        fn poll_read(
-            &mut self,
-            cx: &mut Context<'_>,
-            limit: usize,
-            into: &mut Vec<u8>,
-        ) -> Poll<Result<(), End>> {
-            assert_eq!(self.1.replace(self.1.get().saturating_sub(1)), 0, "a planted fault");
-            self.0.poll_read(cx, limit, into)
-        }
-
-        fn poll_hangup(&mut self, cx: &mut Context<'_>) -> Poll<End> {
-            self.0.poll_hangup(cx)
-        }
-
-        fn queue(&mut self, bytes: &[u8]) {
-            self.0.queue(bytes);
-        }
-
-        fn backlog(&self) -> usize {
-            self.0.backlog()
-        }
-
-        fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
-            self.0.poll_flush(cx)
-        }
-
-        fn finish(&mut self, clean: bool) {
-            self.0.finish(clean);
-        }
-
-        fn health(&self) -> Option<TcpHealth> {
-            self.0.health()
-        }
-
-        fn receive_buffer(&self) -> usize {
-            self.0.receive_buffer()
-        }
-
-        fn lock_receive_buffer(&mut self, locked: bool) {
-            self.0.lock_receive_buffer(locked);
-        }
-
-        fn limit_unsent(&mut self, limit: Unsent) {
-            self.0.limit_unsent(limit);
-        }
-
-        fn close(self, reset: bool) {
-            self.0.close(reset);
-        }
-    }
 
     /// Runs a session to its end. Returns what the client got, and the audit lines.
     async fn session_with_panics(count: u32) -> (String, String) {
@@ -207,8 +149,9 @@ mod tests {
             }))
             .unwrap();
         let handshake = Handshake { dialect, guard: Guard::None, requested_at: std::time::Instant::now() };
-        let (client, panics) = (Link::default(), Rc::new(Cell::new(count)));
-        let legs = (Faulty(client.clone(), panics.clone()), Faulty(Link::default(), panics));
+        let client = Link::default();
+        client.far().panics = count;
+        let legs = (client.clone(), Link::default());
         Opened::new(admission, handshake).run(legs, Arc::default()).await;
         registry.idle().await;
         spool.flush(Duration::from_secs(60));

@@ -1,4 +1,4 @@
-//! Takes the kubelet out of a session, once it has decided who may have which.
+//! Takes the kubelet out of a session, once the kubelet has authorized that session.
 //!
 //! ```text
 //! decide:  client --> hangup --> kubelet --> the runtime gives the kubelet a URL that is good once

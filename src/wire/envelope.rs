@@ -5,10 +5,9 @@
 use super::Error;
 use super::codec::Side;
 use super::dialect::Dialect;
-use super::pieces::{ControlFrame, Pieces};
 use super::translator::Translator;
-use super::tunnel::Unwrapper;
 use super::websocket::{self, Opcode};
+use super::websocket_reader::{ControlFrame, WebSocketReader};
 use crate::model::{Protocol, Target};
 
 /// kubectl gives up 61 s after its last pong, and megabytes of output can lie ahead of the answer to its
@@ -27,7 +26,7 @@ pub struct Envelope {
 
 enum Contents {
     /// A SPDY session, cut into messages anywhere.
-    Tunnel(Unwrapper),
+    Tunnel(WebSocketReader),
     /// The channels of exec and attach, version 5.
     Channels(Translator),
 }
@@ -37,8 +36,8 @@ impl Envelope {
     pub fn of(side: Side, dialect: Dialect, target: &Target) -> Option<Self> {
         let contents = match dialect.protocol {
             _ if dialect.version.is_none() || (dialect.translated && side == Side::Upstream) => return None,
-            Protocol::Tunnel if dialect.translated => Contents::Tunnel(Unwrapper(Pieces::as_server())),
-            Protocol::Tunnel => Contents::Tunnel(Unwrapper::default()),
+            Protocol::Tunnel if dialect.translated => Contents::Tunnel(WebSocketReader::as_server()),
+            Protocol::Tunnel => Contents::Tunnel(WebSocketReader::default()),
             Protocol::WebSocket if dialect.translated => Contents::Channels(Translator::new(target)),
             Protocol::WebSocket | Protocol::Spdy => return None,
         };

@@ -5,12 +5,11 @@ pub mod dialect;
 mod dictionary;
 pub mod envelope;
 pub mod headers;
-mod pieces;
 pub mod spdy;
 pub mod status;
 mod translator;
-pub mod tunnel;
 pub mod websocket;
+pub mod websocket_reader;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

@@ -4,9 +4,9 @@
 //! order. Data passes as it comes. Only the status is kept, since it must be the last message.
 
 use super::dialect::channel::{self, ERROR, RESIZE, STDERR, STDIN, STDOUT};
-use super::pieces::{ControlFrame, Data, Piece, Pieces};
 use super::spdy::{self, Frame};
 use super::websocket::{self, Opcode};
+use super::websocket_reader::{ControlFrame, Data, Piece, WebSocketReader};
 use super::{Error, headers};
 use crate::model::Target;
 
@@ -25,7 +25,7 @@ const SPDY_PING: &[u8] = b"hangup";
 pub struct Translator {
     /// In the order of [`STREAMS`].
     streams: [TranslatedStream; STREAMS.len()],
-    pieces: Pieces,
+    reader: WebSocketReader,
     message: Message,
     status: Vec<u8>,
 }
@@ -55,7 +55,7 @@ impl Translator {
     pub fn new(target: &Target) -> Self {
         let streams = [true, target.stdin, target.stdout, target.stderr, target.tty]
             .map(|wanted| if wanted { TranslatedStream::Requested } else { TranslatedStream::Unused });
-        Self { streams, pieces: Pieces::as_server(), message: Message::Between, status: Vec::new() }
+        Self { streams, reader: WebSocketReader::as_server(), message: Message::Between, status: Vec::new() }
     }
 
     /// Opens the streams, and greets the client as a runtime does.
@@ -83,7 +83,7 @@ impl Translator {
     /// Turns the client's `bytes` into `frames`, and stops early at a control frame.
     pub fn read(&mut self, bytes: &mut &[u8], frames: &mut Vec<u8>) -> Result<Option<ControlFrame>, Error> {
         loop {
-            match self.pieces.next(bytes)? {
+            match self.reader.next(bytes)? {
                 Some(Piece::Data(data)) => self.read_data(data, frames)?,
                 Some(Piece::Control(control)) => {
                     if let Some(id) = echoed_ping(&control) {

@@ -96,7 +96,7 @@ impl SimNode {
 
     /// The sessions that the proxy holds.
     pub fn proxied_sessions(&self) -> usize {
-        self.proxied.as_ref().map_or(0, |registry| registry.list().len())
+        self.proxied.as_ref().map_or(0, |registry| registry.entries().len())
     }
 
     pub fn crash_runtime(&self) {

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use super::activity::Activity;
 use super::lifecycle::Lifecycle;
-use super::lifetime::Lifetime;
 use super::settings::Settings;
 use super::situation::{Situation, Source, Withheld};
+use super::timeouts::Timeouts;
 use crate::model::{Reason, State, Target};
 use crate::policy::{IdleCounts, Rule};
 
@@ -25,7 +25,7 @@ pub enum Action {
     /// Leave upstream, and give a client that is not reading this long to collect the reason.
     Cut { patience: Option<Duration> },
     /// Close the client's connection, whatever it is still owed.
-    Abandon,
+    CloseClient,
     /// Only report that the deadline has passed, under `--observe`.
     Observe,
     /// Tell a terminal how long it has left.
@@ -33,7 +33,7 @@ pub enum Action {
 }
 
 pub struct Deadlines {
-    pub lifetime: Lifetime,
+    pub timeouts: Timeouts,
     /// The session has a terminal, which is warned ahead of the idle deadline and the maximum age.
     warns: bool,
     started: Instant,
@@ -47,7 +47,7 @@ pub struct Deadlines {
 impl Deadlines {
     pub fn new(settings: &Settings, target: &Target, rule: Option<Arc<Rule>>, now: Instant) -> Self {
         Self {
-            lifetime: Lifetime::new(settings, target, rule),
+            timeouts: Timeouts::new(settings, target, rule),
             warns: target.tty && !settings.observe,
             started: now,
             idle_changed: now,
@@ -58,13 +58,13 @@ impl Deadlines {
 
     /// The time that the session has already been idle, or open, counts under the new rule.
     pub fn set_rule(&mut self, rule: Option<Arc<Rule>>, now: Instant) {
-        let lifetime = &mut self.lifetime;
-        let (idle, age) = ((lifetime.idle(), lifetime.idle_counts()), lifetime.max_age());
-        lifetime.rule = rule;
-        if idle != (lifetime.idle(), lifetime.idle_counts()) {
+        let timeouts = &mut self.timeouts;
+        let (idle, age) = ((timeouts.idle(), timeouts.idle_counts()), timeouts.max_age());
+        timeouts.rule = rule;
+        if idle != (timeouts.idle(), timeouts.idle_counts()) {
             self.idle_changed = now;
         }
-        if age != lifetime.max_age() {
+        if age != timeouts.max_age() {
             self.age_changed = now;
         }
     }
@@ -97,7 +97,7 @@ impl Deadlines {
         }
 
         // One side has closed, nothing is left to deliver, and the other side has not closed.
-        let action = if situation.left_upstream() { Action::Abandon } else { cut(None) };
+        let action = if situation.left_upstream() { Action::CloseClient } else { cut(None) };
         add(activity.quiet_for(half_closed_since, settings.half_close), Reason::HalfCloseTimeout, action);
 
         // We have cut the session, and the client is not reading the reason. No other deadline matters any more.
@@ -120,19 +120,19 @@ impl Deadlines {
         add(activity.quiet_for(since, settings.stall), Reason::StallTimeout, cut_or_observe(settings.stall));
 
         // No payload moves. Once the command has ended, nobody can be expected to type while its output arrives.
-        let last_use = match self.lifetime.idle_counts() {
+        let last_use = match self.timeouts.idle_counts() {
             IdleCounts::Input if situation.awaits_status() => activity.last_input,
             IdleCounts::Input | IdleCounts::Any => activity.last_payload,
         };
-        let idle = self.due(last_use, self.lifetime.idle(), self.idle_changed);
+        let idle = self.due(last_use, self.timeouts.idle(), self.idle_changed);
         // The wait for a slow reader has its own bound, and that reader is not idle.
         if situation.withheld == Withheld::Nothing || situation.output.flow.waits() {
-            add(idle.map(|(at, _)| at), Reason::IdleTimeout, cut_or_observe(self.lifetime.idle()));
+            add(idle.map(|(at, _)| at), Reason::IdleTimeout, cut_or_observe(self.timeouts.idle()));
         }
 
         // The session has reached a rule's `maxAge`.
         let running = situation.is_open() && situation.awaits_status() && !situation.input.said_goodbye;
-        let age = self.due(self.started, self.lifetime.max_age().filter(|_| running), self.age_changed);
+        let age = self.due(self.started, self.timeouts.max_age().filter(|_| running), self.age_changed);
         add(age.map(|(at, _)| at), Reason::MaxAge, cut_or_observe(None));
 
         for (due, reason, because) in

@@ -221,7 +221,9 @@ impl Gate {
     pub fn update(&mut self, situation: &Situation, peers: &mut impl Inject, events: &mut Vec<Event>) {
         self.tagger.update(situation, peers);
         self.delivery.update(situation);
-        events.extend(self.pacer.update(situation, self.is_pacing(situation), peers).map(Event::Suspended));
+        events.extend(
+            self.pacer.update(situation, self.is_pacing(situation), peers).map(Event::PacingSuspended),
+        );
     }
 
     pub fn deadline(&self, situation: &Situation) -> Option<Instant> {

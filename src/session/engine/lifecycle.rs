@@ -89,7 +89,7 @@ impl Lifecycle {
     }
 
     /// Stops waiting for the client. Whatever was still owed to it is lost to our cut.
-    pub fn abandon(&mut self, reason: Reason) {
+    pub fn close_early(&mut self, reason: Reason) {
         let reason = self.cut.map_or(reason, |cut| cut.reason);
         self.cut = Some(Cut { reason, patience: None, effect: Effect::EndsTheSession });
         self.stage = Stage::Closed(self.reason());

@@ -47,7 +47,7 @@ pub enum Event {
     RuleTaken(Option<Arc<Rule>>),
     /// Without `--observe`, the session would have ended for this reason.
     Observed(Reason),
-    Suspended(Suspension),
+    PacingSuspended(PacingSuspension),
     /// One direction is relayed unread from here on.
     Unparsed(Error),
     /// A peer's frame has ended the session.
@@ -65,7 +65,7 @@ pub enum Event {
 
 /// Why the pacer has stopped holding input back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Suspension {
+pub enum PacingSuspension {
     /// Echoes are stuck behind output that the client is not reading.
     OutputBlocked,
     /// The peer has never echoed.

@@ -9,14 +9,15 @@
 //! A turn runs the pumps, decides, and runs the pumps again. The session sleeps only if that second run moved
 //! nothing, so no decision is left without its effect, and no movement without its decision.
 //!
-//! Deciding starts from a [`Situation`], which is a snapshot of the traffic. Each feature is a struct that reads
-//! the snapshot, keeps its own state, and returns the time when it next needs a turn. No feature sees the engine.
+//! Deciding starts from a [`Situation`], which is a snapshot of the traffic. Each feature is a struct that keeps
+//! its own state and names the time when it next needs a turn. No feature sees the engine. Only the sampler and
+//! the steps of closing touch the connections, which [`Peers`] holds; the others can only [`Inject`] a frame.
 //!
 //! | To add | Change |
 //! |---|---|
 //! | A deadline that ends a session or warns of its end | [`deadlines`] |
-//! | A kind of frame that hangup itself writes | [`own_frame`] |
-//! | A reason to hold a frame back, or to drop one | [`gate`] |
+//! | A kind of frame that hangup itself writes | [`own_frame`], which says when each kind fits |
+//! | A reason to hold input or output back | [`gate`]: a `HoldReason`, returned by `admit_input` or `admit_output` |
 
 mod activity;
 mod budget;
@@ -31,7 +32,6 @@ mod keepalive;
 mod kernel_buffers;
 mod leg;
 mod lifecycle;
-mod lifetime;
 mod messages;
 mod outbox;
 mod own_frame;
@@ -47,6 +47,7 @@ mod situation;
 mod tagger;
 #[cfg(test)]
 mod tests;
+mod timeouts;
 
 use std::sync::Arc;
 use std::task::Context;
@@ -55,7 +56,7 @@ use std::time::{Duration, Instant};
 pub use budget::{Account, Budget};
 pub use kernel_buffers::READ_SIZE;
 pub use leg::{End, Leg, Unsent};
-pub use messages::{Abandonment, Control, Event, Outcome, Progress, Search, Suspension, Turn};
+pub use messages::{Abandonment, Control, Event, Outcome, PacingSuspension, Progress, Search, Turn};
 pub use settings::{Idle, Settings};
 
 use crate::model::{Guard, Protocol, Reason, Target, Via, duration};
@@ -130,7 +131,7 @@ impl<L: Leg> Engine<L> {
         self.account.hold(self.peers.memory() + self.read_ahead.room(self.peers.client.read_ahead()));
         match self.lifecycle.closed() {
             Some(reason) if self.closing.deadline().is_none() => {
-                let by_rule = self.deadlines.lifetime.rule_behind(reason).is_some();
+                let by_rule = self.deadlines.timeouts.rule_behind(reason).is_some();
                 Turn::Closed(self.closing.outcome(&self.peers, reason, by_rule))
             }
             Some(_) | None if moved => Turn::Again,
@@ -208,7 +209,7 @@ impl<L: Leg> Engine<L> {
 
     /// Takes every step that is due. Returns when the next one is.
     fn decide(&mut self, cx: &mut Context<'_>, now: Instant) -> Option<Instant> {
-        let (input_held, idle) = (self.gate.holds(Side::Client), self.deadlines.lifetime.idle());
+        let (input_held, idle) = (self.gate.holds(Side::Client), self.deadlines.timeouts.idle());
         let next_sample = self.sampler.update(&mut self.peers, input_held, &self.settings, idle, now);
         self.gate.update(&self.situation(now), &mut self.peers, &mut self.events);
         let (situation, next_deadline) = loop {
@@ -246,7 +247,7 @@ impl<L: Leg> Engine<L> {
                 self.events.push(self.closing.leave_upstream(&mut self.peers, &mut self.gate, cut, cx, now));
             }
             Step::TellClient(reason) => {
-                let why = self.deadlines.lifetime.cite(reason.message(), reason);
+                let why = self.deadlines.timeouts.cite(reason.message(), reason);
                 self.closing.tell_client(&mut self.peers, reason, &why);
             }
             Step::FinishClient => self.closing.finish_client(&mut self.peers),
@@ -259,14 +260,14 @@ impl<L: Leg> Engine<L> {
         let reason = deadline.reason;
         match deadline.action {
             Action::Cut { patience } => self.cut(reason, patience, now),
-            Action::Abandon => {
-                self.lifecycle.abandon(reason);
+            Action::CloseClient => {
+                self.lifecycle.close_early(reason);
                 self.peers.client.close(cx);
             }
             Action::Observe => self.events.push(Event::Observed(reason)),
             Action::Warn { because, left } => {
                 let text = format!("this session {because} and will be closed in {}", duration::format(left));
-                self.peers.inject(OwnFrame::Notice(&self.deadlines.lifetime.cite(&text, reason)));
+                self.peers.inject(OwnFrame::Notice(&self.deadlines.timeouts.cite(&text, reason)));
             }
         }
     }

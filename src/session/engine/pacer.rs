@@ -9,7 +9,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::messages::Suspension;
+use super::messages::PacingSuspension;
 use super::own_frame::{Inject, OwnFrame};
 use super::situation::Situation;
 use crate::wire::codec::{Meaning, Side, TOKENS, Unit};
@@ -139,7 +139,7 @@ impl Pacer {
         situation: &Situation,
         holding: bool,
         peers: &mut impl Inject,
-    ) -> Option<Suspension> {
+    ) -> Option<PacingSuspension> {
         let (now, output_full_since) = (situation.now, situation.output.full_since);
         if !situation.parsed {
             self.mode = PacerMode::Off;
@@ -154,14 +154,14 @@ impl Pacer {
             // A kubelet with output to write notices a close anyway.
             return (now >= since + SUSPEND_AFTER).then(|| {
                 self.mode = PacerMode::Suspended(since);
-                Suspension::OutputBlocked
+                PacingSuspension::OutputBlocked
             });
         }
         let mut wait =
             waited.unwrap_or(EchoWait { since: now, retry_at: now + FIRST_RETRY, backoff: FIRST_RETRY });
         if self.runtime == Echoing::Unproven && now >= wait.since + DEAF_AFTER {
             self.runtime = Echoing::Deaf;
-            return Some(Suspension::NoEcho);
+            return Some(PacingSuspension::NoEcho);
         }
         if now >= wait.retry_at {
             wait.backoff = (wait.backoff * 2).min(MAX_RETRY);

@@ -1,4 +1,4 @@
-//! One session's protocol: what each frame means, and how to say things of our own in it.
+//! One session's protocol: what each frame means, and how to build frames of our own for it.
 //!
 //! Nothing here rewrites a frame. What we add are frames that touch no compression state.
 

@@ -27,6 +27,8 @@ pub struct Far {
     /// It has closed its socket, so a byte from us draws a reset, which drops what it has not sent.
     pub has_left: bool,
     pub buffer_locked: bool,
+    /// So many more reads panic.
+    pub panics: u32,
     /// Our receive buffer has grown with use.
     buffer_grown: bool,
     /// Every other read ends inside a TLS record, and yields nothing.
@@ -61,6 +63,10 @@ impl Link {
 impl Leg for Link {
     fn poll_read(&mut self, _: &mut Context<'_>, limit: usize, into: &mut Vec<u8>) -> Poll<Result<(), End>> {
         let mut far = self.far();
+        if far.panics > 0 {
+            far.panics -= 1;
+            panic!("a planted fault");
+        }
         if far.to_proxy.is_empty() {
             return far.end.map_or(Poll::Pending, |end| Poll::Ready(Err(end)));
         }

@@ -1,4 +1,4 @@
-use super::super::Suspension;
+use super::super::PacingSuspension;
 use super::super::pacer::WINDOW;
 use super::*;
 
@@ -39,7 +39,7 @@ fn a_peer_that_never_echoes_gets_everything() {
     stream(&mut sim, Client, 40);
     sim.pass(seconds(3));
     assert!(sim.upstream.take().len() > 40 * FRAME);
-    assert_eq!(sim.events, [Event::Suspended(Suspension::NoEcho)]);
+    assert_eq!(sim.events, [Event::PacingSuspended(PacingSuspension::NoEcho)]);
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn blocked_output_suspends_the_window_and_sends_no_marker() {
     sim.pass(seconds(1));
     assert!(sim.client.far().to_proxy.is_empty());
     assert_eq!(read(&sim, Upstream).pings, 0);
-    assert_eq!(sim.events, [Event::Suspended(Suspension::OutputBlocked)]);
+    assert_eq!(sim.events, [Event::PacingSuspended(PacingSuspension::OutputBlocked)]);
 }
 
 #[test]

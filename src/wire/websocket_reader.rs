@@ -4,7 +4,7 @@ use super::Error;
 use super::websocket::{self, Opcode, WebSocketHead};
 
 #[derive(Default)]
-pub struct Pieces {
+pub struct WebSocketReader {
     /// The start of a head or of a control frame: at most 139 bytes.
     partial: Vec<u8>,
     /// The data frame under way, and how much of its payload has passed.
@@ -33,10 +33,22 @@ pub struct ControlFrame {
     pub payload: Vec<u8>,
 }
 
-impl Pieces {
+impl WebSocketReader {
     /// For a client whose WebSocket we end.
     pub fn as_server() -> Self {
         Self { ends_here: true, ..Self::default() }
+    }
+
+    /// Moves the SPDY stream that port-forward tunnels from `bytes` to `inner`, and stops early at a control frame.
+    /// Messages do not line up with SPDY frames, so their boundaries are not kept.
+    pub fn unwrap(&mut self, bytes: &mut &[u8], inner: &mut Vec<u8>) -> Result<Option<ControlFrame>, Error> {
+        while let Some(piece) = self.next(bytes)? {
+            match piece {
+                Piece::Data(data) => data.append_to(inner),
+                Piece::Control(control) => return Ok(Some(control)),
+            }
+        }
+        Ok(None)
     }
 
     /// Takes the next piece off the front of `bytes`. `None` when they are used up.
@@ -101,6 +113,31 @@ impl Data<'_> {
         out.extend_from_slice(self.masked);
         if let Some(mask) = self.head.mask {
             websocket::apply_mask(&mut out[start..], mask, self.offset);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yields_the_same_stream_however_it_is_split() {
+        let mut outer = Vec::new();
+        websocket::frame(&mut outer, Opcode::Binary, Some([9, 8, 7, 6]), &[b"first "]);
+        websocket::frame(&mut outer, Opcode::Binary, None, &[]);
+        websocket::frame(&mut outer, Opcode::Ping, Some([1, 2, 3, 4]), &[b"hi"]);
+        websocket::frame(&mut outer, Opcode::Binary, Some([5, 4, 3, 2]), &[b"second"]);
+        for size in 1..outer.len() {
+            let (mut unwrapper, mut inner, mut controls) =
+                (WebSocketReader::default(), Vec::new(), Vec::new());
+            for mut piece in outer.chunks(size) {
+                while let Some(control) = unwrapper.unwrap(&mut piece, &mut inner).unwrap() {
+                    controls.push(control);
+                }
+            }
+            assert_eq!(inner, b"first second");
+            assert_eq!(controls, [ControlFrame { opcode: Opcode::Ping, payload: b"hi".to_vec() }]);
         }
     }
 }

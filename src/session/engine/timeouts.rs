@@ -8,7 +8,7 @@ use crate::model::deadlines::AnnouncedDeadlines;
 use crate::model::{Reason, Target};
 use crate::policy::{IdleCounts, Rule};
 
-pub struct Lifetime {
+pub struct Timeouts {
     /// The idle timeout that the flags give the session, and the flag that says so.
     flag: (Option<Duration>, &'static str),
     pub rule: Option<Arc<Rule>>,
@@ -21,13 +21,13 @@ impl Settings {
             upgrade: self.upgrade,
             half_close: self.half_close,
             blind_stall: self.blind_stall.filter(|_| !self.observe),
-            idle: Lifetime::new(self, target, rule).idle().filter(|_| !self.observe),
+            idle: Timeouts::new(self, target, rule).idle().filter(|_| !self.observe),
             taken_over: false,
         }
     }
 }
 
-impl Lifetime {
+impl Timeouts {
     pub fn new(settings: &Settings, target: &Target, rule: Option<Arc<Rule>>) -> Self {
         Self { flag: settings.idle.of(target), rule }
     }
