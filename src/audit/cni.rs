@@ -244,20 +244,9 @@ mod tests {
 
     use super::*;
 
-    fn store_with(files: &[(&str, &str)]) -> (tempfile::TempDir, CniStore) {
-        let dir = tempfile::tempdir().unwrap();
-        for (name, content) in files {
-            let path = dir.path().join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, content).unwrap();
-        }
-        let store = CniStore::read(dir.path()).unwrap();
-        (dir, store)
-    }
-
     #[test]
     fn reads_leases_of_every_vintage_and_sets_junk_aside() {
-        let (_dir, store) = store_with(&[
+        let dir = files::tree(&[
             ("networks/n/10.0.0.2", "abc\r\neth0"),
             ("networks/n/fd00::2", "abc"),
             ("networks/n/10.0.0.3", "def\n"),
@@ -267,6 +256,7 @@ mod tests {
             ("networks/n/lock", ""),
             ("results/n-def-eth0", r#"{"kind":"cniCacheV1","containerId":"def","con"#),
         ]);
+        let store = CniStore::read(dir.path()).unwrap();
         let leases: Vec<_> =
             store.claims.iter().map(|(id, claim)| (id.as_str(), claim.leases.len())).collect();
         assert_eq!(leases, [("abc", 2), ("def", 1)]);
@@ -276,8 +266,8 @@ mod tests {
 
     #[test]
     fn keeps_a_lease_that_has_changed_hands() {
-        let (_dir, store) = store_with(&[("networks/n/10.0.0.2", "old\r\neth0"), ("networks/n/lock", "")]);
-        let lease = &store.claims["old"].leases[0];
+        let dir = files::tree(&[("networks/n/10.0.0.2", "old\r\neth0"), ("networks/n/lock", "")]);
+        let lease = &CniStore::read(dir.path()).unwrap().claims["old"].leases[0];
         fs::write(&lease.path, "new\r\neth0").unwrap();
         lease.release("old").unwrap();
         assert!(lease.path.exists());

@@ -82,18 +82,15 @@ pub fn audit(config: &AuditConfig, sessions: Sessions<'_>) -> AuditReport {
         report.findings.retain(|finding| finding.age >= config.min_age);
         report
     };
-    let first = look();
+    let mut first = look();
     if first.findings.is_empty() {
         return first;
     }
     std::thread::sleep(config.min_age.clamp(SECOND_LOOK.0, SECOND_LOOK.1));
     let mut second = look();
     second.findings.retain(|finding| first.findings.iter().any(|earlier| earlier.is_same(finding)));
-    for (check, why) in first.unknown {
-        if second.unknown.iter().all(|(other, _)| *other != check) {
-            second.unknown.push((check, why));
-        }
-    }
+    first.unknown.retain(|(check, _)| second.unknown.iter().all(|(other, _)| other != check));
+    second.unknown.extend(first.unknown);
     second
 }
 

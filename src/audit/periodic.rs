@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use metrics::gauge;
 
-use super::{AuditConfig, AuditReport, Check, FindingKind, Sessions};
+use super::{AddressPool, AuditConfig, AuditReport, Check, FindingKind, Sessions};
 use crate::host::age;
 use crate::model::text;
 use crate::telemetry::MetricFamily;
@@ -66,18 +66,14 @@ impl AuditMetrics {
     }
 
     fn record_pools(&mut self, report: &AuditReport) {
-        let named: Vec<_> = report
-            .pools
-            .iter()
-            .map(|pool| ((text::printable(&pool.network), pool.subnet.clone()), pool))
-            .collect();
-        for (name, _) in &named {
+        let name_of = |pool: &AddressPool| (text::printable(&pool.network), pool.subnet.clone());
+        for pool in &report.pools {
             if self.pools.len() < MAX_POOLS {
-                self.pools.insert(name.clone());
+                self.pools.insert(name_of(pool));
             }
         }
         for name in &self.pools {
-            let pool = named.iter().find(|(other, _)| other == name).map(|(_, pool)| pool);
+            let pool = report.pools.iter().find(|pool| name_of(pool) == *name);
             let labels = [("network", name.0.clone()), ("subnet", name.1.clone())];
             gauge!(NODE_POOL_LEASES.name, &labels).set(pool.map_or(0, |pool| pool.leases) as f64);
             gauge!(NODE_POOL_ADDRESSES.name, &labels).set(pool.map_or(0, |pool| pool.addresses) as f64);
@@ -89,7 +85,7 @@ impl AuditMetrics {
 mod tests {
     use metrics_exporter_prometheus::PrometheusBuilder;
 
-    use super::super::{AddressPool, Finding};
+    use super::super::Finding;
     use super::*;
 
     fn scrape_after(reports: &[AuditReport]) -> String {
@@ -117,15 +113,13 @@ mod tests {
         let down = AuditReport { unknown: vec![(Check::Network, String::new())], ..Default::default() };
         for (second, up, found, leases) in [(down, 0, 1, 4), (AuditReport::default(), 1, 0, 0)] {
             let text = scrape_after(&[report(1), second]);
-            assert!(text.contains(&format!("hangup_node_check_up{{check=\"network\"}} {up}\n")), "{text}");
-            assert!(
-                text.contains(&format!("hangup_node_findings{{kind=\"unreadable_file\"}} {found}\n")),
-                "{text}"
-            );
-            assert!(
-                text.contains(&format!("hangup_node_pool_leases{{network=\"n0\",subnet=\"s\"}} {leases}\n")),
-                "{text}"
-            );
+            for line in [
+                format!("hangup_node_check_up{{check=\"network\"}} {up}\n"),
+                format!("hangup_node_findings{{kind=\"unreadable_file\"}} {found}\n"),
+                format!("hangup_node_pool_leases{{network=\"n0\",subnet=\"s\"}} {leases}\n"),
+            ] {
+                assert!(text.contains(&line), "{text}");
+            }
         }
     }
 

@@ -1,6 +1,5 @@
 //! What can be done about a finding, as plain data. The check that proposes a remedy also applies it.
 
-use std::fmt;
 use std::path::PathBuf;
 
 use super::cni::NetworkClaim;
@@ -22,8 +21,11 @@ impl Remedy {
         match self {
             Self::Leave(why) => Err(why),
             Self::DestroySocket(_) => Ok("destroy the socket".into()),
-            Self::TearDownNetwork(teardown) => Ok(teardown.to_string()),
-            Self::RemoveVolumes(removal) => Ok(removal.to_string()),
+            Self::TearDownNetwork(teardown) => Ok(teardown.plan().into()),
+            Self::RemoveVolumes(Removal { volumes, kept, .. }) => {
+                let plan = format!("unmount and remove {}", some_of(volumes.iter().map(|it| it.display())));
+                Ok(if kept.is_empty() { plan } else { format!("{plan}; leave the rest: {}", some_of(kept)) })
+            }
         }
     }
 }
@@ -35,18 +37,18 @@ pub struct Teardown {
     pub(super) claim: NetworkClaim,
 }
 
-impl fmt::Display for Teardown {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(match (self.through_runtime, self.claim.attachments.is_empty()) {
+impl Teardown {
+    fn plan(&self) -> &'static str {
+        match (self.through_runtime, self.claim.attachments.is_empty()) {
             (true, _) => "have the runtime stop the sandbox, then free what it leaves",
             _ if self.claim.leases.is_empty() => "remove its network namespace and cache entries",
             (false, false) => "run CNI DEL from the cached configuration",
             (false, true) => "remove the lease under host-local's lock",
-        })
+        }
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Removal {
     pub(super) parent: PathBuf,
     pub(super) uid: String,
@@ -55,18 +57,4 @@ pub struct Removal {
     pub(super) volumes: Vec<PathBuf>,
     /// What stays, and why.
     pub(super) kept: Vec<String>,
-}
-
-impl fmt::Display for Removal {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "unmount and remove {}",
-            some_of(self.volumes.iter().map(|volume| volume.display()))
-        )?;
-        match self.kept.len() {
-            0 => Ok(()),
-            _ => write!(formatter, "; leave the rest: {}", some_of(&self.kept)),
-        }
-    }
 }

@@ -39,7 +39,6 @@ pub struct ContainerSnapshot {
 }
 
 /// A process that the runtime has started in the container's pod, other than the container's first.
-#[derive(Clone)]
 pub struct Exec {
     pub id: ProcessId,
     /// The process is in the container's mount namespace.

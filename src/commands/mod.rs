@@ -16,8 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::host::cri::RuntimeConfig;
-use crate::host::cri::{Runtime, Sandbox};
+use crate::host::cri::{Runtime, RuntimeConfig, Sandbox};
 use crate::host::process::{Process, ProcessId, Stat, TICK, uptime};
 use crate::model::{Fate, Tag, Verdict, random, text};
 use crate::session::{Abandonment, Control, Custody, Order, Search};
@@ -31,6 +30,7 @@ const LOOK: (Duration, Duration) = (Duration::from_millis(100), Duration::from_s
 /// Commands of ended sessions. Those of live ones are bounded by `--max-sessions`.
 const MAX_HANG_UPS: usize = 16_384;
 
+#[derive(Default)]
 pub struct Commands {
     config: RuntimeConfig,
     /// How long a command may leave a departed client's input unread.
@@ -58,22 +58,13 @@ enum ContainerLookup {
 
 impl Commands {
     pub fn new(config: RuntimeConfig, patience: Option<Duration>) -> Self {
-        let (by_session, containers, hang_ups) = Default::default();
-        Self {
-            config,
-            patience,
-            by_session,
-            containers,
-            hang_ups,
-            runtime_pid: 0,
-            next_look: None,
-            settling: false,
-        }
+        Self { config, patience, ..Self::default() }
     }
 
     /// Blocks until it has been told to settle and has done so. It needs a thread of its own.
     pub fn run(mut self, orders: &Receiver<Order>) {
-        while !self.settling || !self.hang_ups.is_empty() || self.has_abandoned() {
+        let is_abandoned = |tracked: &Tracked| tracked.abandoned.is_some();
+        while !self.settling || !self.hang_ups.is_empty() || self.by_session.values().any(is_abandoned) {
             let wait =
                 self.next_look.map_or(Duration::MAX, |at| at.saturating_duration_since(Instant::now()));
             if wait.is_zero() {
@@ -119,10 +110,6 @@ impl Commands {
             !searches.is_empty()
         });
         self.by_session.remove(&session).map(|tracked| tracked.command)
-    }
-
-    fn has_abandoned(&self) -> bool {
-        self.by_session.values().any(|tracked| tracked.abandoned.is_some())
     }
 
     fn look(&mut self) {

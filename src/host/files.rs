@@ -137,6 +137,18 @@ impl Confined {
     }
 }
 
+/// A temporary directory that holds these files.
+#[cfg(test)]
+pub fn tree(files: &[(&str, impl AsRef<[u8]>)]) -> tempfile::TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, content) in files {
+        let path = dir.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, content).unwrap();
+    }
+    dir
+}
+
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::symlink;
@@ -145,9 +157,7 @@ mod tests {
 
     #[test]
     fn removes_links_and_not_what_they_point_to() {
-        let (root, outside) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        fs::write(outside.path().join("data"), "precious").unwrap();
-        fs::create_dir_all(root.path().join("volume/nested")).unwrap();
+        let (root, outside) = (tree(&[("volume/nested/file", "")]), tree(&[("data", "precious")]));
         symlink(outside.path(), root.path().join("volume/nested/link")).unwrap();
         symlink(outside.path(), root.path().join("link")).unwrap();
 

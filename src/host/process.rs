@@ -65,7 +65,7 @@ impl Process {
     }
 
     pub fn name(self) -> String {
-        String::from_utf8_lossy(&fs::read(self.path("comm")).unwrap_or_default()).trim_end().into()
+        self.start_of("comm").trim_end().into()
     }
 
     pub fn parent(self) -> Option<Self> {
@@ -92,7 +92,7 @@ impl Process {
 
     /// The bytes read from any file by the process and by the children that it has reaped.
     pub fn bytes_read(self) -> u64 {
-        let counters = fs::read_to_string(self.path("io")).unwrap_or_default();
+        let counters = self.start_of("io");
         counters.lines().find_map(|line| line.strip_prefix("rchar: ")?.parse().ok()).unwrap_or(0)
     }
 

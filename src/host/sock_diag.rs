@@ -6,12 +6,10 @@ use std::time::{Duration, Instant};
 
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla as _};
 use netlink_packet_sock_diag::inet::nlas::Nla;
-use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
-use netlink_packet_sock_diag::{
-    AF_INET, AF_INET6, IPPROTO_TCP, SockDiagDestroy, SockDiagMessage, TCP_ESTABLISHED, TCP_LISTEN,
-};
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetResponse, SocketId, StateFlags};
+use netlink_packet_sock_diag::{SockDiagDestroy, TCP_ESTABLISHED, TCP_LISTEN};
 
-use crate::net::diag::{NO_COOKIE, exchange};
+use crate::net::diag::{NO_COOKIE, exchange, request};
 
 const INET_DIAG_CGROUP_ID: u16 = 21;
 
@@ -56,10 +54,7 @@ pub enum TcpState {
 
 /// Names one socket for good: the kernel never reuses a cookie, and checks it before destroying.
 #[derive(Clone, Debug, PartialEq)]
-pub struct SocketCookie {
-    family: u8,
-    id: SocketId,
-}
+pub struct SocketCookie(SocketId);
 
 impl SocketInfo {
     /// Bytes that its process has read.
@@ -70,27 +65,21 @@ impl SocketInfo {
 
 impl SocketCookie {
     pub fn cookie(&self) -> u64 {
-        u64::from_ne_bytes(self.id.cookie)
+        u64::from_ne_bytes(self.0.cookie)
     }
 
     #[cfg(test)]
     pub fn with_cookie(cookie: u64) -> Self {
-        Self { family: AF_INET, id: SocketId { cookie: cookie.to_ne_bytes(), ..SocketId::new_v4() } }
+        Self(SocketId { cookie: cookie.to_ne_bytes(), ..SocketId::new_v4() })
     }
 }
 
 /// Every TCP socket of our network namespace, except half-open and timed-out ones.
 pub fn dump() -> io::Result<Vec<SocketInfo>> {
     let mut sockets = Vec::new();
-    for (family, socket_id) in [(AF_INET, SocketId::new_v4()), (AF_INET6, SocketId::new_v6())] {
-        let request = SockDiagMessage::InetRequest(InetRequest {
-            family,
-            protocol: IPPROTO_TCP,
-            extensions: ExtensionFlags::INFO,
-            states: StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::SYN_SENT - StateFlags::SYN_RECV,
-            socket_id,
-        });
-        exchange(request, NLM_F_DUMP, |response, now| {
+    for any in [SocketId::new_v4(), SocketId::new_v6()] {
+        let states = StateFlags::all() - StateFlags::TIME_WAIT - StateFlags::SYN_SENT - StateFlags::SYN_RECV;
+        exchange(request(any, states, ExtensionFlags::INFO), NLM_F_DUMP, |response, now| {
             sockets.push(
                 socket(response, now)
                     .ok_or_else(|| io::Error::other("the kernel's TCP statistics are too old"))?,
@@ -103,13 +92,7 @@ pub fn dump() -> io::Result<Vec<SocketInfo>> {
 
 /// Aborts the connection, which wakes a process that is blocked on it. False if it was already gone.
 pub fn destroy(handle: &SocketCookie) -> io::Result<bool> {
-    let request = SockDiagMessage::InetRequest(InetRequest {
-        family: handle.family,
-        protocol: IPPROTO_TCP,
-        extensions: ExtensionFlags::empty(),
-        states: StateFlags::all(),
-        socket_id: handle.id.clone(),
-    });
+    let request = request(handle.0.clone(), StateFlags::all(), ExtensionFlags::empty());
     match exchange(SockDiagDestroy::new(request), NLM_F_ACK, |_, _| Ok(())) {
         Ok(()) => Ok(true),
         Err(error) => match error.raw_os_error() {
@@ -127,7 +110,7 @@ pub fn can_destroy() -> io::Result<()> {
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
     let mut id = SocketId { cookie: NO_COOKIE, ..SocketId::new_v4() };
     (id.source_address, id.source_port) = (Ipv4Addr::LOCALHOST.into(), listener.local_addr()?.port());
-    match destroy(&SocketCookie { family: AF_INET, id })? {
+    match destroy(&SocketCookie(id))? {
         true => Ok(()),
         false => Err(io::Error::other("this kernel cannot list TCP sockets")),
     }
@@ -151,7 +134,7 @@ fn socket(response: &InetResponse, now: Instant) -> Option<SocketInfo> {
     let ago = |offset| now.checked_sub(Duration::from_millis(word(offset)?.into()));
     let cgroup = response.nlas.iter().find(|nla| nla.kind() == INET_DIAG_CGROUP_ID && nla.value_len() == 8);
     Some(SocketInfo {
-        handle: SocketCookie { family: header.family, id: id.clone() },
+        handle: SocketCookie(id.clone()),
         local: SocketAddr::new(id.source_address.to_canonical(), id.source_port),
         remote: SocketAddr::new(id.destination_address.to_canonical(), id.destination_port),
         state,

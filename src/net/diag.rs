@@ -24,16 +24,18 @@ pub fn unread(local: SocketAddr, remote: SocketAddr) -> io::Result<u64> {
         interface_id: 0,
         cookie: NO_COOKIE,
     };
-    let family = if local.is_ipv4() { AF_INET } else { AF_INET6 };
-    let (protocol, extensions, states) = (IPPROTO_TCP, ExtensionFlags::empty(), StateFlags::all());
-    let request =
-        SockDiagMessage::InetRequest(InetRequest { family, protocol, extensions, states, socket_id });
     let mut unread = 0;
-    exchange(request, NLM_F_ACK, |socket, _| {
+    exchange(request(socket_id, StateFlags::all(), ExtensionFlags::empty()), NLM_F_ACK, |socket, _| {
         unread = socket.header.recv_queue.into();
         Ok(())
     })?;
     Ok(unread)
+}
+
+/// Asks about the TCP sockets of the address family of `socket_id`.
+pub fn request(socket_id: SocketId, states: StateFlags, extensions: ExtensionFlags) -> SockDiagMessage {
+    let family = if socket_id.source_address.is_ipv4() { AF_INET } else { AF_INET6 };
+    SockDiagMessage::InetRequest(InetRequest { family, protocol: IPPROTO_TCP, extensions, states, socket_id })
 }
 
 /// Gives `each` every socket in the answer, and the time at which it was read.

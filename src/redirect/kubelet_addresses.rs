@@ -5,8 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use netlink_packet_core::NLM_F_DUMP;
 use netlink_packet_sock_diag::inet::nlas::Nla;
-use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, InetResponse, SocketId, StateFlags};
-use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage};
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetResponse, SocketId, StateFlags};
 
 use crate::net::diag;
 use crate::nftables::Family;
@@ -21,9 +20,9 @@ pub enum Served {
 impl Served {
     /// Asks the kernel about the socket that `upstream` leads to.
     pub fn find(upstream: SocketAddr) -> io::Result<Option<Self>> {
-        let mut found = listeners(AF_INET, SocketId::new_v4(), upstream.port())?;
+        let mut found = listeners(SocketId::new_v4(), upstream.port())?;
         // A kernel without IPv6 has nothing to tell.
-        found.extend(listeners(AF_INET6, SocketId::new_v6(), upstream.port()).unwrap_or_default());
+        found.extend(listeners(SocketId::new_v6(), upstream.port()).unwrap_or_default());
         Ok(Self::reached(upstream.ip().to_canonical(), &found))
     }
 
@@ -43,11 +42,9 @@ impl Served {
     }
 }
 
-fn listeners(family: u8, mut socket_id: SocketId, port: u16) -> io::Result<Vec<Served>> {
+fn listeners(mut socket_id: SocketId, port: u16) -> io::Result<Vec<Served>> {
     socket_id.source_port = port;
-    let (protocol, extensions, states) = (IPPROTO_TCP, ExtensionFlags::empty(), StateFlags::LISTEN);
-    let question =
-        SockDiagMessage::InetRequest(InetRequest { family, protocol, extensions, states, socket_id });
+    let question = diag::request(socket_id, StateFlags::LISTEN, ExtensionFlags::empty());
     let mut found = Vec::new();
     diag::exchange(question, NLM_F_DUMP, |socket, _| {
         found.extend((socket.header.socket_id.source_port == port).then(|| Served::of(socket)));

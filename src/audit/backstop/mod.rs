@@ -56,9 +56,9 @@ impl Backstop {
         // A kubelet that is down holds no socket, and readiness already reports it.
         let kubelet = KubeletSockets::find(&table, self.kubelet, &ours)?;
         let stranded = kubelet.map(|kubelet| kubelet.stranded(&table, &ours)).unwrap_or_default();
-        let review = self.suspects.review(&stranded, Instant::now());
-        BACKSTOP_OUTCOMES.counter(["clear"]).increment(review.cleared as u64);
-        for leg in review.overdue {
+        let (overdue, cleared) = self.suspects.review(&stranded, Instant::now());
+        BACKSTOP_OUTCOMES.counter(["clear"]).increment(cleared as u64);
+        for leg in overdue {
             let socket = format!("{} -> {}", leg.near.local, leg.near.remote);
             let outcome = match (!self.observe).then(|| sock_diag::destroy(&leg.near.handle)) {
                 None => "observed",

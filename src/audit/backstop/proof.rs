@@ -44,7 +44,7 @@ impl<'a> KubeletSockets<'a> {
             self.holds(leg.near) && self.is_inward(leg) && to_a_runtime
         });
         let clients = table.clients(self.listener.local.port(), &legs, |socket| self.holds(socket));
-        legs.retain(|leg| leg.is_stuck() && clients.possible_owners(leg).next().is_none());
+        legs.retain(|leg| clients.is_stranded(leg));
         legs
     }
 
@@ -78,12 +78,6 @@ mod tests {
 
     const LISTENER: u32 = KUBELET_PORT as u32;
 
-    fn departed() -> SocketScene {
-        let mut scene = SocketScene::default();
-        scene.blocked(0).client = None;
-        scene
-    }
-
     /// How many sockets are stranded, or `None` without proof.
     fn stranded(scene: &SocketScene, held: Option<&[u32]>, ours: &[u32]) -> Option<usize> {
         let (table, ours) = (scene.table(), ours.iter().copied().collect());
@@ -95,14 +89,14 @@ mod tests {
     #[test]
     fn a_cgroup_is_proof_only_if_it_holds_the_kubelet_and_neither_the_runtime_nor_hangup() {
         for (socket, runtime, expected) in [(0, 1, Some(1)), (0, 0, None), (2, 1, Some(0))] {
-            let mut scene = departed();
+            let mut scene = SocketScene::departed();
             scene.sessions[0].near.cgroup = Some(KUBELET_CGROUP + socket);
             scene.listeners[1].cgroup = Some(KUBELET_CGROUP + runtime);
             assert_eq!(stranded(&scene, None, &[]), expected);
         }
-        assert_eq!(stranded(&departed(), None, &[1]), None);
+        assert_eq!(stranded(&SocketScene::departed(), None, &[1]), None);
         for cgroup in [None, Some(ROOT_CGROUP)] {
-            let mut scene = departed();
+            let mut scene = SocketScene::departed();
             (scene.listeners[0].cgroup, scene.sessions[0].near.cgroup) = (cgroup, cgroup);
             assert_eq!(stranded(&scene, None, &[]), None);
         }
@@ -110,7 +104,7 @@ mod tests {
 
     #[test]
     fn a_kubelet_in_view_must_hold_the_socket_and_neither_it_nor_hangup_the_other_end() {
-        let scene = departed();
+        let scene = SocketScene::departed();
         let server = scene.listeners[1].inode;
         assert_eq!(stranded(&scene, Some(&[LISTENER, 1]), &[]), Some(1));
         assert_eq!(stranded(&scene, Some(&[LISTENER]), &[]), Some(0));

@@ -18,42 +18,32 @@ enum SuspectSocket {
     Judged,
 }
 
-pub struct Review<'a> {
-    pub overdue: Vec<RuntimeLeg<'a>>,
-    /// How many were waiting, and are stranded no more.
-    pub cleared: usize,
-}
-
 impl Suspects {
     pub fn new(timeout: Duration) -> Self {
         Self { timeout, known: HashMap::new() }
     }
 
     /// A socket must be in every sweep for the whole timeout, so one list that misses its client does no harm.
-    pub fn review<'a>(&mut self, stranded: &[RuntimeLeg<'a>], now: Instant) -> Review<'a> {
+    /// Returns the overdue sockets, and how many were waiting and are stranded no more.
+    pub fn review<'a>(&mut self, stranded: &[RuntimeLeg<'a>], now: Instant) -> (Vec<RuntimeLeg<'a>>, usize) {
         let (mut before, mut overdue) = (std::mem::take(&mut self.known), Vec::new());
         for leg in stranded {
             let cookie = leg.near.handle.cookie();
+            let idle = |read| read == leg.far.consumed();
             let suspect = match before.remove(&cookie) {
                 Some(SuspectSocket::Judged) => SuspectSocket::Judged,
-                Some(waiting @ SuspectSocket::Waiting { read, since }) if read == leg.far.consumed() => {
-                    if now.duration_since(since) < self.timeout {
-                        waiting
-                    } else {
-                        overdue.push(*leg);
-                        SuspectSocket::Judged
-                    }
+                Some(SuspectSocket::Waiting { read, since }) if idle(read) && now - since >= self.timeout => {
+                    overdue.push(*leg);
+                    SuspectSocket::Judged
                 }
+                Some(waiting @ SuspectSocket::Waiting { read, .. }) if idle(read) => waiting,
                 Some(SuspectSocket::Waiting { .. }) | None => {
                     SuspectSocket::Waiting { read: leg.far.consumed(), since: now }
                 }
             };
             self.known.insert(cookie, suspect);
         }
-        Review {
-            overdue,
-            cleared: before.values().filter(|it| matches!(it, SuspectSocket::Waiting { .. })).count(),
-        }
+        (overdue, before.values().filter(|it| matches!(it, SuspectSocket::Waiting { .. })).count())
     }
 }
 
@@ -65,15 +55,14 @@ mod tests {
     /// Sweeps once a minute with a timeout of five. `stranded` may change the scene before each sweep.
     /// Returns the minutes at which the socket was overdue, and how often it was cleared.
     fn sweeps(stranded: impl Fn(u64, &mut SocketScene) -> bool) -> (Vec<u64>, usize) {
-        let (mut scene, mut suspects) = (SocketScene::default(), Suspects::new(Duration::from_secs(300)));
-        scene.blocked(0).client = None;
+        let (mut scene, mut suspects) = (SocketScene::departed(), Suspects::new(Duration::from_secs(300)));
         let (mut overdue, mut cleared) = (Vec::new(), 0);
         for minute in 10..40 {
             let (is_stranded, table) = (stranded(minute, &mut scene), scene.table());
             let legs = if is_stranded { table.legs() } else { Vec::new() };
-            let review = suspects.review(&legs, scene.start + Duration::from_secs(60 * minute));
-            overdue.extend(review.overdue.iter().map(|_| minute));
-            cleared += review.cleared;
+            let (due, gone) = suspects.review(&legs, scene.start + Duration::from_secs(60 * minute));
+            overdue.extend(due.iter().map(|_| minute));
+            cleared += gone;
         }
         (overdue, cleared)
     }
@@ -84,16 +73,12 @@ mod tests {
     }
 
     #[test]
-    fn one_byte_that_the_runtime_reads_begins_the_wait_again() {
+    fn one_byte_that_the_runtime_reads_or_one_sweep_in_doubt_begins_the_wait_again() {
         let reads_until_22 = |minute, scene: &mut SocketScene| {
             scene.sessions[0].far.unread -= u64::from([14, 18, 22].contains(&minute));
             true
         };
         assert_eq!(sweeps(reads_until_22), (vec![27], 0));
-    }
-
-    #[test]
-    fn one_sweep_in_doubt_begins_the_wait_again() {
         assert_eq!(sweeps(|minute, _| minute != 14), (vec![20], 1));
     }
 }

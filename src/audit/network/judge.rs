@@ -142,7 +142,6 @@ pub mod tests {
     use super::super::namespaces::NetworkNamespace;
     use super::*;
     use crate::audit::cni::{AddressLease, Attachment};
-    use crate::host::cri::Container;
 
     const ADDRESS: [u8; 4] = [10, 0, 0, 2];
     const OWN: u64 = 1;
@@ -185,19 +184,6 @@ pub mod tests {
         }
     }
 
-    fn sandbox(exited: &[bool]) -> Sandbox {
-        let containers =
-            exited.iter().map(|&exited| Container { name: "main".into(), id: "c".into(), exited }).collect();
-        Sandbox {
-            id: "a".into(),
-            pod: "ns/p".into(),
-            uid: "u".into(),
-            ready: false,
-            created: UNIX_EPOCH,
-            containers,
-        }
-    }
-
     /// A node where this one namespace has the address.
     fn held_by(inode: u64, occupied: bool) -> Namespaces {
         let namespace =
@@ -234,20 +220,14 @@ pub mod tests {
     fn a_young_sandbox_may_be_starting_unless_something_proves_otherwise() {
         let (claim, namespaces) = (claim(), held_by(OWN, false));
         let young = || suspect(&claim, Some(OWN));
-        assert_left(&young(), &namespaces, YOUNG, Some("setting it up"));
-        assert_left(
-            &SuspectClaim { runtime_started: Some(UNIX_EPOCH), ..young() },
-            &namespaces,
-            YOUNG,
-            Some("setting it up"),
-        );
-        assert_left(
-            &SuspectClaim { runtime_started: Some(UNIX_EPOCH + YOUNG), ..young() },
-            &namespaces,
-            YOUNG,
-            None,
-        );
-        assert_left(&SuspectClaim { pod_moved_on: true, ..young() }, &namespaces, YOUNG, None);
+        for (suspect, reason) in [
+            (young(), Some("setting it up")),
+            (SuspectClaim { runtime_started: Some(UNIX_EPOCH), ..young() }, Some("setting it up")),
+            (SuspectClaim { runtime_started: Some(UNIX_EPOCH + YOUNG), ..young() }, None),
+            (SuspectClaim { pod_moved_on: true, ..young() }, None),
+        ] {
+            assert_left(&suspect, &namespaces, YOUNG, reason);
+        }
     }
 
     #[test]
@@ -259,7 +239,7 @@ pub mod tests {
             (&[], false, Some("setting it up")),
             (&[true], true, Some("host network")),
         ] {
-            let sandbox = sandbox(exited);
+            let sandbox = Sandbox::with("u", false, exited);
             let known = Some((&sandbox, Detail { host_network, ..Default::default() }));
             assert_left(
                 &SuspectClaim { known, ..suspect(&claim, Some(OWN)) },
@@ -272,7 +252,7 @@ pub mod tests {
 
     #[test]
     fn a_dead_sandbox_ages_from_its_last_exit() {
-        let (claim, sandbox) = (claim(), sandbox(&[true]));
+        let (claim, sandbox) = (claim(), Sandbox::with("u", false, &[true]));
         let known =
             Some((&sandbox, Detail { last_exit: Some(UNIX_EPOCH + LONGEST_SET_UP), ..Default::default() }));
         let suspect = SuspectClaim { known, ..suspect(&claim, None) };
@@ -282,18 +262,12 @@ pub mod tests {
     #[test]
     fn doubt_leaves_the_lease() {
         let (claim, none) = (claim(), Namespaces::default());
-        assert_left(
-            &SuspectClaim { cache_unreadable: true, ..suspect(&claim, None) },
-            &none,
-            YOUNG,
-            Some("cannot be read"),
-        );
-        assert_left(
-            &SuspectClaim { plugin_running: true, ..suspect(&claim, None) },
-            &none,
-            YOUNG,
-            Some("CNI plugin"),
-        );
+        for (suspect, reason) in [
+            (SuspectClaim { cache_unreadable: true, ..suspect(&claim, None) }, "cannot be read"),
+            (SuspectClaim { plugin_running: true, ..suspect(&claim, None) }, "CNI plugin"),
+        ] {
+            assert_left(&suspect, &none, YOUNG, Some(reason));
+        }
         let blind = suspect(&claim, None).judge(Err(&anyhow::anyhow!("denied")), UNIX_EPOCH + LONGEST_SET_UP);
         assert!(blind.remedy.plan().unwrap_err().contains("cannot tell"));
     }

@@ -122,33 +122,25 @@ mod tests {
 
     use super::*;
 
-    fn sizes(mut ipam: Value) -> Vec<u64> {
-        ipam["type"] = "host-local".into();
-        let sets = configured(&json!({"plugins": [{"type": "portmap"}, {"ipam": ipam}]}));
-        sets.iter().map(|set| set.iter().map(Range::size).sum()).collect()
-    }
-
     #[test]
-    fn counts_what_host_local_would_hand_out() {
-        assert_eq!(sizes(json!({"subnet": "10.0.0.0/24"})), [253]);
-        assert_eq!(
-            sizes(json!({"subnet": "10.0.0.0/24", "rangeStart": "10.0.0.10", "rangeEnd": "10.0.0.12"})),
-            [3]
-        );
+    fn counts_what_host_local_would_hand_out_and_survives_ranges_that_make_no_sense() {
+        let between = |start, end| json!({"subnet": "10.0.0.0/24", "rangeStart": start, "rangeEnd": end});
         let ranges =
             json!([[{"subnet": "10.0.0.0/29"}, {"subnet": "10.0.1.0/30"}], [{"subnet": "fd00::/120"}]]);
-        assert_eq!(sizes(json!({"ranges": ranges})), [6, 254]);
-    }
-
-    #[test]
-    fn survives_ranges_that_make_no_sense() {
-        assert_eq!(sizes(json!({"subnet": "::/0"})), [u64::MAX]);
-        assert_eq!(
-            sizes(json!({"subnet": "10.0.0.0/24", "rangeStart": "10.0.0.9", "rangeEnd": "10.0.0.2"})),
-            [0]
-        );
-        for subnet in ["usePodCidr", "10.0.0.1/32", "10.0.0.0/33"] {
-            assert_eq!(sizes(json!({"subnet": subnet})), [0; 0]);
+        for (mut ipam, expected) in [
+            (json!({"subnet": "10.0.0.0/24"}), &[253][..]),
+            (between("10.0.0.10", "10.0.0.12"), &[3]),
+            (json!({"ranges": ranges}), &[6, 254]),
+            (json!({"subnet": "::/0"}), &[u64::MAX]),
+            (between("10.0.0.9", "10.0.0.2"), &[0]),
+            (json!({"subnet": "usePodCidr"}), &[]),
+            (json!({"subnet": "10.0.0.1/32"}), &[]),
+            (json!({"subnet": "10.0.0.0/33"}), &[]),
+        ] {
+            ipam["type"] = "host-local".into();
+            let sets = configured(&json!({"plugins": [{"type": "portmap"}, {"ipam": ipam}]}));
+            let sizes: Vec<u64> = sets.iter().map(|set| set.iter().map(Range::size).sum()).collect();
+            assert_eq!(sizes, expected, "{ipam}");
         }
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use kube::config::KubeConfigOptions;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Deserialize;
@@ -104,12 +104,9 @@ async fn connect(kubeconfig: Option<PathBuf>) -> anyhow::Result<kube::Client> {
 }
 
 async fn get<T: DeserializeOwned>(client: &kube::Client, path: String) -> anyhow::Result<T> {
-    let body =
-        client.request_text(http::Request::get(path).body(Vec::new())?).await.map_err(
-            |error| match error {
-                kube::Error::Api(status) => anyhow::anyhow!("{}", text::printable(&status.message)),
-                other => other.into(),
-            },
-        )?;
+    let body = match client.request_text(http::Request::get(path).body(Vec::new())?).await {
+        Err(kube::Error::Api(status)) => bail!("{}", text::printable(&status.message)),
+        other => other?,
+    };
     Ok(serde_json::from_str(&body)?)
 }

@@ -41,10 +41,6 @@ impl Directory {
         }
         Ok(Some(Self { uid: uid.into(), parent: parent.into(), volumes, changed }))
     }
-
-    pub fn path(&self) -> PathBuf {
-        self.parent.join(&self.uid)
-    }
 }
 
 /// The rest of the directory is the kubelet's to remove, which it does once these are gone.

@@ -80,7 +80,7 @@ pub fn is_gone(uid: &str, pods: &[ListedPod], sandboxes: &[Sandbox]) -> bool {
 }
 
 pub fn orphan(dir: &Directory, around: &Surroundings, now: SystemTime) -> Finding {
-    let path = dir.path();
+    let path = dir.parent.join(&dir.uid);
     let inside = |table: &'_ [Mount]| -> Vec<Mount> {
         let relative = |mount: &Mount| {
             let mut mount = mount.clone();
@@ -111,13 +111,7 @@ pub fn orphan(dir: &Directory, around: &Surroundings, now: SystemTime) -> Findin
         mounts.iter().all(|ours| (&ours.point, &ours.device) != (&theirs.point, &theirs.device))
     });
 
-    let mut removal = Removal {
-        parent: dir.parent.clone(),
-        uid: dir.uid.clone(),
-        unmount: Vec::new(),
-        volumes: Vec::new(),
-        kept: Vec::new(),
-    };
+    let mut removal = Removal { parent: dir.parent.clone(), uid: dir.uid.clone(), ..Removal::default() };
     let mut explained = Vec::new();
     for volume in &dir.volumes {
         let parts = |table| parts_of(volume, table);
@@ -207,7 +201,6 @@ mod tests {
     use std::time::{Duration, UNIX_EPOCH};
 
     use super::*;
-    use crate::host::cri::Container;
 
     const SECRET: &str = "volumes/kubernetes.io~secret/s";
     const CONFIG: &str = "volumes/kubernetes.io~configmap/c";
@@ -305,19 +298,8 @@ mod tests {
     fn a_pod_is_gone_only_when_nobody_knows_it() {
         let mut pod = ListedPod::default();
         pod.metadata.uid = "listed".into();
-        let sandbox = |uid: &str, ready, exited| {
-            let containers = vec![Container { name: "main".into(), id: "c".into(), exited }];
-            Sandbox {
-                id: "s".into(),
-                pod: "a/b".into(),
-                uid: uid.into(),
-                ready,
-                created: UNIX_EPOCH,
-                containers,
-            }
-        };
-        let sandboxes =
-            [sandbox("up", true, true), sandbox("running", false, false), sandbox("ended", false, true)];
+        let sandboxes = [("up", true, true), ("running", false, false), ("ended", false, true)]
+            .map(|(uid, ready, exited)| Sandbox::with(uid, ready, &[exited]));
         let uids = ["listed", "up", "running", &"0a".repeat(16), "ended", "unheard"];
         assert_eq!(
             uids.map(|uid| is_gone(uid, std::slice::from_ref(&pod), &sandboxes)),

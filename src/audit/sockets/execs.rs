@@ -3,7 +3,7 @@
 //! containerd writes a PID file for each exec, but nothing ties one to a stream. A running `hangup serve`
 //! knows what each of its sessions asked for, and when. Without that, streams can only be counted.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -75,10 +75,8 @@ pub fn survey(
                 unplugged: on_terminal
                     && output(&held, &container.id).is_some()
                     && output(&held, id).is_none(),
-                silence: output(&held, id).and_then(|pipe| {
-                    let seen = server.path("root").join(pipe.strip_prefix("/").ok()?);
-                    files::modified(&seen).ok()?.elapsed().ok()
-                }),
+                silence: output(&held, id)
+                    .and_then(|pipe| files::modified(&server.sees(pipe)).ok()?.elapsed().ok()),
             });
         }
     }
@@ -128,13 +126,11 @@ fn judge(
     for (place, execs) in by_place {
         let sessions: Vec<_> =
             sessions.iter().filter(|session| session.place.as_ref() == Some(place)).collect();
-        let mut owned = vec![false; execs.len()];
-        for session in &sessions {
-            possible_processes(session, &execs).into_iter().for_each(|index| owned[index] = true);
-        }
+        let owned: HashSet<_> =
+            sessions.iter().flat_map(|session| possible_processes(session, &execs)).collect();
         let (mut shared, why) = (Vec::new(), "no open session can have started it");
-        for (exec, owned) in execs.into_iter().zip(owned) {
-            if owned { shared.push(exec) } else { findings.push(orphan(exec, why)) }
+        for (index, exec) in execs.into_iter().enumerate() {
+            if owned.contains(&index) { shared.push(exec) } else { findings.push(orphan(exec, why)) }
         }
         shared.retain(|exec| exec.age >= min_age);
         let owners = sessions.iter().filter(|session| session.age + START_DELAY.1 >= min_age).count();

@@ -56,11 +56,7 @@ pub fn survey(
     let stuck = legs.iter().filter(|leg| leg.is_stuck());
     let mut findings: Vec<_> = stuck.map(|leg| judge(leg, &clients, config.stall_timeout, now)).collect();
     findings.sort_by(|a, b| a.subject.cmp(&b.subject));
-    let stranded = |leg: &RuntimeLeg<'_>| {
-        kubelet_holds.contains(&leg.near.inode)
-            && leg.is_stuck()
-            && clients.possible_owners(leg).next().is_none()
-    };
+    let stranded = |leg: &RuntimeLeg<'_>| kubelet_holds.contains(&leg.near.inode) && clients.is_stranded(leg);
     let silences: Vec<_> =
         streams.iter().filter(|leg| !stranded(leg)).map(|leg| leg.near.last_received.elapsed()).collect();
     let (orphans, doubt) = execs::survey(runtime, server, &silences, &sessions(), config.min_age)?;

@@ -1,6 +1,5 @@
 //! Socket tables for tests, with counters like those of a real kubelet and containerd.
 
-use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::table::SocketTable;
@@ -34,6 +33,13 @@ impl Default for SocketScene {
 }
 
 impl SocketScene {
+    /// One blocked session, whose client has gone.
+    pub fn departed() -> Self {
+        let mut scene = Self::default();
+        scene.blocked(0).client = None;
+        scene
+    }
+
     /// Adds a session that began at this second, and whose process reads nothing.
     pub fn blocked(&mut self, second: u64) -> &mut SceneSession {
         let number = self.sessions.len() as u16 + 1;
@@ -65,23 +71,11 @@ impl SocketScene {
     }
 }
 
-impl SceneSession {
-    /// Puts the client's own end on this node, and returns it.
-    pub fn proxied(&mut self) -> &mut SocketInfo {
-        let client = self.client.as_ref().unwrap();
-        self.proxy.insert(socket(client.remote.port(), KUBELET_PORT, client.last_sent))
-    }
-}
-
-pub fn loopback(port: u16) -> SocketAddr {
-    ([127, 0, 0, 1], port).into()
-}
-
 fn socket(local: u16, remote: u16, at: Instant) -> SocketInfo {
     SocketInfo {
         handle: SocketCookie::with_cookie(local.into()),
-        local: loopback(local),
-        remote: loopback(remote),
+        local: ([127, 0, 0, 1], local).into(),
+        remote: ([127, 0, 0, 1], remote).into(),
         state: TcpState::Established,
         inode: local.into(),
         uid: 0,

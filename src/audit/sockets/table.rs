@@ -124,6 +124,10 @@ impl RuntimeLeg<'_> {
 }
 
 impl<'a> Clients<'a> {
+    pub fn is_stranded(&self, leg: &RuntimeLeg<'_>) -> bool {
+        leg.is_stuck() && self.possible_owners(leg).next().is_none()
+    }
+
     pub fn possible_owners(&self, leg: &RuntimeLeg<'_>) -> impl Iterator<Item = &'a SocketInfo> {
         self.0.iter().filter(|client| client.may_own(leg.near)).map(|client| client.socket)
     }
@@ -165,15 +169,12 @@ mod tests {
         let legs: Vec<_> =
             table.legs().into_iter().filter(|leg| leg.near.remote.port() != KUBELET_PORT).collect();
         let clients = table.clients(KUBELET_PORT, &legs, |_| true);
-        let ownerless =
-            legs.iter().filter(|leg| leg.is_stuck() && clients.possible_owners(leg).next().is_none());
-        ownerless.map(|leg| leg.near.handle.cookie() as u16).collect()
+        legs.iter().filter(|leg| clients.is_stranded(leg)).map(|leg| leg.near.local.port()).collect()
     }
 
     /// Session 1 has lost its client, and session 2 is alive and just as blocked.
     fn dead_and_live(seconds_apart: u64) -> SocketScene {
-        let mut scene = SocketScene::default();
-        scene.blocked(0).client = None;
+        let mut scene = SocketScene::departed();
         scene.blocked(seconds_apart);
         scene
     }
@@ -190,7 +191,14 @@ mod tests {
     #[test]
     fn a_local_client_counts_while_a_process_holds_its_end() {
         let mut scene = SocketScene::default();
-        scene.blocked(0).proxied().state = TcpState::Closing;
+        let session = scene.blocked(0);
+        let client = session.client.clone().unwrap();
+        session.proxy = Some(SocketInfo {
+            local: client.remote,
+            remote: client.local,
+            state: TcpState::Closing,
+            ..client
+        });
         assert_eq!(stranded(&scene), [0; 0]);
         scene.sessions[0].proxy.as_mut().unwrap().inode = 0;
         assert_eq!(stranded(&scene), [1]);
@@ -198,25 +206,20 @@ mod tests {
 
     #[test]
     fn timing_tells_sessions_apart_only_when_it_is_clear() {
-        assert_eq!(stranded(&dead_and_live(3)), [1]);
-        assert_eq!(stranded(&dead_and_live(1)), [0; 0]);
-    }
-
-    #[test]
-    fn timing_is_not_trusted_for_a_client_that_read_slowly() {
-        let mut scene = dead_and_live(30);
-        // Its last output left late, and by chance just when the other leg last heard anything.
-        let coincidence = scene.sessions[0].near.last_received;
-        let client = scene.sessions[1].client.as_mut().unwrap();
-        (client.last_sent, client.was_held_up) = (coincidence, true);
-        assert_eq!(stranded(&scene), [0; 0]);
-    }
-
-    #[test]
-    fn a_client_that_pairs_with_nothing_may_own_anything() {
-        let mut scene = dead_and_live(30);
-        scene.sessions[1].client.as_mut().unwrap().last_sent += Duration::from_secs(9);
-        assert_eq!(stranded(&scene), [0; 0]);
+        for (apart, last_sent, was_held_up, expected) in [
+            (3, 3, false, &[1][..]),
+            (1, 1, false, &[]),
+            // A slow reader's last output left late, and by chance just when the other leg last heard anything.
+            (30, 0, true, &[]),
+            // A client that pairs with no leg may own any.
+            (30, 39, false, &[]),
+        ] {
+            let mut scene = dead_and_live(apart);
+            let client = scene.sessions[1].client.as_mut().unwrap();
+            (client.last_sent, client.was_held_up) =
+                (scene.start + Duration::from_secs(last_sent), was_held_up);
+            assert_eq!(stranded(&scene), expected, "{apart} {last_sent}");
+        }
     }
 
     #[test]

@@ -11,7 +11,7 @@ use std::time::Duration;
 use super::values::unless_zero;
 use super::{AdminSocket, OutputFormat};
 use crate::admin::client;
-use crate::audit::{self, AuditConfig, AuditReport, Check, ReclaimOutcome, Reclaimer};
+use crate::audit::{self, AuditConfig, Check, Reclaimer};
 use crate::model::duration;
 pub use places::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
 
@@ -64,18 +64,16 @@ struct ReclaimArgs {
 
 pub fn run(args: NodeArgs) -> anyhow::Result<ExitCode> {
     let clean = match args.command {
-        NodeCommand::Audit(audit) => show(&audit, &audit.config(), "")?,
+        NodeCommand::Audit(audit) => report(&audit, &audit.config(), None, "")?,
         NodeCommand::Reclaim(reclaim) => {
             let config = AuditConfig {
                 stall_timeout: unless_zero(reclaim.stall_timeout),
                 cni_bin_dirs: reclaim.cni_bin_dir,
                 ..reclaim.audit.config()
             };
-            if reclaim.apply {
-                apply(&reclaim.audit, &config)?
-            } else {
-                show(&reclaim.audit, &config, "Nothing was changed. Add --apply to carry out the plan.\n")?
-            }
+            let reclaimer = reclaim.apply.then(|| Reclaimer::new(&config)).transpose()?;
+            let hint = "Nothing was changed. Add --apply to carry out the plan.\n";
+            report(&reclaim.audit, &config, reclaimer, hint)?
         }
     };
     Ok(if clean { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -85,37 +83,32 @@ impl AuditArgs {
     fn config(&self) -> AuditConfig {
         self.places.config(self.checks.clone(), self.min_age)
     }
-
-    fn run(&self, config: &AuditConfig) -> AuditReport {
-        audit::audit(config, &|| client::streams(self.admin_socket.admin_socket.as_deref()))
-    }
 }
 
-/// `hint` follows a table in which something can be reclaimed.
-fn show(audit: &AuditArgs, config: &AuditConfig, hint: &str) -> anyhow::Result<bool> {
-    let report = audit.run(config);
-    let has_plan = report.findings.iter().any(|finding| finding.remedy.plan().is_ok());
-    let text = match audit.output {
-        OutputFormat::Table => print::table(&report, config.min_age) + if has_plan { hint } else { "" },
-        OutputFormat::Json => print::json(&report, &[]),
-    };
-    std::io::stdout().write_all(text.as_bytes())?;
-    Ok(report.findings.is_empty() && report.is_complete())
-}
-
-fn apply(audit: &AuditArgs, config: &AuditConfig) -> anyhow::Result<bool> {
-    let reclaimer = Reclaimer::new(config)?;
-    let report = audit.run(config);
+/// Audits, and reclaims if there is a `reclaimer`. Without one, `hint` follows a table in which something
+/// can be reclaimed. Returns whether the node is clean.
+fn report(
+    args: &AuditArgs,
+    config: &AuditConfig,
+    reclaimer: Option<Reclaimer<'_>>,
+    hint: &str,
+) -> anyhow::Result<bool> {
+    let report = audit::audit(config, &|| client::streams(args.admin_socket.admin_socket.as_deref()));
     let say = |format, text: String| {
-        if format == audit.output { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) }
+        if format == args.output { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) }
     };
     say(OutputFormat::Table, print::table(&report, config.min_age))?;
-    let mut outcomes: Vec<ReclaimOutcome> = Vec::new();
-    for finding in &report.findings {
-        let outcome = reclaimer.reclaim(finding);
-        say(OutputFormat::Table, print::outcome(finding, &outcome))?;
-        outcomes.push(outcome);
+    let mut outcomes = Vec::new();
+    if let Some(reclaimer) = &reclaimer {
+        for finding in &report.findings {
+            let outcome = reclaimer.reclaim(finding);
+            say(OutputFormat::Table, print::outcome(finding, &outcome))?;
+            outcomes.push(outcome);
+        }
+    } else if report.findings.iter().any(|finding| finding.remedy.plan().is_ok()) {
+        say(OutputFormat::Table, hint.into())?;
     }
     say(OutputFormat::Json, print::json(&report, &outcomes))?;
-    Ok(report.is_complete() && outcomes.iter().all(|outcome| outcome.reason().is_none()))
+    let cleared = outcomes.iter().filter(|outcome| outcome.reason().is_none()).count();
+    Ok(report.is_complete() && cleared == report.findings.len())
 }

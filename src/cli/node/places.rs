@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::audit::{AuditConfig, Check};
+use crate::cli::values::unless_zero;
 use crate::host::cri::RuntimeConfig;
 use crate::host::kubelet;
 use crate::model::duration;
@@ -72,7 +73,5 @@ fn endpoint(text: &str) -> Result<PathBuf, &'static str> {
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {
-    Some(duration::parse(text)?)
-        .filter(|timeout| !timeout.is_zero())
-        .ok_or_else(|| "it cannot be zero".into())
+    unless_zero(duration::parse(text)?).ok_or_else(|| "it cannot be zero".into())
 }

@@ -1,10 +1,10 @@
-//! Blocking, unary gRPC on a Unix socket.
+//! Blocking, unary gRPC to CRI's RuntimeService on a Unix socket.
 
 use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 use http::HeaderMap;
 use percent_encoding::percent_decode;
 use prost::Message;
@@ -17,7 +17,7 @@ use crate::model::text;
 const MAX_RESPONSE: usize = 32 << 20;
 /// A compression flag and a length.
 const PREFIX: usize = 5;
-const NOT_FOUND: u32 = 5;
+pub const NOT_FOUND: u32 = 5;
 
 pub struct Channel {
     executor: tokio::runtime::Runtime,
@@ -30,14 +30,8 @@ pub struct Channel {
 #[derive(Debug, thiserror::Error)]
 #[error("{message} (gRPC code {code})")]
 pub struct GrpcError {
-    code: u32,
+    pub code: u32,
     message: String,
-}
-
-impl GrpcError {
-    pub fn is_not_found(error: &anyhow::Error) -> bool {
-        error.downcast_ref::<Self>().is_some_and(|status| status.code == NOT_FOUND)
-    }
 }
 
 impl Channel {
@@ -59,12 +53,13 @@ impl Channel {
         request: &impl Message,
         timeout: Duration,
     ) -> anyhow::Result<T> {
-        let body = self.executor.block_on(within(timeout, self.exchange(method, frame(request))))?;
-        Ok(T::decode(unframe(&body)?)?)
+        let body = self.executor.block_on(within(timeout, self.exchange(method, frame(request))));
+        let answer = body.and_then(|body| Ok(T::decode(unframe(&body)?)?));
+        answer.with_context(|| format!("the runtime's {method} failed"))
     }
 
     async fn exchange(&self, method: &str, request: Bytes) -> anyhow::Result<Vec<u8>> {
-        let head = http::Request::post(format!("http://localhost/{method}"))
+        let head = http::Request::post(format!("http://localhost/runtime.v1.RuntimeService/{method}"))
             .header("content-type", "application/grpc")
             .header("te", "trailers")
             .body(())?;
@@ -94,10 +89,7 @@ impl Channel {
 
 fn frame(message: &impl Message) -> Bytes {
     let payload = message.encode_to_vec();
-    let mut frame = vec![0];
-    frame.put_u32(payload.len() as u32);
-    frame.extend(payload);
-    frame.into()
+    [&[0][..], &(payload.len() as u32).to_be_bytes(), &payload].concat().into()
 }
 
 /// An empty list is a valid message, so anything short of a whole frame must be an error.

@@ -1,4 +1,7 @@
 //! The few fields of CRI `runtime.v1` that we read. The tags are those of kubernetes/cri-api.
+//!
+//! prost reads and writes a bare `String`, `i32` or `bool` as a message with that value in field 1, and `()` as
+//! an empty message. So a message of which we use only field 1 has no struct here.
 
 use std::collections::HashMap;
 
@@ -8,23 +11,11 @@ pub const SANDBOX_READY: i32 = 0;
 pub const CONTAINER_EXITED: i32 = 2;
 pub const NAMESPACE_NODE: i32 = 2;
 
-/// An unfiltered list request, or a response that we do not read.
 #[derive(Message)]
-pub struct Empty {}
-
-/// Any request that names one sandbox or container.
-#[derive(Message)]
-pub struct ById {
+pub struct ContainerStatusRequest {
     #[prost(string, tag = "1")]
     pub id: String,
-    /// Only the status requests have this field. `false` is not encoded.
     #[prost(bool, tag = "2")]
-    pub verbose: bool,
-}
-
-#[derive(Message)]
-pub struct StatusRequest {
-    #[prost(bool, tag = "1")]
     pub verbose: bool,
 }
 
@@ -87,15 +78,9 @@ pub struct PodSandboxStatusResponse {
 #[derive(Message)]
 pub struct PodSandboxStatus {
     #[prost(message, required, tag = "5")]
-    pub network: PodSandboxNetworkStatus,
+    pub ip: String,
     #[prost(message, required, tag = "6")]
     pub linux: LinuxPodSandboxStatus,
-}
-
-#[derive(Message)]
-pub struct PodSandboxNetworkStatus {
-    #[prost(string, tag = "1")]
-    pub ip: String,
 }
 
 #[derive(Message)]
@@ -107,12 +92,6 @@ pub struct LinuxPodSandboxStatus {
 #[derive(Message)]
 pub struct LinuxNamespaces {
     #[prost(message, required, tag = "2")]
-    pub options: NamespaceOption,
-}
-
-#[derive(Message)]
-pub struct NamespaceOption {
-    #[prost(int32, tag = "1")]
     pub network: i32,
 }
 
@@ -129,15 +108,9 @@ pub struct ListedContainer {
     #[prost(string, tag = "2")]
     pub pod_sandbox_id: String,
     #[prost(message, required, tag = "3")]
-    pub metadata: ContainerMetadata,
+    pub name: String,
     #[prost(int32, tag = "6")]
     pub state: i32,
-}
-
-#[derive(Message)]
-pub struct ContainerMetadata {
-    #[prost(string, tag = "1")]
-    pub name: String,
 }
 
 #[derive(Message)]

@@ -11,14 +11,13 @@ use anyhow::{Context, ensure};
 use prost::Message;
 use serde_json::Value;
 
-use grpc::{Channel, GrpcError};
-use messages::{ById, Empty};
+use grpc::{Channel, GrpcError, NOT_FOUND};
 
 /// The kubelet's own default limit for a runtime call.
 const STOP_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// How to reach the runtime.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct RuntimeConfig {
     /// The CRI socket. `None` takes the socket that the kubelet on `kubelet_port` uses.
     pub endpoint: Option<PathBuf>,
@@ -66,6 +65,14 @@ impl Sandbox {
     pub fn live_containers(&self) -> usize {
         self.containers.iter().filter(|container| !container.exited).count()
     }
+
+    /// A sandbox with one container for each of `exited`.
+    #[cfg(test)]
+    pub fn with(uid: &str, ready: bool, exited: &[bool]) -> Self {
+        let container = |&exited| Container { name: "main".into(), id: "c".into(), exited };
+        let containers = exited.iter().map(container).collect();
+        Self { id: "a".into(), pod: "ns/p".into(), uid: uid.into(), ready, created: time(0), containers }
+    }
 }
 
 impl Runtime {
@@ -75,8 +82,8 @@ impl Runtime {
         let channel = Channel::connect(&socket, timeout)
             .with_context(|| format!("cannot reach the runtime at {}", socket.display()))?;
         let mut runtime = Self { channel, timeout, socket, cni: Value::Null };
-        let answer: messages::StatusResponse =
-            runtime.call("Status", &messages::StatusRequest { verbose: true })?;
+        let verbose = true;
+        let answer: messages::StatusResponse = runtime.call("Status", &verbose)?;
         ensure!(
             answer
                 .status
@@ -100,13 +107,7 @@ impl Runtime {
     }
 
     pub fn plugin_dirs(&self) -> Vec<PathBuf> {
-        self.cni["PluginDirs"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .filter_map(Value::as_str)
-            .map(Into::into)
-            .collect()
+        serde_json::from_value(self.cni["PluginDirs"].clone()).unwrap_or_default()
     }
 
     /// The CNI configuration lists that new pods get.
@@ -118,14 +119,14 @@ impl Runtime {
     }
 
     pub fn sandboxes(&self) -> anyhow::Result<Vec<Sandbox>> {
-        let sandboxes: messages::ListPodSandboxResponse = self.call("ListPodSandbox", &Empty {})?;
-        let listed: messages::ListContainersResponse = self.call("ListContainers", &Empty {})?;
+        let sandboxes: messages::ListPodSandboxResponse = self.call("ListPodSandbox", &())?;
+        let listed: messages::ListContainersResponse = self.call("ListContainers", &())?;
         let sandboxes = sandboxes.items.into_iter().map(|sandbox| Sandbox {
             containers: (listed.containers.iter())
                 .filter(|container| container.pod_sandbox_id == sandbox.id)
                 .map(|container| Container {
                     id: container.id.clone(),
-                    name: container.metadata.name.clone(),
+                    name: container.name.clone(),
                     exited: container.state == messages::CONTAINER_EXITED,
                 })
                 .collect(),
@@ -141,30 +142,28 @@ impl Runtime {
     /// `None` when the sandbox or one of its containers has been removed since it was listed.
     pub fn detail(&self, sandbox: &Sandbox) -> anyhow::Result<Option<Detail>> {
         match self.read_detail(sandbox) {
-            Err(error) if GrpcError::is_not_found(&error) => Ok(None),
+            Err(error) if matches!(error.downcast_ref(), Some(GrpcError { code: NOT_FOUND, .. })) => Ok(None),
             detail => detail.map(Some),
         }
     }
 
     fn read_detail(&self, sandbox: &Sandbox) -> anyhow::Result<Detail> {
-        let messages::PodSandboxStatusResponse { status } =
-            self.call("PodSandboxStatus", &by_id(&sandbox.id))?;
+        let messages::PodSandboxStatusResponse { status } = self.call("PodSandboxStatus", &sandbox.id)?;
         let mut last_exit = None;
         for container in sandbox.containers.iter().filter(|container| container.exited) {
-            let answer: messages::ContainerStatusResponse =
-                self.call("ContainerStatus", &by_id(&container.id))?;
+            let answer: messages::ContainerStatusResponse = self.call("ContainerStatus", &container.id)?;
             last_exit = last_exit.max(Some(time(answer.status.finished_at)));
         }
         Ok(Detail {
-            host_network: status.linux.namespaces.options.network == messages::NAMESPACE_NODE,
-            has_address: !status.network.ip.is_empty(),
+            host_network: status.linux.namespaces.network == messages::NAMESPACE_NODE,
+            has_address: !status.ip.is_empty(),
             last_exit,
         })
     }
 
     /// The container's first process, as the runtime numbers it.
     pub fn first_pid(&self, container: &str) -> anyhow::Result<u32> {
-        let request = ById { id: container.into(), verbose: true };
+        let request = messages::ContainerStatusRequest { id: container.into(), verbose: true };
         let answer: messages::ContainerStatusResponse = self.call("ContainerStatus", &request)?;
         let info: Option<Value> = answer.info.get("info").and_then(|json| serde_json::from_str(json).ok());
         let pid = info.and_then(|info| u32::try_from(info["pid"].as_u64()?).ok());
@@ -173,26 +172,12 @@ impl Runtime {
 
     /// Has the runtime tear down the sandbox's network. CRI requires that this be safe to repeat.
     pub fn stop_sandbox(&self, id: &str) -> anyhow::Result<()> {
-        self.call_within("StopPodSandbox", &by_id(id), STOP_TIMEOUT).map(|Empty {}| ())
+        self.channel.call("StopPodSandbox", &id.to_owned(), STOP_TIMEOUT)
     }
 
     fn call<T: Message + Default>(&self, method: &str, request: &impl Message) -> anyhow::Result<T> {
-        self.call_within(method, request, self.timeout)
+        self.channel.call(method, request, self.timeout)
     }
-
-    fn call_within<T: Message + Default>(
-        &self,
-        method: &str,
-        request: &impl Message,
-        timeout: Duration,
-    ) -> anyhow::Result<T> {
-        (self.channel.call(&format!("runtime.v1.RuntimeService/{method}"), request, timeout))
-            .with_context(|| format!("the runtime's {method} failed"))
-    }
-}
-
-fn by_id(id: &str) -> ById {
-    ById { id: id.into(), verbose: false }
 }
 
 fn time(nanos: i64) -> SystemTime {

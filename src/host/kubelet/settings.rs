@@ -220,14 +220,15 @@ fn drop_ins(folder: &Path, found: &mut Vec<PathBuf>) -> std::io::Result<()> {
 mod tests {
     use super::*;
 
+    fn configs(files: &[(&str, &str)]) -> tempfile::TempDir {
+        let files =
+            files.iter().map(|(name, settings)| (*name, format!("kind: KubeletConfiguration\n{settings}")));
+        crate::host::files::tree(&Vec::from_iter(files))
+    }
+
     /// A kubelet started in a folder that holds these files.
     fn kubelet(arguments: &str, files: &[(&str, &str)]) -> (KubeletSettings, PathBuf) {
-        let folder = tempfile::tempdir().unwrap();
-        for (name, settings) in files {
-            let path = folder.path().join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, format!("kind: KubeletConfiguration\n{settings}")).unwrap();
-        }
+        let folder = configs(files);
         let arguments = arguments.split(' ').map(Into::into).collect();
         let process = Invocation { arguments, directory: folder.path().into() };
         (KubeletSettings::started_as(&process).unwrap(), folder.path().into())
@@ -261,12 +262,8 @@ mod tests {
 
     #[test]
     fn the_runtime_endpoint_is_read_below_the_kubelets_root() {
-        let root = tempfile::tempdir().unwrap();
-        fs::create_dir_all(root.path().join("d/2")).unwrap();
-        for (name, value) in [("c.yaml", "a"), ("d/1.conf", "b"), ("d/2/x.conf", "c")] {
-            let text = format!("kind: KubeletConfiguration\ncontainerRuntimeEndpoint: {value}");
-            fs::write(root.path().join(name), text).unwrap();
-        }
+        let [a, b, c] = ["a", "b", "c"].map(|value| format!("containerRuntimeEndpoint: {value}"));
+        let root = configs(&[("c.yaml", &a), ("d/1.conf", &b), ("d/2/x.conf", &c)]);
         for (flag, expected) in [("", "a"), ("--config-dir=d", "c"), ("--container_runtime_endpoint=f", "f")]
         {
             let arguments = ["--config=gone", "--config", "c.yaml", flag].map(Into::into).into();
