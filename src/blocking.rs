@@ -1,8 +1,8 @@
-//! Runs async code from a thread that has no tokio runtime.
+//! Starts plain threads, and runs async code from a thread that has no tokio runtime.
 
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::model::duration;
@@ -23,4 +23,9 @@ pub fn executor() -> std::io::Result<Runtime> {
 pub async fn within<T>(timeout: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
     let late = |_| anyhow!("no answer in {}", duration::format(timeout));
     tokio::time::timeout(timeout, work).await.map_err(late)?
+}
+
+pub fn spawn_thread(name: &str, job: impl FnOnce() + Send + 'static) -> Result<()> {
+    let spawned = std::thread::Builder::new().name(name.into()).spawn(job);
+    spawned.map(drop).with_context(|| format!("cannot start the {name} thread"))
 }

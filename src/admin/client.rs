@@ -47,9 +47,8 @@ pub fn kill(path: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Answers<E
 }
 
 /// The sessions that may hold a stream, for the node audit. A process that does not answer is left out.
-pub fn streams(path: Option<&Path>) -> Vec<OpenSession> {
-    let sessions =
-        socket::path(path).and_then(|path| sessions(&path)).map_or(Vec::new(), |answers| answers.found);
+pub fn streams(socket: &socket::AdminSocket) -> Vec<OpenSession> {
+    let sessions = socket.path().and_then(|path| sessions(&path)).map_or(Vec::new(), |answers| answers.found);
     let has_stream =
         |state: &str| [State::Opening, State::Open, State::ClientClosed].map(State::label).contains(&state);
     let describe = |session: Session| OpenSession {

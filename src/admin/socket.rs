@@ -18,9 +18,19 @@ const SLOTS: usize = 64;
 const BACKLOG: i32 = 64;
 const ROOTS_PATH: &str = "/run/hangup/admin.sock";
 
-/// The path that `--admin-socket` gives, or else this user's default.
-pub fn path(given: Option<&Path>) -> anyhow::Result<PathBuf> {
-    given.map_or_else(default_path, |path| Ok(path.into())).context("--admin-socket")
+#[derive(Clone, clap::Args)]
+pub struct AdminSocket {
+    /// The proxy's socket for `sessions`, `kill` and upgrades [default: /run/hangup/admin.sock for root, else
+    /// /tmp/hangup-UID/admin.sock]
+    #[arg(long, env = "HANGUP_ADMIN_SOCKET", value_name = "FILE")]
+    pub admin_socket: Option<PathBuf>,
+}
+
+impl AdminSocket {
+    /// The path that `--admin-socket` gives, or else this user's default.
+    pub fn path(&self) -> anyhow::Result<PathBuf> {
+        self.admin_socket.clone().map_or_else(default_path, Ok).context("--admin-socket")
+    }
 }
 
 /// Checks the owner of the folder in /tmp, because another user may have made it first.

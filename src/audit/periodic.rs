@@ -8,7 +8,6 @@ use metrics::gauge;
 use super::{AddressPool, AuditConfig, AuditReport, Check, FindingKind, Sessions};
 use crate::host::age;
 use crate::model::text;
-use crate::telemetry::MetricFamily;
 use crate::telemetry::catalog::{
     self, NODE_CHECK_UP, NODE_FINDINGS, NODE_LAST_AUDIT, NODE_POOL_ADDRESSES, NODE_POOL_LEASES, NODE_UNJUDGED,
 };
@@ -40,8 +39,8 @@ impl AuditMetrics {
     fn new(checks: &[Check]) -> Self {
         // A check that does not run must have no series, so those with labels do not start at zero.
         catalog::NODE_AUDIT.iter().for_each(|family| family.describe());
-        NODE_UNJUDGED.register();
-        NODE_LAST_AUDIT.register();
+        NODE_UNJUDGED.0.register();
+        NODE_LAST_AUDIT.0.register();
         Self { checks: checks.into(), pools: BTreeSet::new() }
     }
 
@@ -75,8 +74,8 @@ impl AuditMetrics {
         for name in &self.pools {
             let pool = report.pools.iter().find(|pool| name_of(pool) == *name);
             let labels = [("network", name.0.clone()), ("subnet", name.1.clone())];
-            gauge!(NODE_POOL_LEASES.name, &labels).set(pool.map_or(0, |pool| pool.leases) as f64);
-            gauge!(NODE_POOL_ADDRESSES.name, &labels).set(pool.map_or(0, |pool| pool.addresses) as f64);
+            gauge!(NODE_POOL_LEASES.0.name, &labels).set(pool.map_or(0, |pool| pool.leases) as f64);
+            gauge!(NODE_POOL_ADDRESSES.0.name, &labels).set(pool.map_or(0, |pool| pool.addresses) as f64);
         }
     }
 }
@@ -133,7 +132,7 @@ mod tests {
         assert_eq!(
             scrape_after(&[report(100)])
                 .lines()
-                .filter(|line| line.starts_with(NODE_POOL_LEASES.name))
+                .filter(|line| line.starts_with(NODE_POOL_LEASES.0.name))
                 .count(),
             MAX_POOLS
         );

@@ -1,11 +1,8 @@
 //! `hangup doctor`.
 
-use std::net::SocketAddr;
 use std::process::ExitCode;
 
-use super::certificates::{AutoTrust, Certificates};
-use super::setup::KubeletConfig;
-use super::{AdminSocket, OutputFormat, address, print};
+use super::{OutputFormat, print};
 use crate::doctor::{self, Diagnosis, Severity};
 use crate::model::text::escaped;
 
@@ -14,31 +11,15 @@ const VERSION: u32 = 1;
 
 #[derive(clap::Args)]
 pub struct DoctorArgs {
-    /// The kubelet [default: as its settings say, else 127.0.0.1:10250]
-    #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
-    upstream: Option<SocketAddr>,
     /// How to print the result
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: OutputFormat,
     #[command(flatten)]
-    kubelet_config: KubeletConfig,
-    #[command(flatten)]
-    admin_socket: AdminSocket,
-    #[command(flatten)]
-    certificates: Certificates,
-    #[command(flatten)]
-    auto_trust: AutoTrust,
+    config: doctor::DoctorConfig,
 }
 
 pub fn run(args: &DoctorArgs) -> anyhow::Result<ExitCode> {
-    let findings = doctor::examine(&doctor::DoctorConfig {
-        upstream: args.upstream,
-        kubelet_config: args.kubelet_config.kubelet_config.clone(),
-        admin_socket: args.admin_socket.admin_socket.clone(),
-        certificates: args.certificates.sources(),
-        auto_trust: args.auto_trust.is_on(),
-        auto_trust_file: args.auto_trust.auto_trust_file.clone(),
-    })?;
+    let findings = doctor::examine(&args.config)?;
     print(&match args.output {
         OutputFormat::Table => findings.iter().map(lines).collect(),
         OutputFormat::Json => {

@@ -1,6 +1,5 @@
 //! Flags and printing, one file a subcommand.
 
-mod certificates;
 mod demo;
 mod doctor;
 mod fleet;
@@ -16,10 +15,8 @@ mod setup;
 mod shell_help;
 mod status;
 mod table;
-mod values;
 
 use std::io::{self, Write};
-use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -27,7 +24,7 @@ use anyhow::Context;
 use clap::Parser;
 use clap::error::ErrorKind;
 
-use crate::admin;
+use crate::admin::socket::AdminSocket;
 use crate::model::text;
 use crate::usage::Usage;
 
@@ -49,7 +46,8 @@ enum Cli {
     /// End sessions, and tell their clients why
     Kill(kill::KillArgs),
     /// Check a policy file
-    Policy(policy::PolicyArgs),
+    #[command(subcommand)]
+    Policy(policy::PolicyCommand),
     /// Run fault and load scenarios against a cluster, a kubelet or the simulated one
     Load(Box<load::LoadArgs>),
     /// Find and reclaim a node's other leaks
@@ -65,20 +63,6 @@ enum Cli {
         #[arg(value_name = "DIR")]
         folder: PathBuf,
     },
-}
-
-#[derive(clap::Args)]
-pub struct AdminSocket {
-    /// The proxy's socket for `sessions`, `kill` and upgrades [default: /run/hangup/admin.sock for root, else
-    /// /tmp/hangup-UID/admin.sock]
-    #[arg(long, env = "HANGUP_ADMIN_SOCKET", value_name = "FILE")]
-    pub admin_socket: Option<PathBuf>,
-}
-
-impl AdminSocket {
-    fn path(&self) -> anyhow::Result<PathBuf> {
-        admin::socket::path(self.admin_socket.as_deref())
-    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -149,22 +133,6 @@ fn parse<T: Parser>() -> T {
     let line = message.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
     eprintln!("hangup: {}", text::escaped(line.trim_end()));
     std::process::exit(2)
-}
-
-/// Takes a host name, and Go's `:port` for every address. Of a name's addresses, IPv4 comes first.
-fn address(text: &str) -> Result<SocketAddr, String> {
-    let text = if text.starts_with(':') && text.matches(':').count() == 1 {
-        format!("0.0.0.0{text}")
-    } else if text.matches(':').count() == 1 {
-        // As in Go, so that a manifest can write `[$(HOST_IP)]:10250` for either family.
-        text.replace(['[', ']'], "")
-    } else {
-        text.into()
-    };
-    let addresses = text
-        .to_socket_addrs()
-        .map_err(|error| format!("{error}; write HOST:PORT, such as 127.0.0.1:10250 or [::1]:10250"))?;
-    addresses.min_by_key(SocketAddr::is_ipv6).ok_or_else(|| "the name has no address".into())
 }
 
 fn kubernetes_name(text: &str) -> Result<String, &'static str> {

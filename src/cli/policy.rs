@@ -6,23 +6,17 @@ use std::time::Duration;
 
 use super::{kubernetes_name, print};
 use crate::model::{Kind, Target, duration};
-use crate::policy::{Rule, Rules};
+use crate::policy::{Follower, Rule};
 use crate::usage::Usage;
 
-#[derive(clap::Args)]
-pub struct PolicyArgs {
-    #[command(subcommand)]
-    command: PolicyCommand,
-}
-
 #[derive(clap::Subcommand)]
-enum PolicyCommand {
+pub enum PolicyCommand {
     /// Validate a policy file, and with --namespace say which rule a session would get. Exits 1 if it is bad
     Check(PolicyCheckArgs),
 }
 
 #[derive(clap::Args)]
-struct PolicyCheckArgs {
+pub struct PolicyCheckArgs {
     /// The file that `serve --policy` would read
     file: PathBuf,
     /// The session's namespace
@@ -39,8 +33,8 @@ struct PolicyCheckArgs {
     tty: bool,
 }
 
-pub fn run(PolicyArgs { command: PolicyCommand::Check(check) }: &PolicyArgs) -> anyhow::Result<ExitCode> {
-    let rules = Rules::load(&check.file)?;
+pub fn run(PolicyCommand::Check(check): &PolicyCommand) -> anyhow::Result<ExitCode> {
+    let (_, rules) = Follower::start(&check.file)?;
     let Some(namespace) = check.namespace.clone() else {
         let count = rules.all().len();
         print(&format!("valid: {count} rule{}\n", if count == 1 { "" } else { "s" }))?;

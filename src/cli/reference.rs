@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{Arg, Command, CommandFactory};
 
-use crate::telemetry::{MetricFamily, catalog};
+use crate::telemetry::{MetricFamily, Shape, catalog};
 
 const BEGIN: &str = "<!-- generated -->\n";
 const END: &str = "<!-- end -->\n";
@@ -119,15 +119,20 @@ fn metrics() {
     check("docs/metrics.md", &page.concat());
 }
 
-fn metric_table(families: &[&dyn MetricFamily]) -> String {
+fn metric_table(families: &[&MetricFamily]) -> String {
     let mut table = heading(&["Metric", "Type", "Labels", "Meaning"]);
-    for metric in families.iter().map(|family| family.description()) {
+    for metric in families {
+        let kind = match metric.shape {
+            Shape::Counter => "counter",
+            Shape::Gauge => "gauge",
+            Shape::Histogram(_) => "histogram",
+        };
         let label = |(name, values): &(&str, &[&str])| match values {
             [] => quoted([name]),
             _ => format!("`{name}`: {}", quoted(*values)),
         };
         let labels = metric.labels.iter().map(label).collect::<Vec<_>>().join("; ");
-        table += &row(&[&quoted([metric.name]), metric.kind, &labels, metric.help]);
+        table += &row(&[&quoted([metric.name]), kind, &labels, metric.help]);
     }
     table
 }

@@ -6,12 +6,11 @@ use std::process::ExitCode;
 
 use anyhow::bail;
 
-use super::certificates::StateDir;
 use super::print;
 use crate::host::kubelet::settings::{DEFAULT_CERT_DIR, KubeletSettings};
 use crate::model::text::escaped;
 use crate::setup::managed::{self, Owner};
-use crate::setup::{self, Change, Folder, RESTART};
+use crate::setup::{self, Change, Folder, KubeletConfig, RESTART, StateDir};
 
 #[derive(clap::Args)]
 pub struct SetupArgs {
@@ -33,16 +32,9 @@ pub struct SetupArgs {
     state_dir: StateDir,
 }
 
-#[derive(clap::Args)]
-pub struct KubeletConfig {
-    /// The kubelet's configuration file [default: that of the running kubelet]
-    #[arg(long, env = "HANGUP_KUBELET_CONFIG", value_name = "FILE")]
-    pub kubelet_config: Option<PathBuf>,
-}
-
 pub fn run(args: &SetupArgs) -> anyhow::Result<ExitCode> {
     let kubelet = KubeletSettings::find(args.kubelet_config.kubelet_config.as_deref())?;
-    let folder = Folder::new(&args.state_dir.state_dir)?;
+    let folder = Folder::new(&args.state_dir)?;
     let report = if args.undo { undo(&kubelet, &folder)? } else { prepare(&kubelet, &folder, args)? };
     print(&report.lines().map(|line| escaped(line) + "\n").collect::<String>())?;
     Ok(ExitCode::SUCCESS)

@@ -11,7 +11,7 @@ use super::config::Config;
 use crate::telemetry::{Audit, Spool};
 
 pub fn start(config: &Config) -> anyhow::Result<Audit> {
-    let path = &config.audit_log;
+    let path = &config.logs.audit_log;
     let spool = match path.to_str() {
         Some("off") => None,
         Some("-") => Some(Spool::start("audit", io::stdout())?),
@@ -21,7 +21,7 @@ pub fn start(config: &Config) -> anyhow::Result<Audit> {
             Some(Spool::start("audit", file)?)
         }
     };
-    Ok(Audit { spool, commands: config.audit_commands })
+    Ok(Audit { spool, commands: config.logs.audit_commands })
 }
 
 /// Appends to whichever file has this name now, so that rotation needs no signal.

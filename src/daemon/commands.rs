@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use super::config::Config;
-use super::spawn_thread;
+use super::{NodeJobs, spawn_thread};
 use crate::commands::{Commands, GRACE};
 use crate::session::{Order, Registry, Signaller};
 
@@ -20,16 +20,16 @@ pub struct CommandsThread {
 
 impl CommandsThread {
     /// The thread sleeps until a rule or `hangup kill --hang-up` gives it work.
-    pub fn start(config: &Config, registry: &Registry) -> anyhow::Result<Self> {
+    pub fn start(config: &Config, jobs: &NodeJobs, registry: &Registry) -> anyhow::Result<Self> {
         let (orders, queue) = mpsc::channel();
-        let (places, patience) = (config.node.runtime.clone(), config.settings.blind_stall);
+        let (places, patience) = (jobs.audit.runtime.clone(), config.settings().blind_stall);
         let ended = CancellationToken::new();
         let guard = ended.clone().drop_guard();
         spawn_thread("commands", move || {
             Commands::new(places, patience).run(&queue);
             drop(guard);
         })?;
-        registry.set_signaller(Signaller { orders: orders.clone(), observes: config.settings.observe });
+        registry.set_signaller(Signaller { orders: orders.clone(), observes: config.observe });
         Ok(Self { orders, ended })
     }
 

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::config::Config;
 use crate::admin::handover::Inheritance;
 use crate::admin::protocol::Addresses;
-use crate::admin::socket::{self, SocketSlot};
+use crate::admin::socket::SocketSlot;
 use crate::usage::Usage;
 
 const DEFAULT_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 10261);
@@ -47,7 +47,7 @@ impl Listeners {
         }
         let metrics = config.metrics_listen.unwrap_or(DEFAULT_METRICS);
         let addresses = Addresses { listen: address, upstream, metrics };
-        let path = socket::path(config.admin_socket.as_deref());
+        let path = config.admin_socket.path();
         let inherited = match &path {
             // Port 0 asks for a port of one's own.
             Ok(path) if address.port() != 0 => Inheritance::collect(path, addresses),
@@ -70,7 +70,7 @@ impl Listeners {
             SocketSlot::claim(&path)
                 .with_context(|| format!("--admin-socket: cannot listen at {}", path.display()))
         });
-        let admin = required_if(config.admin_socket.is_some(), admin)?;
+        let admin = required_if(config.admin_socket.admin_socket.is_some(), admin)?;
         Ok(Self { addresses, proxy, predecessors: inherited.predecessors, metrics, admin })
     }
 }

@@ -30,14 +30,17 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use admin_server::AdminServer;
-pub use config::{Config, TrustMode};
+pub use config::Config;
 use data_plane::DataPlane;
 use listen::Listeners;
 use metrics_server::MetricsServer;
+pub use node::NodeJobs;
 use phase::ProcessPhase;
 use readiness::Readiness;
 
 use crate::admin::handover::{SocketOffer, until_retired};
+use crate::blocking::spawn_thread;
+use crate::model::flag_values::OnOff;
 use crate::policy::Follower;
 use crate::proxy::{Proxy, ProxyConfig};
 use crate::redirect::{MARK, Redirect};
@@ -51,15 +54,15 @@ const LAST_WARNING: Duration = Duration::from_secs(30);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
 /// Serves until a signal comes and the drain is over. A process can call this only once.
-pub fn run(config: &Config) -> anyhow::Result<()> {
-    let log = log::install(config.log_format, config.log_level).context("cannot start the log")?;
+pub fn run(config: &Config, jobs: &NodeJobs) -> anyhow::Result<()> {
+    let log = log::install(config.logs.log_format, config.logs.log_level).context("cannot start the log")?;
     let exporter = Exporter::install().context("cannot start the metrics")?;
     let audit = audit::start(config)?;
     raise_descriptor_limit();
 
     let data_plane = DataPlane::start(config.threads).context("--threads: cannot start them")?;
     let control = Builder::new_current_thread().enable_all().build().context("cannot start the runtime")?;
-    let result = control.block_on(serve(config, exporter, audit.clone(), &data_plane.handle));
+    let result = control.block_on(serve(config, jobs, exporter, audit.clone(), &data_plane.handle));
     data_plane.stop();
     // Drops the tasks, and so removes the admin socket.
     control.shutdown_background();
@@ -67,7 +70,13 @@ pub fn run(config: &Config) -> anyhow::Result<()> {
     result
 }
 
-async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &Handle) -> anyhow::Result<()> {
+async fn serve(
+    config: &Config,
+    jobs: &NodeJobs,
+    exporter: Exporter,
+    audit: Audit,
+    data_plane: &Handle,
+) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     // Log rotation and closing terminals send SIGHUP. Dying of it would fail every session in silence.
     let _ignored = signal(SignalKind::hangup())?;
@@ -77,12 +86,12 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
             _ = interrupt.recv() => {}
         }
     };
-    let policy_file = config.policy_file.as_deref().map(Follower::start).transpose().context("--policy")?;
+    let policy_file = config.policy.as_deref().map(Follower::start).transpose().context("--policy")?;
     let start = trust::CertificateSource::new(config)?;
     let (upstream, folder) = (start.upstream, start.folder.clone());
     let Listeners { addresses, proxy: socket, mut predecessors, metrics, admin } =
         Listeners::open(config, upstream).await?;
-    let guards = Arc::new(Guards::start(config.takeover, config.pacing));
+    let guards = Arc::new(Guards::start(config.takeover == OnOff::On, config.pacing()));
     let phase = watch::Sender::new(ProcessPhase::Starting);
     let readiness = Arc::new(Readiness::new(phase.subscribe(), data_plane.clone(), config.redirect));
     let redirect =
@@ -93,8 +102,8 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
 
     // Start-up has succeeded, so the log may begin.
     let registry = Registry::new(config.session_limits, audit);
-    let backstop_obstacle = node::start(config, upstream)?;
-    let commands = commands::CommandsThread::start(config, &registry)?;
+    let backstop_obstacle = node::start(config, jobs, upstream)?;
+    let commands = commands::CommandsThread::start(config, jobs, &registry)?;
     policy_file.map(|(follower, rules)| policy::follow(follower, rules, registry.clone())).transpose()?;
     let mut trusting = start.begin(phase.clone())?;
     let going_without =
@@ -116,15 +125,15 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
             registry: registry.clone(),
             readiness: readiness.clone(),
             guards: guards.clone(),
-            settings: config.settings,
+            settings: config.settings(),
             way_of_trust: trusting.way.clone(),
             backstop_obstacle,
             offer: offer.clone(),
         };
         tokio::spawn(server.serve(slot, listener));
     }
-    catalog::OBSERVING.gauge([]).set(u8::from(config.settings.observe));
-    if config.settings.observe {
+    catalog::OBSERVING.gauge([]).set(u8::from(config.observe));
+    if config.observe {
         tracing::warn!("--observe is on: deadlines are logged and counted, but end no session");
     }
     if let NodeGuard { label, obstacle: Some(why) } = guards.of_node() {
@@ -132,13 +141,13 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
     }
     let prepare = async {
         let identity = trusting.identity(config.upstream.is_none().then_some(upstream)).await?;
-        identity.restrict(config.tls.clone())?;
+        identity.restrict(config.tls())?;
         listen::listen(&socket, addresses.listen)?;
         let settings = ProxyConfig {
             upstream,
             upstream_mark: config.redirect.then_some(MARK),
-            handshake_timeout: config.handshake_timeout,
-            settings: config.settings,
+            handshake_timeout: config.deadlines.handshake_timeout.0,
+            settings: config.settings(),
             limits: config.proxy_limits,
             guards,
         };
@@ -178,10 +187,10 @@ async fn serve(config: &Config, exporter: Exporter, audit: Audit, data_plane: &H
         tokio::time::sleep(HANDSHAKES_IN_FLIGHT).await;
         tokio::spawn(async move { drop((accepting.await, redirect)) });
     }
-    if let Some(timeout) = config.drain_timeout {
+    if let Some(timeout) = config.drain_timeout.0 {
         tokio::spawn(warn_terminals(timeout, move |left| registry.warn_of_shutdown(left)));
     }
-    let timeout = config.drain_timeout.unwrap_or(Duration::MAX);
+    let timeout = config.drain_timeout.0.unwrap_or(Duration::MAX);
     // A second signal cuts the drain short.
     let deadline = async { drop(tokio::time::timeout(timeout, stop_signal()).await) }.shared();
     proxy.drain(deadline.clone()).await;
@@ -196,11 +205,6 @@ async fn warn_terminals(timeout: Duration, mut warn: impl FnMut(Duration)) {
         tokio::time::sleep(timeout - LAST_WARNING).await;
         warn(LAST_WARNING);
     }
-}
-
-fn spawn_thread(name: &str, job: impl FnOnce() + Send + 'static) -> anyhow::Result<()> {
-    let spawned = std::thread::Builder::new().name(name.into()).spawn(job);
-    spawned.map(drop).with_context(|| format!("cannot start the {name} thread"))
 }
 
 /// Each session takes two descriptors, and the usual soft limit is 1024.

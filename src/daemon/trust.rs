@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow};
 use tokio::sync::watch;
 
-use super::config::{Config, TrustMode};
+use super::config::Config;
 use super::phase::ProcessPhase;
 use crate::identity::{Files, Store};
 use crate::model::{Obstacle, StockCause};
@@ -46,19 +46,15 @@ impl CertificateSource {
     /// Fails on a mistake in the flags or the files that they name.
     pub fn new(config: &Config) -> anyhow::Result<Self> {
         let sources = &config.certificates;
-        let (found, folder, way) = match &config.trust {
-            TrustMode::Auto { vouched } => {
-                let options = Options::new(vouched.as_deref(), sources)?;
-                (Facts::gather(&options).upstream(), Some(options.state_dir.clone()), Way::Auto(options))
-            }
-            TrustMode::AwaitSetup if sources.lack_setup()? => {
-                (None, Some(Folder::new(&sources.state_dir)?), Way::AwaitingSetup(sources.clone()))
-            }
-            TrustMode::AwaitSetup | TrustMode::Prepared => {
-                let located = sources.locate()?;
-                let way = load(&located)?.map_or(Way::Awaited(located.files.clone()), Way::Loaded);
-                (Some(located.upstream(None)), located.setup.map(|(folder, _)| folder), way)
-            }
+        let (found, folder, way) = if config.auto_trust.is_on() {
+            let options = Options::new(&config.auto_trust, sources)?;
+            (Facts::gather(&options).upstream(), Some(options.state_dir.clone()), Way::Auto(options))
+        } else if config.await_setup && sources.lack_setup()? {
+            (None, Some(Folder::new(&sources.state_dir)?), Way::AwaitingSetup(sources.clone()))
+        } else {
+            let located = sources.locate()?;
+            let way = load(&located)?.map_or(Way::Awaited(located.files.clone()), Way::Loaded);
+            (Some(located.upstream()), located.setup.map(|(folder, _)| folder), way)
         };
         let upstream = config.upstream.or(found).unwrap_or(DEFAULT_UPSTREAM);
         Ok(Self { upstream, folder, way })
@@ -156,7 +152,7 @@ fn after_setup(sources: &Sources) -> Result<TrustStatus, Obstacle> {
         ));
     }
     let located = sources.locate()?;
-    loaded(located.files.clone(), Some(located.upstream(None)))
+    loaded(located.files.clone(), Some(located.upstream()))
 }
 
 fn loaded(files: Files, upstream: Option<SocketAddr>) -> Result<TrustStatus, Obstacle> {

@@ -1,14 +1,13 @@
 //! Checks a node that uses `--auto-trust`, or could.
 
 use super::certificates;
-use super::diagnosis::{Diagnosis, DoctorCheck};
+use super::diagnosis::Diagnosis;
 use super::place::Place;
+use super::setup::TRUST;
 use crate::admin::protocol::ProcessStatus;
 use crate::host::kubelet::settings::KubeletSettings;
 use crate::model::Obstacle;
 use crate::trust::{self, TrustPlan};
-
-const TRUST: DoctorCheck = DoctorCheck("trust");
 
 /// The running process has the last word: only it holds the CA's key, and it may have other flags and mounts.
 pub fn check(

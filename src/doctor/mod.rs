@@ -8,35 +8,42 @@ mod setup;
 mod traffic;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 
 pub use diagnosis::{Diagnosis, Severity};
 use place::Place;
 use setup::SETUP;
 
+use crate::admin::client;
 use crate::admin::protocol::ProcessStatus;
-use crate::admin::{client, socket};
+use crate::admin::socket::AdminSocket;
 use crate::host::kubelet::settings::KubeletSettings;
-use crate::setup::{DEFAULT_UPSTREAM, Folder, Sources};
-use crate::trust::{self, Facts, Options, TrustPlan};
+use crate::model::flag_values::address;
+use crate::setup::{DEFAULT_UPSTREAM, Folder, KubeletConfig, Sources};
+use crate::trust::{self, AutoTrust, Facts, Options, TrustPlan};
 
 /// What the operator has named. The rest is looked for on the node.
+#[derive(clap::Args)]
 pub struct DoctorConfig {
-    pub upstream: Option<SocketAddr>,
-    pub kubelet_config: Option<PathBuf>,
-    pub admin_socket: Option<PathBuf>,
-    pub certificates: Sources,
-    pub auto_trust: bool,
-    pub auto_trust_file: Option<PathBuf>,
+    /// The kubelet [default: as its settings say, else 127.0.0.1:10250]
+    #[arg(long, env = "HANGUP_UPSTREAM", value_name = "ADDR", value_parser = address)]
+    upstream: Option<SocketAddr>,
+    #[command(flatten)]
+    kubelet_config: KubeletConfig,
+    #[command(flatten)]
+    admin_socket: AdminSocket,
+    #[command(flatten)]
+    certificates: Sources,
+    #[command(flatten)]
+    auto_trust: AutoTrust,
 }
 
 pub fn examine(config: &DoctorConfig) -> anyhow::Result<Vec<Diagnosis>> {
     let place = Place::here();
-    let answers = socket::path(config.admin_socket.as_deref()).and_then(|path| client::processes(&path));
+    let answers = config.admin_socket.path().and_then(|path| client::processes(&path));
     let processes = answers.iter().flat_map(|answers| &answers.found);
     let serving =
         processes.filter(|process| !process.draining).min_by_key(|process| process.not_ready.is_some());
-    let kubelet = KubeletSettings::find(config.kubelet_config.as_deref());
+    let kubelet = KubeletSettings::find(config.kubelet_config.kubelet_config.as_deref());
     let located = config.certificates.locate().ok();
     let upstream = (config.upstream)
         .or(located.and_then(|located| Some(located.setup?.1.upstream)))
@@ -68,11 +75,11 @@ fn trust(
 ) -> anyhow::Result<Vec<Diagnosis>> {
     let sources = &config.certificates;
     let plan = || {
-        let options = Options::new(config.auto_trust_file.as_deref(), sources)?;
+        let options = Options::new(&config.auto_trust, sources)?;
         trust::decide(&Facts::gather(&options), &options)
     };
     let way = serving.and_then(|process| process.trust.as_deref());
-    if way.map_or(config.auto_trust, |way| way == "auto") {
+    if way.map_or(config.auto_trust.is_on(), |way| way == "auto") {
         let plan = plan();
         if way.is_some() || !matches!(plan, Ok(TrustPlan::UseSetup(_))) {
             return Ok(auto::check(serving, &plan, kubelet.as_ref().ok(), place));

@@ -20,7 +20,7 @@ use crate::{redirect, telemetry};
 
 pub const SETUP: DoctorCheck = DoctorCheck("setup");
 const BUNDLE: DoctorCheck = DoctorCheck("bundle");
-const TRUST: DoctorCheck = DoctorCheck("trust");
+pub const TRUST: DoctorCheck = DoctorCheck("trust");
 
 pub fn check(
     located: &Located,
@@ -126,7 +126,7 @@ fn bundle(folder: &Folder, state: &SetupRecord, place: Place) -> Diagnosis {
             ),
         };
     }
-    match setup::node_ca_is_shared(folder, state)
+    match setup::authority::overlap(&state.client_ca, &folder.node_ca_cert())
         .and_then(|shared| Ok((shared, setup::bundle_is_current(folder, state)?)))
     {
         Ok((true, _)) => BUNDLE.fail(

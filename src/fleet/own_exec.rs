@@ -2,15 +2,14 @@
 //!
 //! Those others are root on the node, so they must be listed. The plugin makes its own command line unique.
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 
 use crate::admin::protocol::Session;
+use crate::setup::files::new_id;
 
 /// A flag that no other exec has.
 pub(super) fn flag() -> Result<String> {
-    let mut random = [0; 8];
-    aws_lc_rs::rand::fill(&mut random).map_err(|_| anyhow!("the system gives no random numbers"))?;
-    Ok(format!("--asker={:016x}", u64::from_le_bytes(random)))
+    Ok(format!("--asker={}", new_id()?))
 }
 
 /// `sessions` has the oldest first, so an exec that copies the asker's command line stays in the list.

@@ -140,7 +140,7 @@ fn exit_code(status: Status) -> Result<u8> {
     }
 }
 
-/// Counts the nodes that have answered, on stderr. A round of under a second shows nothing.
+/// Counts the nodes that have answered, on stderr. A round of under a second shows nothing, and the bar clears itself when dropped.
 struct RoundProgress {
     bar: indicatif::ProgressBar,
     started: Instant,
@@ -168,11 +168,5 @@ impl RoundProgress {
             // A closed stderr must not stop the round.
             let _ = writeln!(std::io::stderr(), "asked {done} of {all} nodes");
         }
-    }
-}
-
-impl Drop for RoundProgress {
-    fn drop(&mut self) {
-        self.bar.finish_and_clear();
     }
 }

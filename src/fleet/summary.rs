@@ -90,6 +90,10 @@ mod tests {
         assert_eq!(why(&[json!({"redirect_active": false})]).unwrap(), "the redirect is off");
         assert!(why(&[json!({"redirect_active": null})]).unwrap().contains("does not steer"));
         assert!(why(&[json!({"draining": true})]).unwrap().contains("draining"));
+        // During an upgrade, the process with the traffic speaks.
+        assert_eq!(why(&[json!({"draining": true}), json!({})]), None);
+        assert_eq!(why(&[json!({"not_ready": "starting"}), json!({})]), None);
+        assert_eq!(why(&[json!({"draining": true}), json!({"not_ready": "no trust"})]).unwrap(), "no trust");
     }
 
     #[test]
@@ -101,12 +105,5 @@ mod tests {
         assert_eq!(summary.why_not.unwrap(), "a CA's key");
         assert_eq!(summary.refused.unwrap(), "control_plane");
         assert_eq!((summary.observes, summary.release.as_str()), (true, "9"));
-    }
-
-    #[test]
-    fn during_an_upgrade_the_process_with_the_traffic_speaks() {
-        assert_eq!(why(&[json!({"draining": true}), json!({})]), None);
-        assert_eq!(why(&[json!({"not_ready": "starting"}), json!({})]), None);
-        assert_eq!(why(&[json!({"draining": true}), json!({"not_ready": "no trust"})]).unwrap(), "no trust");
     }
 }

@@ -3,6 +3,7 @@
 pub mod deadlines;
 pub mod duration;
 mod fate;
+pub mod flag_values;
 mod obstacle;
 mod reason;
 mod refusal;

@@ -10,7 +10,6 @@ use std::time::Duration;
 use anyhow::Context;
 use glob::Pattern;
 
-use crate::file;
 use crate::model::{Kind, Target, labels};
 pub use follow::Follower;
 
@@ -60,10 +59,6 @@ labels! {
 }
 
 impl Rules {
-    pub fn load(path: &Path) -> anyhow::Result<Self> {
-        Self::parse(&file::load(path)?, path)
-    }
-
     fn parse(bytes: &[u8], path: &Path) -> anyhow::Result<Self> {
         let rules = parse::rules(bytes).with_context(|| path.display().to_string())?;
         Ok(Self(rules.into_iter().map(Arc::new).collect()))

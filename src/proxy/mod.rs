@@ -28,6 +28,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::identity::Store;
 use crate::model::Reason;
+use crate::model::flag_values::{MAX_COUNT, count};
 use crate::net::{Listener, Socket};
 use crate::session::{Registry, Settings};
 use crate::takeover::{Guards, Pacing};
@@ -72,13 +73,27 @@ impl ProxyConfig {
 }
 
 /// Sessions count towards none of these limits, so that the kubelet's health and metrics outlast a flood of them.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, clap::Args)]
 pub struct ProxyLimits {
+    /// Client connections that are not sessions; past it, the oldest that has not authenticated is closed
+    #[arg(long = "max-connections", env = "HANGUP_MAX_CONNECTIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = ProxyLimits::default().connections)]
     pub connections: usize,
+    /// Plain requests in flight, `logs -f` among them; past it, 503
+    #[arg(long = "max-requests", env = "HANGUP_MAX_REQUESTS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = ProxyLimits::default().requests)]
     pub requests: usize,
+    /// Bytes in one request's head; past it, 431
+    #[arg(long = "max-header-bytes", env = "HANGUP_MAX_HEADER_BYTES", value_name = "N", value_parser = count(1024, 1 << 30))]
+    #[arg(default_value_t = ProxyLimits::default().header_bytes)]
     pub header_bytes: usize,
+    /// Streams on one HTTP/2 connection
+    #[arg(long = "max-http2-streams", env = "HANGUP_MAX_HTTP2_STREAMS", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(default_value_t = ProxyLimits::default().http2_streams)]
     pub http2_streams: u32,
-    /// Streams that a client may reset before we have taken them up.
+    /// Streams that an HTTP/2 client may reset before we have read them; past it, its connection ends
+    #[arg(long = "max-http2-resets", env = "HANGUP_MAX_HTTP2_RESETS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = ProxyLimits::default().http2_resets)]
     pub http2_resets: usize,
 }
 

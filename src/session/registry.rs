@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use super::custody::{Custody, Signaller};
 use super::engine::{Budget, Control};
 use super::handle::{Handle, Handshake};
+use crate::model::flag_values::{MAX_COUNT, count};
 use crate::model::{About, Guard, Kind, Protocol, Reason, State, Target, Waiting, lock};
 use crate::policy::{Rule, Rules};
 use crate::telemetry::{Audit, catalog};
@@ -16,11 +17,19 @@ use crate::telemetry::{Audit, catalog};
 /// A session counts as stalled once bytes have waited and none has moved for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Limits {
+    /// Sessions in all; past it, 503
+    #[arg(long = "max-sessions", env = "HANGUP_MAX_SESSIONS", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = Limits::default().sessions)]
     pub sessions: usize,
+    /// Sessions for one pod; past it, 429
+    #[arg(long = "max-sessions-per-pod", env = "HANGUP_MAX_SESSIONS_PER_POD", value_name = "N", value_parser = count(1, MAX_COUNT))]
+    #[arg(default_value_t = Limits::default().sessions_per_pod)]
     pub sessions_per_pod: usize,
-    /// What all sessions may hold beyond their allowances, in our memory and the kernel's.
+    /// Bytes in all sessions' buffers, the kernel's included; from half of it, sessions get small buffers
+    #[arg(long = "max-buffered-bytes", env = "HANGUP_MAX_BUFFERED_BYTES", value_name = "N", value_parser = count(1, 1 << 40))]
+    #[arg(default_value_t = Limits::default().buffered_bytes)]
     pub buffered_bytes: usize,
 }
 

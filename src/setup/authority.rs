@@ -25,11 +25,6 @@ struct CertificateSummary {
     not_after: i64,
 }
 
-/// No two CAs share a name, so that a verifier never has to choose between them.
-pub fn new_name() -> anyhow::Result<String> {
-    Ok(format!("hangup node CA {}", files::new_id()?))
-}
-
 /// Makes what is missing or in its last year. A renewal keeps the key and the name, so the kubelet and the proxy may take
 /// it up in either order.
 pub fn ensure(folder: &Folder, name: &str, renew: bool) -> anyhow::Result<()> {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 
-use super::{Folder, SetupRecord};
+use super::{Folder, SetupRecord, StateDir};
 use crate::host::kubelet::DEFAULT_PORT;
 use crate::host::kubelet::settings::ROTATING_CERTIFICATE;
 use crate::identity::Files;
@@ -15,14 +15,33 @@ pub const DEFAULT_UPSTREAM: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), DEFAULT_PORT);
 
 /// The files that the operator has named, and the folder in which to look up the others.
-#[derive(Clone)]
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "Certificates (none is needed with --auto-trust, or after `hangup setup`)")]
 pub struct Sources {
+    /// The kubelet's own serving certificate, with its chain
+    #[arg(long, env = "HANGUP_TLS_CERT", value_name = "FILE")]
     pub tls_cert: Option<PathBuf>,
+    /// Its key [default: the --tls-cert file]
+    #[arg(long, env = "HANGUP_TLS_KEY", value_name = "FILE")]
     pub tls_key: Option<PathBuf>,
+    /// The CAs of callers' certificates: the ones that the kubelet trusts
+    #[arg(long, env = "HANGUP_CLIENT_CA", value_name = "FILE")]
     pub client_ca: Option<PathBuf>,
+    /// A CA that only this node's kubelet trusts
+    #[arg(long, env = "HANGUP_NODE_CA_CERT", value_name = "FILE")]
     pub node_ca_cert: Option<PathBuf>,
+    /// Its key [default: the --node-ca-cert file]
+    #[arg(long, env = "HANGUP_NODE_CA_KEY", value_name = "FILE")]
     pub node_ca_key: Option<PathBuf>,
-    pub state_dir: PathBuf,
+    #[command(flatten)]
+    pub state_dir: StateDir,
+}
+
+#[derive(clap::Args)]
+pub struct KubeletConfig {
+    /// The kubelet's configuration file [default: that of the running kubelet]
+    #[arg(long, env = "HANGUP_KUBELET_CONFIG", value_name = "FILE")]
+    pub kubelet_config: Option<PathBuf>,
 }
 
 pub struct Located {
@@ -82,7 +101,7 @@ impl Sources {
 }
 
 impl Located {
-    pub fn upstream(&self, given: Option<SocketAddr>) -> SocketAddr {
-        given.or(self.setup.as_ref().map(|(_, state)| state.upstream)).unwrap_or(DEFAULT_UPSTREAM)
+    pub fn upstream(&self) -> SocketAddr {
+        self.setup.as_ref().map_or(DEFAULT_UPSTREAM, |(_, state)| state.upstream)
     }
 }

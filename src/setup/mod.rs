@@ -14,8 +14,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail, ensure};
 
 pub use authority::expiry;
-pub use locate::{DEFAULT_UPSTREAM, Located, Sources};
-pub use state::{Folder, SetupRecord};
+pub use locate::{DEFAULT_UPSTREAM, KubeletConfig, Located, Sources};
+pub use state::{Folder, SetupRecord, StateDir};
 
 use crate::host::kubelet::config_file;
 use crate::host::kubelet::settings::{KubeletSettings, Setting, SettingSource};
@@ -71,7 +71,9 @@ pub fn prepare(
         (None, None) => return Err(record_is_gone(folder)),
     };
     authority::read_certificates(&client_ca)?;
-    let node_ca_name = earlier.map_or_else(authority::new_name, |state| Ok(state.node_ca_name))?;
+    // No two CAs share a name, so that a verifier never has to choose between them.
+    let new_name = || files::new_id().map(|id| format!("hangup node CA {id}"));
+    let node_ca_name = earlier.map_or_else(new_name, |state| Ok(state.node_ca_name))?;
     let ((tls_cert, tls_key), upstream) = (kubelet.serving.clone(), kubelet.upstream);
     let state = SetupRecord {
         version: state::VERSION,
@@ -163,11 +165,6 @@ pub fn refresh_bundle(folder: &Folder, state: &SetupRecord) -> anyhow::Result<bo
         files::replace_private(&folder.bundle(), wanted.as_bytes())?;
     }
     Ok(stale)
-}
-
-/// Whether the node's CA has found its way into the cluster's file, which others read.
-pub fn node_ca_is_shared(folder: &Folder, state: &SetupRecord) -> anyhow::Result<bool> {
-    authority::overlap(&state.client_ca, &folder.node_ca_cert())
 }
 
 fn bundle(folder: &Folder, state: &SetupRecord) -> anyhow::Result<String> {

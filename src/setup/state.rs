@@ -43,12 +43,19 @@ impl SetupRecord {
     }
 }
 
+#[derive(Clone, clap::Args)]
+pub struct StateDir {
+    /// Where `hangup setup` keeps the node's CA and what it found
+    #[arg(long, env = "HANGUP_STATE_DIR", value_name = "DIR", default_value = "/var/lib/hangup")]
+    pub state_dir: PathBuf,
+}
+
 #[derive(Clone)]
 pub struct Folder(PathBuf);
 
 impl Folder {
-    pub fn new(path: &Path) -> anyhow::Result<Self> {
-        std::path::absolute(path).map(Self).context("--state-dir")
+    pub fn new(flag: &StateDir) -> anyhow::Result<Self> {
+        std::path::absolute(&flag.state_dir).map(Self).context("--state-dir")
     }
 
     pub fn path(&self) -> &Path {

@@ -2,7 +2,7 @@
 
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusHandle};
 
-use super::{Metric, catalog};
+use super::{MetricFamily, Shape, catalog};
 
 #[derive(Clone)]
 pub struct Exporter(PrometheusHandle);
@@ -11,8 +11,10 @@ impl Exporter {
     /// Call this once in a process. Without an exporter, metrics cost nothing and go nowhere.
     pub fn install() -> Result<Self, BuildError> {
         let mut builder = PrometheusBuilder::new();
-        for (name, buckets) in catalog::ALWAYS.iter().filter_map(|family| family.buckets()) {
-            builder = builder.set_buckets_for_metric(Matcher::Full(name.into()), buckets)?;
+        for family in catalog::ALWAYS {
+            if let Shape::Histogram(buckets) = family.shape {
+                builder = builder.set_buckets_for_metric(Matcher::Full(family.name.into()), buckets)?;
+            }
         }
         let handle = builder.install_recorder()?;
         catalog::ALWAYS.iter().for_each(|family| family.register());
@@ -39,7 +41,7 @@ impl Exporter {
         }
         let mut text = self.0.render();
         if let Some(seconds) = process.cpu_seconds_total {
-            let Metric { name, help, .. } = &catalog::CPU_SECONDS;
+            let MetricFamily { name, help, .. } = &catalog::CPU_SECONDS.0;
             text += &format!("# HELP {name} {help}\n# TYPE {name} counter\n{name} {seconds}\n");
         }
         text

@@ -9,5 +9,5 @@ mod spool;
 
 pub use audit::Audit;
 pub use exporter::Exporter;
-pub use metric::{Metric, MetricFamily};
+pub use metric::{LabelSet, Metric, MetricFamily, Shape};
 pub use spool::Spool;

@@ -22,6 +22,24 @@ const USUAL_MANIFESTS: &str = "/etc/kubernetes/manifests";
 const PROGRAMS: [&str; 8] =
     ["kube-apiserver", "kubelet", "kubelite", "hyperkube", "k3s", "rke2", "k0s", "microshift"];
 
+#[derive(clap::Args)]
+pub struct AutoTrust {
+    /// On a kubeadm, EKS, GKE or AKS worker, keep a CA of this process in the kubelet's client CA file. It needs
+    /// no `hangup setup` and no restart, and leaves any other node stock
+    #[arg(long, env = "HANGUP_AUTO_TRUST", value_parser = clap::builder::BoolishValueParser::new())]
+    auto_trust: bool,
+    /// --auto-trust on another worker: its kubelet's client CA file. You vouch that no apiserver takes this file
+    /// as its client CA
+    #[arg(long, env = "HANGUP_AUTO_TRUST_FILE", value_name = "FILE")]
+    auto_trust_file: Option<PathBuf>,
+}
+
+impl AutoTrust {
+    pub fn is_on(&self) -> bool {
+        self.auto_trust || self.auto_trust_file.is_some()
+    }
+}
+
 /// What the operator has said.
 #[derive(Clone)]
 pub struct Options {
@@ -66,7 +84,7 @@ pub(super) struct CaFile {
 }
 
 impl Options {
-    pub fn new(vouched: Option<&Path>, sources: &Sources) -> anyhow::Result<Self> {
+    pub fn new(flags: &AutoTrust, sources: &Sources) -> anyhow::Result<Self> {
         let needless = [
             ("--client-ca", &sources.client_ca),
             ("--node-ca-cert", &sources.node_ca_cert),
@@ -83,7 +101,12 @@ impl Options {
         }
         let serving =
             sources.tls_cert.clone().map(|cert| (cert.clone(), sources.tls_key.clone().unwrap_or(cert)));
-        let vouched = vouched.map(std::path::absolute).transpose().context("--auto-trust-file")?;
+        let vouched = flags
+            .auto_trust_file
+            .as_ref()
+            .map(std::path::absolute)
+            .transpose()
+            .context("--auto-trust-file")?;
         Ok(Self { vouched, serving, state_dir: Folder::new(&sources.state_dir)? })
     }
 }

@@ -13,6 +13,7 @@ use super::authority::Authority;
 use super::ca_file;
 use super::decision::{TrustPlan, decide};
 use super::facts::{Facts, Options};
+use crate::blocking::spawn_thread;
 use crate::file;
 use crate::identity::{Inputs, PemSource, Store};
 use crate::model::Obstacle;
@@ -69,14 +70,10 @@ impl Keeper {
         let ((stop, stopping), (done, stopped)) = (mpsc::channel(), mpsc::channel());
         let rounds =
             Rounds { options, standing: TrustStatus::default(), report, grant: None, last_file: None };
-        let job = move || {
+        spawn_thread("trust", move || {
             let _done: mpsc::Sender<()> = done;
             rounds.run(&stopping);
-        };
-        std::thread::Builder::new()
-            .name("trust".into())
-            .spawn(job)
-            .context("cannot start the trust thread")?;
+        })?;
         Ok(Self { stop, stopped })
     }
 }

@@ -15,5 +15,5 @@ mod keeper;
 
 pub use ca_file::has_dead_blocks;
 pub use decision::{TrustPlan, decide};
-pub use facts::{Facts, Options};
+pub use facts::{AutoTrust, Facts, Options};
 pub use keeper::{Keeper, TrustStatus};

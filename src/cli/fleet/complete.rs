@@ -6,8 +6,8 @@ use clap::{Arg, CommandFactory, FromArgMatches};
 use k8s_openapi::api::core::v1::{Namespace, Node};
 
 use super::flags::{ClusterFlags, Plugin};
-use crate::cli::values::Timeout;
 use crate::kubeconfig;
+use crate::model::flag_values::Timeout;
 
 /// The last line is a directive to the shell.
 const OFFER_FILES: &str = ":0\n";

@@ -7,9 +7,9 @@ use kube::config::KubeConfigOptions;
 use crate::admin::protocol::Session;
 use crate::cli::kill::KillFlags;
 use crate::cli::kubernetes_name;
-use crate::cli::values::Timeout;
 use crate::fleet::Cluster;
 use crate::kubeconfig;
+use crate::model::flag_values::Timeout;
 use crate::usage::Usage;
 
 /// See and end exec, attach and port-forward sessions on every node that runs hangup
@@ -181,11 +181,14 @@ mod tests {
     }
 
     #[test]
-    fn chooses_the_namespace_as_kubectl_does() {
+    fn chooses_the_namespace_as_kubectl_does_and_never_guesses() {
         assert_eq!(namespace("sessions", None).unwrap().unwrap(), "usual");
         assert_eq!(namespace("-n dev sessions", None).unwrap().unwrap(), "dev");
         assert_eq!(namespace("sessions -n dev -A", None).unwrap(), None);
         assert_eq!(namespace("sessions", Some("prod/web")).unwrap().unwrap(), "prod");
+        assert!(namespace("sessions -n dev", Some("prod/web")).is_err());
+        assert!(namespace("kill --pod web -A", Some("web")).is_err());
+        assert!(namespace("sessions", Some("../web")).is_err());
     }
 
     #[test]
@@ -194,12 +197,5 @@ mod tests {
         assert!(["kill 1 2", "kill --pod web", "kill --all -A --node a --hang-up"].into_iter().all(parses));
         let unclear = ["kill", "kill -A", "kill --all 1", "kill --all --pod web", "kill 1 --pod web"];
         assert!(!unclear.into_iter().any(parses));
-    }
-
-    #[test]
-    fn never_guesses_which_pod_is_meant() {
-        assert!(namespace("sessions -n dev", Some("prod/web")).is_err());
-        assert!(namespace("kill --pod web -A", Some("web")).is_err());
-        assert!(namespace("sessions", Some("../web")).is_err());
     }
 }

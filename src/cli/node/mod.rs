@@ -8,11 +8,11 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::values::unless_zero;
 use super::{AdminSocket, OutputFormat};
 use crate::admin::client;
 use crate::audit::{self, AuditConfig, Check, Reclaimer};
 use crate::model::duration;
+use crate::model::flag_values::unless_zero;
 pub use places::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
 
 #[derive(clap::Args)]
@@ -93,7 +93,7 @@ fn report(
     reclaimer: Option<Reclaimer<'_>>,
     hint: &str,
 ) -> anyhow::Result<bool> {
-    let report = audit::audit(config, &|| client::streams(args.admin_socket.admin_socket.as_deref()));
+    let report = audit::audit(config, &|| client::streams(&args.admin_socket));
     let say = |format, text: String| {
         if format == args.output { std::io::stdout().write_all(text.as_bytes()) } else { Ok(()) }
     };

@@ -6,10 +6,10 @@ use std::time::Duration;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::audit::{AuditConfig, Check};
-use crate::cli::values::unless_zero;
 use crate::host::cri::RuntimeConfig;
 use crate::host::kubelet;
 use crate::model::duration;
+use crate::model::flag_values::unless_zero;
 
 pub const DEFAULT_MIN_AGE: &str = "10m";
 pub const ALL_CHECKS: &str = "sockets,network,pods";

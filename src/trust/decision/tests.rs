@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::host::kubelet::Invocation;
-use crate::setup::Folder;
+use crate::setup::{Folder, StateDir};
 
 const KUBEADM_CA: &str = "/etc/kubernetes/pki/ca.crt";
 const WRITES: &str = "writes";
@@ -80,7 +80,7 @@ fn options(vouched: Option<&str>) -> Options {
     Options {
         vouched: vouched.map(Into::into),
         serving: vouched.map(|_| ("/serving.crt".into(), "/serving.key".into())),
-        state_dir: Folder::new(Path::new("/var/lib/hangup")).unwrap(),
+        state_dir: Folder::new(&StateDir { state_dir: "/var/lib/hangup".into() }).unwrap(),
     }
 }
 

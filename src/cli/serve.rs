@@ -1,21 +1,32 @@
-//! The flags of `hangup serve` that concern the node rather than the traffic.
+//! `hangup serve`. The flags that concern the traffic are in `daemon::Config`.
 
+use std::process::ExitCode;
 use std::time::Duration;
 
-use crate::audit::{AuditConfig, Check};
+use crate::audit::Check;
 use crate::cli::node::{ALL_CHECKS, DEFAULT_MIN_AGE, Places, checks};
-use crate::cli::values::OnOff;
+use crate::daemon::{self, NodeJobs};
 use crate::model::duration;
+use crate::model::flag_values::{OnOff, Timeout};
 
 #[derive(clap::Args)]
-pub struct ServeNodeArgs {
+#[group(id = "serve")]
+pub struct ServeArgs {
+    #[command(flatten)]
+    config: daemon::Config,
+    #[command(flatten, next_help_heading = "Node")]
+    node: ServeNodeArgs,
+}
+
+#[derive(clap::Args)]
+struct ServeNodeArgs {
     /// Once a minute, destroy the kubelet's blocked sockets that have had no client and no reader for
     /// --blind-stall-timeout. Needs NET_ADMIN
     #[arg(long, env = "HANGUP_BACKSTOP", default_value = "on")]
-    pub backstop: OnOff,
+    backstop: OnOff,
     /// Audit the node this often, read-only, and export hangup_node_* gauges (0 = off)
-    #[arg(long, env = "HANGUP_NODE_AUDIT_INTERVAL", value_name = "DURATION", default_value = "0", value_parser = duration::parse)]
-    pub node_audit_interval: Duration,
+    #[arg(long, env = "HANGUP_NODE_AUDIT_INTERVAL", value_name = "DURATION", default_value = "0")]
+    node_audit_interval: Timeout,
     /// The audit ignores what has shown a sign of life more recently than this
     #[arg(long, env = "HANGUP_NODE_AUDIT_MIN_AGE", value_name = "DURATION", default_value = DEFAULT_MIN_AGE, value_parser = duration::parse)]
     node_audit_min_age: Duration,
@@ -26,8 +37,11 @@ pub struct ServeNodeArgs {
     places: Places,
 }
 
-impl ServeNodeArgs {
-    pub fn config(&self) -> AuditConfig {
-        self.places.config(self.node_audit_checks.clone(), self.node_audit_min_age)
-    }
+pub fn run(ServeArgs { config, node }: &ServeArgs) -> anyhow::Result<ExitCode> {
+    let jobs = NodeJobs {
+        backstop: node.backstop == OnOff::On,
+        audit: node.places.config(node.node_audit_checks.clone(), node.node_audit_min_age),
+        audit_interval: node.node_audit_interval.0,
+    };
+    daemon::run(config, &jobs).map(|()| ExitCode::SUCCESS)
 }
