@@ -159,10 +159,10 @@ impl Outbox {
     /// Returns whether a slow reader has taken some payload since the last sample.
     pub fn sample(&mut self, health: &TcpHealth) -> bool {
         let waited = self.flow().waits();
-        self.kernel = match health {
-            TcpHealth { unsent: 1.., .. } => KernelQueue::WindowFull,
-            _ if health.in_flight || self.is_full() => KernelQueue::InFlight,
-            _ => KernelQueue::Empty,
+        self.kernel = match (health.unsent, health.in_flight || self.is_full()) {
+            (1.., _) => KernelQueue::WindowFull,
+            (0, true) => KernelQueue::InFlight,
+            (0, false) => KernelQueue::Empty,
         };
         let waits = self.flow().waits();
         let before = std::mem::replace(&mut self.acknowledged, health.acknowledged);
