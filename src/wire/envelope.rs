@@ -75,9 +75,11 @@ impl Envelope {
                 Contents::Channels(translator) => translator.read(&mut outer, inner)?,
             };
             match control {
-                Some(ControlFrame { opcode: Opcode::Ping, payload }) if !self.closed => {
+                Some(ControlFrame { opcode: Opcode::Ping, payload }) => {
                     self.has_pinged = true;
-                    websocket::frame(pongs, Opcode::Pong, self.side.mask(), &[&payload]);
+                    if !self.closed {
+                        websocket::frame(pongs, Opcode::Pong, self.side.mask(), &[&payload]);
+                    }
                 }
                 Some(ControlFrame { opcode: Opcode::Close, payload }) => self.their_close = Some(payload),
                 Some(_) => {}

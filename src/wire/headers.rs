@@ -19,7 +19,11 @@ impl Default for Reader {
 }
 
 impl Reader {
-    pub fn read(&mut self, mut compressed: &[u8]) -> Result<Block, Error> {
+    pub fn read(&mut self, compressed: &[u8]) -> Result<Block, Error> {
+        Block::check(self.inflate(compressed)?)
+    }
+
+    pub fn inflate(&mut self, mut compressed: &[u8]) -> Result<Vec<u8>, Error> {
         const CORRUPT: Error = Error::Malformed("a corrupt SPDY header block");
         let mut plain = Vec::new();
         let mut chunk = [0; 1024];
@@ -39,7 +43,7 @@ impl Reader {
                 }
                 Err(_) => return Err(CORRUPT),
                 Ok(_) if compressed.is_empty() && produced < chunk.len() => {
-                    return Block::check(plain);
+                    return Ok(plain);
                 }
                 Ok(_) if consumed + produced == 0 => return Err(CORRUPT),
                 Ok(_) => {}
@@ -61,6 +65,10 @@ impl Block {
         }
         for _ in 0..count * 2 {
             take_field(&mut rest)?;
+        }
+        // A runtime would take what is left over for the count of the next block.
+        if !rest.is_empty() {
+            return Err(Error::Malformed("a SPDY header block with bytes left over"));
         }
         Ok(Self(plain))
     }

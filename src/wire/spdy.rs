@@ -18,6 +18,7 @@ const SETTINGS: u16 = 4;
 const PING: u16 = 6;
 const GOAWAY: u16 = 7;
 const HEADERS: u16 = 8;
+const WINDOW_UPDATE: u16 = 9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame<'a> {
@@ -92,7 +93,10 @@ impl SpdyHead {
             RST_STREAM if self.body_len == 8 => Frame::Reset { stream: stream? },
             PING if self.body_len == 4 => Frame::Ping(id?),
             GOAWAY if self.body_len == 8 => Frame::GoAway,
-            RST_STREAM | PING | GOAWAY => return None,
+            // A runtime allocates by this count before it reads a single setting.
+            SETTINGS if u64::from(id?) * 8 == body.len() as u64 => Frame::Other,
+            WINDOW_UPDATE if self.body_len == 8 => Frame::Other,
+            RST_STREAM | PING | GOAWAY | SETTINGS | WINDOW_UPDATE => return None,
             _ => Frame::Other,
         })
     }

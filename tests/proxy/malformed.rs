@@ -117,11 +117,9 @@ async fn what_cannot_be_parsed_is_relayed_as_it_is_and_counted() {
     let rig = Rig::start(&[]).await;
     let unknown_route = Ask { route: "other", ..Ask::exec(Wire::SPDY) };
     let cases = [
-        (Ask::exec(Wire::SPDY), &b"\x80\x02\0\x06\0\0\0\x04"[..], 2),
-        (Ask::exec(Wire::SPDY), &spdy_control(6, b"too long"), 4),
-        (Ask::exec(Wire::V5), b"\xf3\x00", 6),
-        (Ask::exec(Wire::WebSocket("v9.channel.k8s.io")), b"", 7),
-        (unknown_route, b"", 8),
+        (Ask::exec(Wire::V5), &b"\xf3\x00"[..], 2),
+        (Ask::exec(Wire::WebSocket("v9.channel.k8s.io")), b"", 3),
+        (unknown_route, b"", 4),
     ];
     for (ask, start, count) in cases {
         let Session { client, kubelet, .. } = rig.upgrade(ask).await;
@@ -134,6 +132,19 @@ async fn what_cannot_be_parsed_is_relayed_as_it_is_and_counted() {
         kubelet.leave(End::BareFin).await;
         assert_eq!(client.connection.read_to_end().await, (Vec::new(), End::BareFin));
         assert_eq!(rig.hangup.metric("hangup_unparsed_streams_total").await, f64::from(count));
+    }
+}
+
+#[tokio::test]
+async fn a_control_frame_that_does_not_fit_its_size_never_reaches_the_runtime() {
+    let rig = Rig::start(&[]).await;
+    let (settings, ping) = (4, 6);
+    for frame in [spdy_control(settings, b"\x7f\xff\xff\xff"), spdy_control(ping, b"too long")] {
+        let Session { client, kubelet, .. } = rig.exec(Wire::SPDY).await;
+        client.connection.write(&frame).await;
+        let (relayed, _) = kubelet.connection.read_to_end().await;
+        assert!(!relayed.windows(frame.len()).any(|bytes| bytes == frame), "{relayed:?}");
+        client.assert_cut("SPDY").await;
     }
 }
 

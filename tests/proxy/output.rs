@@ -186,6 +186,7 @@ async fn behind_a_relay_only_the_close_waits_for_the_reader() {
     let rig = Rig::start(&["--half-close-timeout=0"]).await;
     join_all(Wire::USUAL.map(async |wire| {
         let Session { client, kubelet, .. } = rig.open(Ask::exec(wire).via(Via::Relay)).await;
+        client.ping().await;
         client.echoes.set(false);
         join!(kubelet.send(Stdout, pattern(MIB)), client.read(Stdout, MIB));
         kubelet.exit(3).await;

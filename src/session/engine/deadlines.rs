@@ -125,8 +125,8 @@ impl Deadlines {
             IdleCounts::Input | IdleCounts::Any => activity.last_payload,
         };
         let idle = self.due(last_use, self.timeouts.idle(), self.idle_changed);
-        // The wait for a slow reader has its own bound, and that reader is not idle.
-        if situation.withheld == Withheld::Nothing || situation.output.flow.waits() {
+        // A status that waits for a slow reader has its own bound, and that reader is not idle.
+        if situation.withheld != Withheld::StatusAndFin || situation.output.flow.waits() {
             add(idle.map(|(at, _)| at), Reason::IdleTimeout, cut_or_observe(self.timeouts.idle()));
         }
 

@@ -4,16 +4,19 @@
 //! client's next PING then draws a RST, which discards that queue. So we ping the client first:
 //!
 //! - Through a relaying apiserver the echo comes from the user's program, and proves delivery.
-//!   Only our FIN waits for it, so nobody is delayed.
+//!   Only our FIN waits for it, so nobody is delayed. A client that sends PINGs of its own is waited for until the
+//!   session is idle. A WebSocket client that sends none gets none: if it read ours after the FIN, its Pong would draw
+//!   the very RST that a stock cluster spares it. Its Close proves delivery instead.
 //! - A translating apiserver echoes by itself, with up to a socket buffer still to send. The status
 //!   waits for the echo and, if the reader has been slow, for as long as that buffer takes to drain.
 
 use std::time::{Duration, Instant};
 
 use super::own_frame::{Inject, OwnFrame};
-use super::situation::{Situation, Source, Withheld};
-use crate::model::Via;
+use super::situation::{Situation, Source, WebSocketPings, Withheld};
+use crate::model::{Protocol, Via};
 use crate::wire::codec::Side;
+use crate::wire::dialect::Dialect;
 
 const MIB: f64 = (1 << 20) as f64;
 /// Below a first receive window, no output stays queued, and no input is left unread to draw a reset.
@@ -60,6 +63,9 @@ enum DeliveryPhase {
 
 pub struct DeliveryWait {
     via: Via,
+    websocket: bool,
+    pub client_pings: bool,
+    cut: bool,
     /// The client gets at least this long to answer.
     patience: Duration,
     phase: DeliveryPhase,
@@ -70,22 +76,31 @@ pub struct DeliveryWait {
     step: Duration,
     /// When the current wait began, and how far it has been added up.
     blocked: Option<(Instant, Instant)>,
+    /// When bulk output last passed or waited, and how much has passed since.
+    last_bulk: Option<Instant>,
+    since_bulk: u64,
 }
 
 impl DeliveryWait {
-    pub fn new(via: Via, patience: Option<Duration>) -> Self {
+    pub fn new(via: Via, dialect: Dialect, patience: Option<Duration>) -> Self {
         Self {
             via,
+            websocket: dialect.protocol == Protocol::WebSocket,
+            client_pings: false,
+            cut: false,
             patience: patience.unwrap_or(Duration::MAX),
             phase: DeliveryPhase::Unused,
             recent: 0,
             waited: Duration::ZERO,
             step: Duration::ZERO,
             blocked: None,
+            last_bulk: None,
+            since_bulk: 0,
         }
     }
 
     pub fn output(&mut self, bytes: u64) {
+        self.since_bulk += bytes;
         self.recent += bytes;
         if self.recent > RECENT_OUTPUT {
             self.recent /= 2;
@@ -96,6 +111,8 @@ impl DeliveryWait {
 
     pub fn update(&mut self, situation: &Situation) {
         let Situation { input, output, parsed, now, .. } = *situation;
+        self.client_pings |= situation.websocket_pings == WebSocketPings::Seen;
+        self.since_bulk += if output.flow.waits() { RELAY_MIN_BYTES } else { 0 };
         self.count_wait(output.full_since, now);
         // A client that has left echoes nothing, and sends nothing that could draw a RST.
         let left = input.source != Source::Open || input.said_goodbye;
@@ -106,6 +123,9 @@ impl DeliveryWait {
 
     fn count_wait(&mut self, output_full_since: Option<Instant>, now: Instant) {
         if self.phase == DeliveryPhase::Unused {
+            if self.since_bulk >= RELAY_MIN_BYTES || self.blocked.is_some() {
+                (self.last_bulk, self.since_bulk) = (Some(now), 0);
+            }
             let (began, counted) = self.blocked.unwrap_or((now, now));
             self.waited += now - counted;
             self.step = self.step.max(now - began);
@@ -130,7 +150,9 @@ impl DeliveryWait {
         };
         let unseen = Duration::from_secs_f64(self.recent as f64 / pace);
         let limit = self.time_to_read(LEFT_BEFORE_ECHO).max(unseen).max(patience).clamp(MIN_ASK, MAX_ASK);
-        let sent = (0..pings).filter(|token| peers.inject(OwnFrame::Ping(Side::Client, *token))).count();
+        let silently = self.websocket && !self.client_pings;
+        let sent =
+            (0..pings).filter(|token| silently || peers.inject(OwnFrame::Ping(Side::Client, *token))).count();
         self.phase = match sent {
             0 => DeliveryPhase::Released,
             1.. => {
@@ -147,9 +169,11 @@ impl DeliveryWait {
         if *echoes_left > 0 {
             return;
         }
-        let asked = now - *since;
+        let (asked, quiet) = (now - *since, *since - self.last_bulk.unwrap_or(*since));
         self.waited += asked;
+        // Since the last bulk, the translator has had time to drain its receive buffer and then its send buffer.
         let rest = self.rest(asked);
+        let rest = if asked < NOISE { rest.min((rest * 2).saturating_sub(quiet)) } else { rest };
         self.phase = match self.via {
             Via::Translator if !rest.is_zero() => DeliveryPhase::Resting { until: now + rest },
             Via::Direct | Via::Relay | Via::Translator => DeliveryPhase::Released,
@@ -157,22 +181,24 @@ impl DeliveryWait {
     }
 
     /// The session has been cut. Its user must not wait for the status, but the FIN delays nobody.
-    pub fn hurry(&mut self) {
-        if self.via == Via::Translator {
+    pub fn hurry(&mut self, now: Instant) {
+        self.cut = true;
+        if self.via == Via::Translator || self.deadline().is_some_and(|until| now >= until) {
             self.phase = DeliveryPhase::Released;
         }
     }
 
     pub fn withheld(&self) -> Withheld {
-        match (self.deadline(), self.via) {
-            (None, _) => Withheld::Nothing,
-            (Some(_), Via::Translator) => Withheld::StatusAndFin,
-            (Some(_), Via::Direct | Via::Relay) => Withheld::Fin,
+        match self.via {
+            _ if matches!(self.phase, DeliveryPhase::Unused | DeliveryPhase::Released) => Withheld::Nothing,
+            Via::Translator => Withheld::StatusAndFin,
+            Via::Direct | Via::Relay => Withheld::Fin,
         }
     }
 
     pub fn deadline(&self) -> Option<Instant> {
         match self.phase {
+            DeliveryPhase::Asking { .. } if self.via == Via::Relay && self.client_pings && !self.cut => None,
             DeliveryPhase::Asking { until, .. } | DeliveryPhase::Resting { until } => Some(until),
             DeliveryPhase::Unused | DeliveryPhase::Released => None,
         }

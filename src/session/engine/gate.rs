@@ -25,6 +25,10 @@ const MAX_OUTPUT_AHEAD: usize = 16 << 20;
 /// process that only writes must not keep us busy until the deadline.
 const MAX_DISCARDED: u64 = 64 << 20;
 
+/// A frame with SPDY headers can inflate to 64 KiB. So that other sessions get their turn, a pump passes only this
+/// many of the client's control frames at a time.
+const CONTROL_FRAMES_PER_RUN: u8 = 32;
+
 pub enum Ruling {
     Pass,
     Hold(HoldReason),
@@ -39,6 +43,8 @@ pub enum HoldReason {
     Tagging,
     /// The status waits until a slow reader has its output.
     Delivery,
+    /// The pump has passed [`CONTROL_FRAMES_PER_RUN`], and goes on in its next run.
+    Fairness,
 }
 
 pub struct Gate {
@@ -47,6 +53,7 @@ pub struct Gate {
     pub delivery: DeliveryWait,
     /// Why the next frame from each [`Side`] waits.
     held: [Option<HoldReason>; 2],
+    control_frames: u8,
     withhold_resets: bool,
     /// [`OwnFrame::StatusOpening`] is still to be sent.
     status_to_open: bool,
@@ -60,8 +67,9 @@ impl Gate {
         Self {
             pacer: Pacer::new(guard == Guard::Pacer),
             tagger: Tagger::new(target.tty),
-            delivery: DeliveryWait::new(via, settings.half_close),
+            delivery: DeliveryWait::new(via, dialect, settings.half_close),
             held: [None; 2],
+            control_frames: 0,
             withhold_resets: settings.withhold_resets,
             status_to_open: settings.require_status && client_go && !target.resumable_copy,
         }
@@ -109,6 +117,7 @@ impl Gate {
     }
 
     fn admit_input<L: Leg>(&mut self, unit: Unit, peers: &mut Peers<L>, now: Instant) -> Ruling {
+        self.delivery.client_pings |= unit.meaning == Meaning::Ping;
         let ends_resizing = match unit.meaning {
             // We answer it, since a PING that meets a closing runtime draws a RST, which discards unsent output.
             Meaning::Ping if peers.inject(OwnFrame::Pong) => return Ruling::Drop,
@@ -117,6 +126,9 @@ impl Gate {
                 return Ruling::Drop;
             }
             Meaning::Goodbye => true,
+            Meaning::Other if self.control_frames == CONTROL_FRAMES_PER_RUN => {
+                return Ruling::Hold(HoldReason::Fairness);
+            }
             Meaning::Other => peers.codec.ends_resizing(peers.client.inbox.unread()),
             Meaning::Payload(_) | Meaning::Status | Meaning::Ping | Meaning::ConnectionReset(_) => false,
         };
@@ -161,10 +173,14 @@ impl Gate {
                 Ruling::Drop
             }
             Meaning::Status | Meaning::Goodbye => {
-                let answers = unit.meaning == Meaning::Goodbye && peers.goodbye_sent;
+                // Before version 4, a command that succeeds has no status.
+                let proves_nothing = unit.meaning == Meaning::Goodbye
+                    && (peers.goodbye_sent || peers.codec.dialect.has_json_status());
                 peers.command_end = match peers.command_end {
-                    CommandEnd::Awaited | CommandEnd::OnlyAnswered if answers => CommandEnd::OnlyAnswered,
-                    CommandEnd::Awaited | CommandEnd::OnlyAnswered | CommandEnd::Reported => {
+                    CommandEnd::Awaited | CommandEnd::OnlyGoodbye if proves_nothing => {
+                        CommandEnd::OnlyGoodbye
+                    }
+                    CommandEnd::Awaited | CommandEnd::OnlyGoodbye | CommandEnd::Reported => {
                         CommandEnd::Reported
                     }
                 };
@@ -186,9 +202,21 @@ impl Gate {
             Side::Client if peers.upstream.outbox.is_open() && !self.pacer.settled() => {
                 Ruling::Hold(HoldReason::Pacing)
             }
+            // A runtime acts on the counts in a SPDY frame before it has the whole frame, which it never delivers.
+            Side::Client if peers.codec.dialect.carries_spdy() => Ruling::Drop,
             Side::Client => Ruling::Pass,
             // Our failure status needs a frame boundary.
             Side::Upstream => Ruling::Drop,
+        }
+    }
+
+    /// Whether the rest of a direction is relayed unread after a malformed frame, since its peers may know the
+    /// protocol better than we do. A client's malformed SPDY can make a runtime allocate gigabytes, and what we cannot
+    /// read we cannot translate.
+    pub fn relays_unread<L: Leg>(&self, from: Side, peers: &Peers<L>) -> bool {
+        match from {
+            Side::Client => !peers.codec.dialect.carries_spdy(),
+            Side::Upstream => !peers.codec.dialect.translates_channels(),
         }
     }
 
@@ -196,6 +224,7 @@ impl Gate {
     pub fn passed<L: Leg>(&mut self, from: Side, unit: Unit, peers: &mut Peers<L>) {
         if from == Side::Client {
             self.pacer.passed(unit);
+            self.control_frames += u8::from(unit.meaning == Meaning::Other);
         } else if let Meaning::Payload(len) = unit.meaning {
             self.delivery.output(len as u64);
         } else if self.status_to_open && unit.meaning == Meaning::Other && peers.awaits_status() {
@@ -206,6 +235,7 @@ impl Gate {
 
     /// Records where a pump has stopped. Returns whether that has changed.
     pub fn set_held(&mut self, from: Side, held: Option<HoldReason>) -> bool {
+        self.control_frames = 0;
         std::mem::replace(&mut self.held[from as usize], held) != held
     }
 

@@ -277,7 +277,7 @@ impl<L: Leg> Engine<L> {
         if self.lifecycle.cut_short(reason, patience) {
             self.peers.activity.session_cut(now);
         }
-        self.gate.delivery.hurry();
+        self.gate.delivery.hurry(now);
     }
 
     fn situation(&self, now: Instant) -> Situation {

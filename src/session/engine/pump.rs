@@ -29,8 +29,7 @@ pub fn run<L: Leg>(
         match forward(from, peers, gate, events, now) {
             Ok(Forwarded::Something) => {}
             Ok(Forwarded::Nothing(held)) => break Ok(held),
-            // The peer may know the protocol better than we do. But what we cannot read we cannot translate.
-            Err(error @ Error::Malformed(_)) if !peers.codec.dialect.translates_channels() => {
+            Err(error @ Error::Malformed(_)) if gate.relays_unread(from, peers) => {
                 peers.endpoint(from).framing = Framing::Opaque;
                 events.push(Event::Unparsed(error));
             }

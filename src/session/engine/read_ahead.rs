@@ -35,12 +35,19 @@ const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(5);
 /// After this long we read ahead to find that Ping, and from then on send Pongs unasked.
 const PING_OVERDUE: Duration = Duration::from_secs(15);
 
+/// kubectl also gives up on a WebSocket write that takes 60 s. So this often we read enough for every sender on the
+/// path to be woken, which takes a third of a 4 MiB send buffer at each of them.
+const TRICKLE_INTERVAL: Duration = Duration::from_secs(45);
+const TRICKLE: usize = 4 << 20;
+
 pub struct ReadAhead {
     via: Via,
     guard: Guard,
     /// `None` while there is no reason to read ahead.
     reach: Option<Reach>,
     next_probe: Instant,
+    /// When the last [`TRICKLE`] of this wait began, and the bytes to hold after it.
+    trickle: Option<(Instant, usize)>,
 }
 
 /// One attempt to hold `goal` bytes.
@@ -65,7 +72,7 @@ enum ReachPhase {
 
 impl ReadAhead {
     pub fn new(via: Via, guard: Guard, now: Instant) -> Self {
-        Self { via, guard, reach: None, next_probe: now }
+        Self { via, guard, reach: None, next_probe: now, trickle: None }
     }
 
     /// How many more bytes may be read ahead, when `held` have been.
@@ -89,18 +96,29 @@ impl ReadAhead {
         events: &mut Vec<Event>,
     ) -> Option<Instant> {
         let (now, held, was_undecided) = (situation.now, situation.input.read_ahead, self.is_undecided());
-        let previous = self.reach.take();
+        let (mut previous, trickle) = (self.reach.take(), self.trickle.take());
         let since = activity.input_waiting_since.filter(|_| situation.client_may_be_alive())?;
         let overdue = activity.quiet_for(Some(since), settings.blind_stall);
         let ping_overdue = |pings| (situation.websocket_pings == pings).then(|| since + PING_OVERDUE);
         let stuck =
             activity.quiet_for(Some(since), Some(STUCK_AFTER)).filter(|_| self.guard == Guard::Takeover);
 
+        let next_trickle = |last: Option<(Instant, usize)>| {
+            (situation.websocket_pings == WebSocketPings::Seen)
+                .then(|| last.map_or(since, |(at, _)| at) + TRICKLE_INTERVAL)
+        };
+        self.trickle = trickle;
+        if next_trickle(trickle).is_some_and(|at| at <= now) {
+            (self.trickle, previous) = (Some((now, held + TRICKLE)), None);
+        }
+        let trickle_goal = self.trickle.map_or(0, |(_, goal)| goal);
+
         // Each need has the time when it arises, the bytes to hold, and its claim on the budget.
         let needs = [
             (overdue, ROUND, if self.via == Via::Translator { Claim::FirstLook } else { Claim::Spare }),
             (ping_overdue(WebSocketPings::NoneYet), ROUND, Claim::Comfort),
             (stuck, CUSHION, Claim::Spare),
+            (self.trickle.map(|(at, _)| at), trickle_goal, Claim::Spare),
             // A client that writes all its input before it reads has lost the kubelet's buffers in both directions.
             (stuck.filter(|_| situation.output.flow.waits()), ROUNDS * ROUND, Claim::Comfort),
         ];
@@ -113,7 +131,7 @@ impl ReadAhead {
                 reach.step(held, pause, account, now)
             }
             // Input that is left from an earlier wait must not use up this wait's round.
-            Some(_) | None if goal >= ROUND => Reach::start(
+            Some(_) | None if goal >= ROUND && goal != trickle_goal => Reach::start(
                 goal.max((held / ROUND + 1).min(ROUNDS) * ROUND),
                 claim,
                 held,
@@ -137,7 +155,10 @@ impl ReadAhead {
             peers.inject(OwnFrame::Probe);
         }
         let next_probe = probe_due.map(|due| due.max(self.next_probe));
-        [next_need, next_probe, self.reach.and_then(Reach::deadline)].into_iter().flatten().min()
+        [next_need, next_probe, next_trickle(self.trickle), self.reach.and_then(Reach::deadline)]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Whether we need to read ahead and cannot, so that the client's FIN would go unseen.

@@ -85,9 +85,9 @@ pub enum WebSocketPings {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CommandEnd {
     Awaited,
-    /// It sent GOAWAY or Close with no status, in answer to one of ours. The command may still run.
-    OnlyAnswered,
-    /// It sent a status, or a GOAWAY or Close that nobody asked for.
+    /// It sent GOAWAY or Close where a status was due, or in answer to one of ours. The command may still run.
+    OnlyGoodbye,
+    /// It sent a status, or a GOAWAY or Close in a protocol that has no status for a success.
     Reported,
 }
 

@@ -10,6 +10,9 @@ use crate::wire::{Error, headers};
 /// Our ping ids start here. Peers count up from 1 or 2.
 const OUR_PINGS: u32 = 0x8000_0000;
 
+/// The blocks that open an exec's streams take about 150 bytes.
+const MAX_HISTORY: usize = 512;
+
 const ROLES: [&str; 5] = ["error", "stdin", "stdout", "stderr", "resize"];
 const ERROR: usize = 0;
 const STDIN: usize = 1;
@@ -35,9 +38,11 @@ impl Stream {
 
 pub struct Streams {
     roles: [Stream; ROLES.len()],
-    /// Dropped once an exec's streams are all known: an idle shell must not carry its weight.
-    /// Port-forward opens streams throughout, and keeps it to refuse header bombs.
+    /// It checks every header block of the client's, because a runtime allocates whatever a block's counts say.
     inflater: Option<Box<headers::Reader>>,
+    /// An idle shell must not carry the inflater's weight. So once an exec's streams are open, only their compressed
+    /// blocks are kept, from which the inflater can be made again. `None` where the inflater stays.
+    history: Option<Vec<u8>>,
     resets: Resets,
     runs_command: bool,
     last_stream: u32,
@@ -53,6 +58,7 @@ impl Streams {
         Self {
             roles,
             inflater: None,
+            history: runs_command.then(Vec::new),
             resets: Resets::default(),
             runs_command,
             last_stream: 0,
@@ -135,17 +141,23 @@ impl Streams {
     }
 
     fn read_headers(&mut self, compressed: &[u8], opens: Option<u32>) -> Result<(), Error> {
-        if self.all_known() {
-            return Ok(());
+        let late = self.all_known();
+        if late && let Some(history) = self.history.take() {
+            self.inflater.insert(Box::default()).inflate(&history)?;
         }
         let block = self.inflater.get_or_insert_default().read(compressed)?;
+        if late {
+            return Ok(());
+        }
+        self.history = self.history.take().map(|history| [&history, compressed].concat());
+        self.history.take_if(|history| history.len() > MAX_HISTORY);
         let role = ROLES.iter().position(|name| block.get("streamtype") == Some(name.as_bytes()));
         match (role, opens) {
             (Some(role), Some(id)) if self.runs_command => self.roles[role] = Stream::Requested(id),
             (Some(ERROR), Some(id)) => self.resets.error_stream_opened(id),
             _ => {}
         }
-        if self.all_known() {
+        if self.all_known() && self.history.is_some() {
             self.inflater = None;
         }
         Ok(())

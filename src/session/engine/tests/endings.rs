@@ -87,8 +87,8 @@ fn a_client_that_floods_pings_and_reads_nothing_is_not_read() {
 
 #[test]
 fn what_cannot_be_parsed_is_relayed_as_it_is() {
-    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Settings::default());
-    let strange = b"\x80\x09 a later version of the protocol";
+    let mut sim = Sim::opened(Setup::WEBSOCKET, Via::Direct, Settings::default());
+    let strange = b"\xf3\x09 a later version of the protocol";
     for (from, to) in [(Client, Upstream), (Upstream, Client)] {
         sim.send(from, strange);
         assert_eq!(sim.link(to).take(), strange);

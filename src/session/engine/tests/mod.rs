@@ -3,10 +3,12 @@
 mod command;
 mod deadlines;
 mod endings;
+mod late_readers;
 mod memory;
 mod pacing;
 mod read_ahead;
 mod rules;
+mod shield;
 mod translated;
 
 use std::time::Duration;
