@@ -144,7 +144,7 @@ async fn a_control_frame_that_does_not_fit_its_size_never_reaches_the_runtime() 
         client.connection.write(&frame).await;
         let (relayed, _) = kubelet.connection.read_to_end().await;
         assert!(!relayed.windows(frame.len()).any(|bytes| bytes == frame), "{relayed:?}");
-        client.assert_cut("SPDY").await;
+        client.assert_cut("malformed").await;
     }
 }
 
