@@ -8,7 +8,7 @@ use super::spdy::{self, Frame};
 use super::websocket::{self, Opcode};
 use super::websocket_reader::{ControlFrame, Data, Piece, WebSocketReader};
 use super::{Error, headers};
-use crate::model::Target;
+use crate::model::{Kind, Target};
 
 /// Each channel and its `streamtype`. The first has stream id 1, the next 3, and so on.
 const STREAMS: [(u8, &str); 5] =
@@ -25,6 +25,9 @@ const SPDY_PING: &[u8] = b"hangup";
 pub struct Translator {
     /// In the order of [`STREAMS`].
     streams: [TranslatedStream; STREAMS.len()],
+    /// An exec's terminal has no end of input. Told of one, containerd tells the command nothing and stops
+    /// reading its output, which is then lost or blocks it for good. In an attach the same signal detaches.
+    keeps_stdin_open: bool,
     reader: WebSocketReader,
     message: Message,
     status: Vec<u8>,
@@ -55,7 +58,13 @@ impl Translator {
     pub fn new(target: &Target) -> Self {
         let streams = [true, target.stdin, target.stdout, target.stderr, target.tty]
             .map(|wanted| if wanted { TranslatedStream::Requested } else { TranslatedStream::Unused });
-        Self { streams, reader: WebSocketReader::as_server(), message: Message::Between, status: Vec::new() }
+        Self {
+            streams,
+            keeps_stdin_open: target.kind == Kind::Exec && target.tty,
+            reader: WebSocketReader::as_server(),
+            message: Message::Between,
+            status: Vec::new(),
+        }
     }
 
     /// Opens the streams, and greets the client as a runtime does.
@@ -131,7 +140,9 @@ impl Translator {
             match std::mem::replace(&mut self.message, Message::Between) {
                 Message::Signal(Some(channel)) if self.takes_input(channel) => {
                     self.streams[index(channel)] = TranslatedStream::Ended;
-                    spdy::data(frames, stream_id(channel), true, &[]);
+                    if !(channel == STDIN && self.keeps_stdin_open) {
+                        spdy::data(frames, stream_id(channel), true, &[]);
+                    }
                 }
                 Message::Signal(Some(..=RESIZE)) | Message::Between | Message::Unnamed | Message::Data(_) => {
                 }

@@ -194,7 +194,7 @@ pub fn keeps_bytes_and_order(script: &[u8]) {
         }
     }
     unsent[0].extend(fragments(script, &[255, 0]));
-    input.push((peers.id("stdin"), None));
+    input.extend((!tty).then(|| (peers.id("stdin"), None)));
     for side in [Client, Upstream] {
         peers.sim.link(side).far().room = None;
         peers.sim.send(side, &unsent[side as usize]);
