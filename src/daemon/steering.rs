@@ -23,6 +23,8 @@ pub async fn hold(mut redirect: Redirect, readiness: Arc<Readiness>, proxy: Arc<
             () = until_draining(phase.clone()) => Err("draining".into()),
         };
         let state = state.and_then(|()| redirect.turn_on().map_err(|error| format!("--redirect: {error}")));
+        // Also while we do not steer, since the table of a dead 0.2.0 resets a draining one's connections.
+        let _ = redirect.remove_dead_tables();
         if last.as_ref() != Some(&state) {
             match &state {
                 Ok(()) => tracing::info!("the redirect is on"),

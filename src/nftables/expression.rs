@@ -15,8 +15,6 @@ const REGISTER: u32 = libc::NFT_REG_1 as u32;
 const SECOND_REGISTER: u32 = libc::NFT_REG_2 as u32;
 const TRANSPORT_HEADER: u32 = libc::NFT_PAYLOAD_TRANSPORT_HEADER as u32;
 const SOCKET_TRANSPARENT: u32 = 0;
-const SOCKET_MARK: u32 = 1;
-const UDP_HEADER_LEN: usize = 8;
 const LOOPBACK_INDEX: u32 = 1;
 const ROUTE_TYPE_LOCAL: u32 = 2;
 const SYN: u8 = 0x02;
@@ -95,22 +93,14 @@ impl NftRule {
         self.load_destination_port().lookup(set)
     }
 
-    pub fn destination_port_not_in(self, set: &str) -> Self {
-        let inverted = Attributes::default().text(1, set).number(2, REGISTER).number(5, 1);
-        self.load_destination_port().then("lookup", inverted)
-    }
-
-    /// A UDP packet with as many bytes as `payload`.
-    pub fn carrying(self, payload: &[u8]) -> Self {
-        self.payload(TRANSPORT_HEADER, 4, 2).equals(&((UDP_HEADER_LEN + payload.len()) as u16).to_be_bytes())
+    /// A SYN that `tproxy` has handed to a listener. No other has a socket yet, and so none has an owner.
+    pub fn given_to_a_socket(self) -> Self {
+        self.meta(libc::NFT_META_SKUID).compare(libc::NFT_CMP_GTE, &[0; 4])
     }
 
     pub fn for_transparent_socket(self) -> Self {
-        self.socket(SOCKET_TRANSPARENT).equals(&[1])
-    }
-
-    pub fn for_socket_marked(self, mark: u32) -> Self {
-        self.socket(SOCKET_MARK).equals(&mark.to_ne_bytes())
+        let key = Attributes::default().number(1, SOCKET_TRANSPARENT).number(2, REGISTER);
+        self.then("socket", key).equals(&[1])
     }
 
     /// The first packet of a TCP connection.
@@ -221,10 +211,6 @@ impl NftRule {
         self.then("meta", Attributes::default().number(1, REGISTER).number(2, key as u32))
     }
 
-    fn socket(self, key: u32) -> Self {
-        self.then("socket", Attributes::default().number(1, key).number(2, REGISTER))
-    }
-
     fn payload(self, header: u32, offset: u32, len: u32) -> Self {
         self.payload_into(REGISTER, header, offset, len)
     }
@@ -243,7 +229,12 @@ impl NftRule {
     }
 
     fn equals(self, value: &[u8]) -> Self {
-        self.then("cmp", Attributes::default().number(1, REGISTER).number(2, 0).nested(3, &data(value)))
+        self.compare(libc::NFT_CMP_EQ, value)
+    }
+
+    fn compare(self, operator: i32, value: &[u8]) -> Self {
+        let fields = Attributes::default().number(1, REGISTER).number(2, operator as u32);
+        self.then("cmp", fields.nested(3, &data(value)))
     }
 
     fn constant(self, register: u32, value: &Attributes) -> Self {

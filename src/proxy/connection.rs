@@ -23,7 +23,6 @@ use super::{Proxy, SMALL_HEAD, forward, within};
 use crate::identity::Presented;
 use crate::model::Refusal;
 use crate::net::Socket;
-use crate::redirect;
 use crate::session::SocketLeg;
 use crate::telemetry::catalog;
 
@@ -77,10 +76,6 @@ async fn accept_tls(
         .is_ok_and(|identity| identity.caller.name().is_some());
     if verified {
         slot.prove(Proof::Certificate);
-    }
-    if multiplexed && proxy.redirected {
-        // If setting the mark fails, this client only waits longer when hangup hangs.
-        let _ = socket.raw().set_mark(redirect::RESET_IF_HUNG);
     }
     let large_head = if verified { None } else { proxy.large_heads.try_acquire().ok() };
     let header_bytes =

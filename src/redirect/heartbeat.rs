@@ -1,4 +1,4 @@
-//! Tells the kernel that this process still runs.
+//! Tells the kernel that this process still runs, and wants new connections.
 //!
 //! The heartbeat is a UDP packet, because an nftables transaction five times a second would make other
 //! programs that list or restore rules start over.
@@ -11,9 +11,6 @@ use std::time::Duration;
 use socket2::SockRef;
 
 use super::MARK;
-
-/// The payload of a heartbeat that renews the lease. Any other says only that we are alive.
-pub(super) const STEER: &[u8] = b"s";
 
 pub struct Heartbeat {
     pub(super) socket: UdpSocket,
@@ -40,10 +37,12 @@ impl Heartbeat {
         self.steering.store(steering, Ordering::Relaxed);
     }
 
-    /// Never blocks.
+    /// Renews the lease if we are steering. Never blocks.
     pub fn send(&self) -> io::Result<()> {
-        let payload = if self.steering.load(Ordering::Relaxed) { STEER } else { &[] };
-        match self.socket.send_to(payload, (Ipv4Addr::LOCALHOST, self.kubelet_port)) {
+        if !self.steering.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        match self.socket.send_to(&[], (Ipv4Addr::LOCALHOST, self.kubelet_port)) {
             // Our table drops the packet, and this is how the kernel reports a drop.
             Err(error) if error.raw_os_error() == Some(libc::EPERM) => Ok(()),
             Err(error) => Err(error),

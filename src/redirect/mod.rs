@@ -6,6 +6,8 @@
 //!   differs from what we wrote.
 //! - A table that outlives its process does nothing: `tproxy` passes a packet on when no transparent
 //!   socket listens, and steering needs a lease, which only a [`Heartbeat`] renews.
+//! - No rule ends an open connection. A missing heartbeat cannot tell a hung process from a paused node,
+//!   whose connections would all go on. Callers give up on a hung hangup as they would on a hung kubelet.
 
 mod heartbeat;
 mod kubelet_addresses;
@@ -24,9 +26,6 @@ use table::RedirectTable;
 /// The firewall mark on our own connections to the kubelet, which keeps them from being steered back to us.
 pub use crate::nftables::MARK;
 use crate::nftables::{Attributes, Netfilter, TableName};
-
-/// The firewall mark on callers' HTTP/2 connections, which the kernel resets if we hang.
-pub const RESET_IF_HUNG: u32 = 0x49;
 
 /// Dropping this removes the nftables table.
 pub struct Redirect {
@@ -83,10 +82,7 @@ impl Redirect {
             self.write(served)?;
         }
         self.heartbeat.set_steering(true);
-        self.heartbeat.send()?;
-        // A dead process's table that stays does no harm.
-        let _ = self.remove_dead_tables();
-        Ok(())
+        self.heartbeat.send()
     }
 
     /// Sends new connections to the kubelet again, without waiting for the lease to run out.
@@ -99,15 +95,15 @@ impl Redirect {
     fn write(&mut self, served: Served) -> io::Result<()> {
         self.written = None;
         self.netfilter.commit(&self.table.replace(served))?;
-        if let Err(error) = self.netfilter.commit(&self.table.add_resets()) {
-            tracing::warn!(%error, "without nft_socket and nft_reject_inet, callers notice a hung hangup late");
+        if let Err(error) = self.netfilter.commit(&self.table.close_own_port()) {
+            tracing::warn!(%error, "without nft_socket and nft_reject_inet, our own port looks open");
         }
         self.written = Some((served, self.table.name.rules(&self.netfilter)?));
         Ok(())
     }
 
     /// A crash leaves a table behind, and restoring a saved ruleset brings old ones back.
-    fn remove_dead_tables(&self) -> io::Result<()> {
+    pub fn remove_dead_tables(&self) -> io::Result<()> {
         for table in TableName::existing(&self.netfilter, table::JOB)? {
             if Heartbeat::has_ended(table.number) {
                 self.netfilter.commit(&table.remove())?;
