@@ -30,6 +30,10 @@ impl Roots {
         Self(certificates)
     }
 
+    pub fn certificates(&self) -> &[CertificateDer<'static>] {
+        &self.0
+    }
+
     pub fn subjects(&self) -> Vec<Vec<u8>> {
         self.parsed().map(|(_, root)| root.subject().as_raw().to_vec()).collect()
     }

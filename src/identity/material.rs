@@ -8,6 +8,7 @@ use rustls::pki_types::CertificateDer;
 use rustls::sign::CertifiedKey;
 use x509_parser::prelude::X509Certificate;
 
+use super::ClientCas;
 use super::chain::{self, Roots};
 use crate::pem;
 
@@ -88,7 +89,7 @@ impl Material {
     pub fn parse(pem: &Pem) -> Result<Self, Error> {
         Ok(Self {
             serving: serving(&pem.tls_cert, &pem.tls_key)?,
-            roots: roots(&pem.client_ca)?,
+            roots: roots(&pem.client_ca, None)?,
             node_ca: node_ca(&pem.node_ca_cert, &pem.node_ca_key)?,
         })
     }
@@ -120,12 +121,14 @@ pub fn node_ca(cert: &[u8], key: &[u8]) -> Result<CertifiedPair, Error> {
     Ok(pair)
 }
 
-pub fn roots(bundle: &[u8]) -> Result<Arc<Roots>, Error> {
-    let certificates = certificates(FLAGS.client_ca, bundle)?;
-    for certificate in &certificates {
-        parse(FLAGS.client_ca, certificate)?;
-    }
-    Ok(Arc::new(Roots::new(certificates)))
+/// `before` is what has been trusted until now, if anything.
+pub fn roots(bundle: &[u8], before: Option<&Roots>) -> Result<Arc<Roots>, Error> {
+    let found =
+        ClientCas::read(bundle).map_err(|why| unusable(FLAGS.client_ca, format!("the file {why}")))?;
+    Ok(Arc::new(Roots::new(match before {
+        Some(before) => found.replacing(before.certificates()),
+        None => found.certificates,
+    })))
 }
 
 fn pair(

@@ -5,6 +5,8 @@
 //! nobody trusts, so that a bad certificate never turns anonymous.
 
 pub(crate) mod chain;
+mod client_cas;
+mod go_x509;
 mod material;
 mod probe;
 mod provider;
@@ -26,6 +28,7 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConfig, ServerConfig};
 
+pub use client_cas::ClientCas;
 pub use material::{Error, Inputs, Pem};
 pub use provider::PROVIDER;
 pub use reload::{Files, PemSource};

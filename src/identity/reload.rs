@@ -83,11 +83,13 @@ impl Store {
     pub fn reload(&self) {
         let Some(watched) = &self.watched else { return };
         let Watched { files, serving, client_ca, node_ca } = &mut *lock(watched);
+        let old = self.current.load().material.clone();
         let serving = serving
             .changed([(FLAGS.tls_cert, &files.tls_cert), (FLAGS.tls_key, &files.tls_key)], |pem| {
                 material::serving(&pem[0], &pem[1])
             });
-        let roots = client_ca.changed([(FLAGS.client_ca, &files.client_ca)], |pem| material::roots(&pem[0]));
+        let roots = client_ca
+            .changed([(FLAGS.client_ca, &files.client_ca)], |pem| material::roots(&pem[0], Some(&old.roots)));
         let node_ca = node_ca.changed(
             [(FLAGS.node_ca_cert, &files.node_ca_cert), (FLAGS.node_ca_key, &files.node_ca_key)],
             |pem| material::node_ca(&pem[0], &pem[1]),
@@ -95,7 +97,6 @@ impl Store {
         if serving.is_none() && roots.is_none() && node_ca.is_none() {
             return;
         }
-        let old = self.current.load().material.clone();
         let material = Material {
             serving: serving.unwrap_or(old.serving),
             roots: roots.unwrap_or(old.roots),

@@ -16,7 +16,7 @@ fn year(year: i32) -> UnixTime {
     UnixTime::since_unix_epoch(Duration::from_secs(date_time_ymd(year, 1, 1).unix_timestamp() as u64))
 }
 
-fn params(name: &str, is_ca: IsCa, tweak: Tweak) -> CertificateParams {
+pub(super) fn params(name: &str, is_ca: IsCa, tweak: Tweak) -> CertificateParams {
     let mut params = CertificateParams::default();
     params.distinguished_name.push(DnType::CommonName, name);
     (params.not_before, params.not_after, params.is_ca) =

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{anyhow, ensure};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use rcgen::{
@@ -13,7 +13,8 @@ use rustls::pki_types::CertificateDer;
 use x509_parser::prelude::{FromDer, X509Certificate};
 
 use super::{Folder, files};
-use crate::{file, pem};
+use crate::file;
+use crate::identity::ClientCas;
 
 /// As long as kubeadm's own CA.
 const LIFE_YEARS: i16 = 10;
@@ -48,11 +49,13 @@ pub fn ensure(folder: &Folder, name: &str, renew: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The text of a file, once it is known to hold whole certificates.
-pub fn read_certificates(path: &Path) -> anyhow::Result<String> {
-    let text = String::from_utf8(file::without_bom(files::read(path)?.as_bytes()).into())?;
-    parse(path, &text)?;
-    Ok(text)
+/// Text that gives a kubelet the same CAs as this file does, whatever is added after it.
+pub fn read_certificates(path: &Path) -> anyhow::Result<Vec<u8>> {
+    let text = file::load(path)?;
+    let (found, trimmed) = (parse(path, &text)?, [text.trim_ascii(), b"\n"].concat());
+    // Trimming can mend a block that the kubelet skips.
+    let same = ClientCas::read(&trimmed).is_ok_and(|it| it.certificates == found.certificates);
+    Ok(if same { trimmed } else { found.to_pem() })
 }
 
 /// When the file's first certificate expires.
@@ -66,22 +69,20 @@ pub fn overlap(one: &Path, other: &Path) -> anyhow::Result<bool> {
     Ok(one.iter().any(|a| other.iter().any(|b| a.public_key == b.public_key)))
 }
 
-fn summaries(path: &Path) -> anyhow::Result<Vec<CertificateSummary>> {
-    parse(path, &files::read(path)?)
-}
-
 /// Never empty.
-fn parse(path: &Path, text: &str) -> anyhow::Result<Vec<CertificateSummary>> {
-    let summary = |der: CertificateDer<'_>| {
-        let (_, certificate) = X509Certificate::from_der(&der).ok()?;
+fn summaries(path: &Path) -> anyhow::Result<Vec<CertificateSummary>> {
+    let summary = |der: &CertificateDer<'_>| {
+        let (_, certificate) = X509Certificate::from_der(der).ok()?;
         let not_after = certificate.validity().not_after.timestamp();
         Some(CertificateSummary { public_key: certificate.public_key().raw.into(), not_after })
     };
-    let found: Option<Vec<_>> = match pem::certificates(text.as_bytes()) {
-        Err(pem::Error::Missing(_)) => bail!("{} holds no PEM certificate", path.display()),
-        read => read.ok().and_then(|all| all.into_iter().map(summary).collect()),
-    };
-    found.with_context(|| format!("{} holds a damaged certificate", path.display()))
+    let found: Vec<_> = parse(path, &file::load(path)?)?.certificates.iter().filter_map(summary).collect();
+    ensure!(!found.is_empty(), "{} holds a damaged certificate", path.display());
+    Ok(found)
+}
+
+fn parse(path: &Path, text: &[u8]) -> anyhow::Result<ClientCas> {
+    ClientCas::read(text).map_err(|why| anyhow!("{} {why}", path.display()))
 }
 
 /// The parameters of a CA that is good for client authentication alone.

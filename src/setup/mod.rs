@@ -162,17 +162,17 @@ pub fn refresh_bundle(folder: &Folder, state: &SetupRecord) -> anyhow::Result<bo
     let wanted = bundle(folder, state)?;
     let stale = !holds(&folder.bundle(), &wanted);
     if stale {
-        files::replace_private(&folder.bundle(), wanted.as_bytes())?;
+        files::replace_private(&folder.bundle(), &wanted)?;
     }
     Ok(stale)
 }
 
-fn bundle(folder: &Folder, state: &SetupRecord) -> anyhow::Result<String> {
+fn bundle(folder: &Folder, state: &SetupRecord) -> anyhow::Result<Vec<u8>> {
     let [cluster, node] =
         [&state.client_ca, &folder.node_ca_cert()].map(|path| authority::read_certificates(path));
-    Ok(format!("{}\n{}\n", cluster?.trim(), node?.trim()))
+    Ok([cluster?, node?].concat())
 }
 
-fn holds(path: &Path, text: &str) -> bool {
-    files::read(path).is_ok_and(|found| found == text)
+fn holds(path: &Path, text: &[u8]) -> bool {
+    crate::file::read(path).is_ok_and(|found| found == text)
 }

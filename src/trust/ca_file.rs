@@ -10,8 +10,9 @@ use anyhow::{Context, bail, ensure};
 
 use super::authority::is_alive;
 use super::block::{self, CaBlock, FileWrite};
+use crate::file;
+use crate::identity::ClientCas;
 use crate::setup::files;
-use crate::{file, pem};
 
 /// The file must have been left alone for this long, since its owner may be halfway through writing it.
 const QUIET: Duration = Duration::from_millis(30);
@@ -57,7 +58,7 @@ fn attempt(path: &Path, seen: &[u8], ours: Option<&CaBlock>) -> anyhow::Result<(
         }
         // A kubelet keeps its last good CAs while the file has none. With ours alone it would drop them.
         ensure!(
-            ours.is_none() || has_a_ca(&block::without_blocks(&expected)),
+            ours.is_none() || ClientCas::read(&block::without_blocks(&expected)).is_ok(),
             "it holds no whole certificate"
         );
         match step {
@@ -79,12 +80,6 @@ fn attempt(path: &Path, seen: &[u8], ours: Option<&CaBlock>) -> anyhow::Result<(
     Ok(())
 }
 
-/// Go does not see a certificate behind a byte order mark.
-fn has_a_ca(text: &[u8]) -> bool {
-    let begins = |line: &[u8]| line.starts_with(b"-----BEGIN CERTIFICATE-----");
-    pem::certificates(text).is_ok() && text.split(|byte| *byte == b'\n').any(begins)
-}
-
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::PermissionsExt;
@@ -92,16 +87,18 @@ mod tests {
     use super::*;
     use crate::trust::authority::Authority;
 
-    const CLUSTER: &str = "-----BEGIN CERTIFICATE-----\nAQ==\n-----END CERTIFICATE-----\n";
+    fn cluster() -> String {
+        rcgen::generate_simple_self_signed([]).unwrap().cert.pem()
+    }
 
     #[test]
     fn processes_share_the_file_and_leave_its_inode_and_mode() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let path = file.path();
-        fs::write(path, CLUSTER).unwrap();
+        let (path, cluster) = (file.path(), cluster());
+        fs::write(path, &cluster).unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(0o640)).unwrap();
         let before = fs::metadata(path).unwrap();
-        let count = || pem::certificates(&fs::read(path).unwrap()).unwrap().len();
+        let count = || ClientCas::read(&fs::read(path).unwrap()).unwrap().certificates.len();
 
         let mut all: Vec<_> = (0..4).map(|_| Authority::new().unwrap()).collect();
         std::thread::scope(|scope| {
@@ -116,16 +113,16 @@ mod tests {
         all.clear();
         update(path, None).unwrap();
         let after = fs::metadata(path).unwrap();
-        assert_eq!(fs::read_to_string(path).unwrap(), CLUSTER);
+        assert_eq!(fs::read_to_string(path).unwrap(), cluster);
         assert_eq!((after.ino(), after.mode()), (before.ino(), before.mode()));
     }
 
     #[test]
     fn adds_nothing_to_a_file_that_the_kubelet_cannot_load() {
         let (file, ca) = (tempfile::NamedTempFile::new().unwrap(), Authority::new().unwrap());
-        for text in
-            ["", &CLUSTER[..30], &format!("{CLUSTER}{}", &CLUSTER[..30]), &format!("\u{feff}{CLUSTER}")]
-        {
+        let cluster = cluster();
+        let with_damage = cluster.replace("\nMI", "\nAAAAMI") + &cluster;
+        for text in ["", &cluster[..30], &with_damage, &format!("\u{feff}{cluster}")] {
             fs::write(file.path(), text).unwrap();
             let error = update(file.path(), Some(&ca.block)).unwrap_err();
             assert!(format!("{error:#}").contains("no whole certificate"), "{error:#}");
