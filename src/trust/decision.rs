@@ -94,7 +94,7 @@ fn set_up(facts: &Facts) -> Option<&Files> {
 fn sign_of_control_plane(facts: &Facts) -> Option<String> {
     let file = facts.ca_file.iter().flatten();
     let key = file.filter_map(|file| file.neighbours.iter().find(|other| is_key(other, file))).next();
-    let process = facts.programs.iter().find(|program| holds_apiserver(program));
+    let process = facts.programs.iter().find(|program| program.may_read_file && holds_apiserver(program));
     let manifest = facts.manifests.iter().flatten().find(|(path, text)| {
         path.file_stem().is_some_and(|name| name == "kube-apiserver") || text.contains("--etcd-servers")
     });

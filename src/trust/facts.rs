@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
+use super::reach;
 use crate::file;
 use crate::host::kubelet::Kubelet;
 use crate::host::kubelet::settings::KubeletSettings;
@@ -66,6 +67,8 @@ pub struct Facts {
 pub(super) struct SeenProgram {
     pub name: String,
     pub command_line: String,
+    /// False only if the CA file is certainly out of its reach, as it is for a tenant's pod.
+    pub may_read_file: bool,
 }
 
 pub(super) struct SeenKubelet {
@@ -113,13 +116,6 @@ impl Options {
 
 impl Facts {
     pub fn gather(options: &Options) -> Self {
-        let programs = Process::all()
-            .map(|process| (process.name(), process))
-            .filter(|(name, _)| PROGRAMS.iter().any(|start| name.starts_with(start)))
-            .map(|(name, process)| SeenProgram {
-                name: printable(&name),
-                command_line: process.command_line(),
-            });
         let seen = |kubelet: Kubelet| SeenKubelet {
             config: kubelet.invocation().path("config"),
             settings: worded(kubelet.settings()),
@@ -131,6 +127,16 @@ impl Facts {
             CaFile::at(path, kubelets_file)
                 .with_context(|| format!("cannot read {} and its folder", path.display()))
         });
+        let file = ca_file.as_ref().and_then(|file| file.as_ref().ok());
+        let programs = Process::all()
+            .map(|process| (process.name(), process))
+            .filter(|(name, _)| PROGRAMS.iter().any(|start| name.starts_with(start)))
+            .map(|(name, process)| SeenProgram {
+                name: printable(&name),
+                command_line: process.command_line(),
+                may_read_file: name == "kubelet"
+                    || file.is_none_or(|file| reach::may_read(process, &file.path)),
+            });
         let state = options.state_dir.state().ok().flatten();
         Self {
             programs: programs.collect(),

@@ -12,6 +12,7 @@ mod ca_file;
 mod decision;
 mod facts;
 mod keeper;
+mod reach;
 
 pub use ca_file::has_dead_blocks;
 pub use decision::{TrustPlan, decide};

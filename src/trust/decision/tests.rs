@@ -62,7 +62,11 @@ impl Distribution {
         let settings =
             KubeletSettings::started_as(&Invocation { arguments, ..Invocation::default() }).unwrap();
         let kubelet = SeenKubelet { config: self.config.map(Into::into), settings: Ok(settings) };
-        let program = |line: &&str| SeenProgram { name: words(line).remove(0), command_line: (*line).into() };
+        let program = |line: &&str| SeenProgram {
+            name: words(line).remove(0),
+            command_line: (*line).into(),
+            may_read_file: true,
+        };
         let path = PathBuf::from(self.ca_file);
         let neighbours =
             self.beside.iter().map(|name| path.with_file_name(name)).chain([path.clone()]).collect();
@@ -179,6 +183,13 @@ fn any_one_sign_of_a_control_plane_refuses_even_a_vouched_file() {
 }
 
 #[test]
+fn an_apiserver_that_cannot_reach_the_file_is_no_sign() {
+    let tenants =
+        SeenProgram { name: "kube-apiserver".into(), command_line: String::new(), may_read_file: false };
+    assert_eq!(changed(|facts| facts.programs.push(tenants)), [WRITES; 2]);
+}
+
+#[test]
 fn whatever_cannot_be_seen_is_a_fault() {
     let unseen = || "cannot read it".to_owned();
     assert_eq!(outcomes(&Distribution { processes: &[], ..TALOS }.facts()), ["fault"; 2]);
@@ -200,7 +211,11 @@ fn a_node_that_has_been_set_up_uses_that_even_on_a_control_plane() {
     let mut facts = Distribution { ca_file: BUNDLE, ..KUBEADM }.facts();
     assert_eq!(outcomes(&facts)[0], "awaiting_setup");
     facts.setup = setup();
-    facts.programs.push(SeenProgram { name: "kube-apiserver".into(), command_line: String::new() });
+    facts.programs.push(SeenProgram {
+        name: "kube-apiserver".into(),
+        command_line: String::new(),
+        may_read_file: true,
+    });
     assert_eq!(outcomes(&facts), ["uses setup"; 2]);
     // `kubeadm upgrade` points the kubelet at the cluster's file again.
     assert_eq!(changed(|facts| facts.setup = setup()), [WRITES; 2]);
