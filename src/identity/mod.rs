@@ -12,6 +12,7 @@ mod probe;
 mod provider;
 mod reload;
 mod stand_in;
+mod tenure;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -32,6 +33,7 @@ pub use client_cas::ClientCas;
 pub use material::{Error, Inputs, Pem};
 pub use provider::PROVIDER;
 pub use reload::{Files, PemSource};
+pub use tenure::Tenure;
 pub use tls12_suites::Tls12Suites;
 
 use crate::model::{Caller, lock};
@@ -73,6 +75,7 @@ impl Presented {
 }
 
 pub struct Store {
+    pub tenure: Tenure,
     current: ArcSwap<Generation>,
     server: ArcSwap<ServerConfig>,
     /// Held while `server` is made, so that it follows from the newest files and the newest offers.
@@ -103,7 +106,15 @@ impl Store {
         let (minter, pins) = (Minter::new()?, Arc::default());
         let server = ArcSwap::new(tls::server_config(&material, &Tls12Suites::default())?);
         let current = ArcSwap::from_pointee(Generation::new(material, &minter, &pins)?);
-        Ok(Self { current, server, offers: Mutex::default(), minter, pins, watched: None })
+        Ok(Self {
+            tenure: Tenure::default(),
+            current,
+            server,
+            offers: Mutex::default(),
+            minter,
+            pins,
+            watched: None,
+        })
     }
 
     pub fn server_config(&self) -> Arc<ServerConfig> {

@@ -20,13 +20,14 @@ const ATTEMPTS: usize = 50;
 /// Removing a dead block takes three writes, and so does adding ours.
 const MAX_STEPS: usize = 256;
 
-/// Leaves the file with `ours`, the blocks of living processes, and no other. Opens it for writing only if it must.
-pub fn update(path: &Path, ours: Option<&CaBlock>) -> anyhow::Result<()> {
+/// Leaves the file with `ours`, the blocks of living processes, and no other. Opens it for writing only if it must,
+/// and returns whether it had to.
+pub fn update(path: &Path, ours: Option<&CaBlock>) -> anyhow::Result<bool> {
     let attempts = || {
-        for _ in 0..ATTEMPTS {
+        for attempted in 0..ATTEMPTS {
             let seen = file::read(path)?;
             if block::next_step(&seen, ours, is_alive).is_none() {
-                return Ok(());
+                return Ok(attempted > 0);
             }
             std::thread::sleep(QUIET);
             attempt(path, &seen, ours)?;

@@ -1,13 +1,15 @@
 //! The thread that keeps our CA in the kubelet's file for as long as that is safe, and no longer.
 
+use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use tokio::time::Instant;
 
 use super::authority::Authority;
 use super::ca_file;
@@ -15,17 +17,19 @@ use super::decision::{TrustPlan, decide};
 use super::facts::{Facts, Options};
 use crate::blocking::spawn_thread;
 use crate::file;
-use crate::identity::{Inputs, PemSource, Store};
+use crate::identity::{Inputs, PemSource, Store, Tenure};
 use crate::model::Obstacle;
 
 /// How often the node is looked at and the decision made anew,
-const ROUND: Duration = Duration::from_secs(3);
+const ROUND: Duration = Duration::from_secs(2);
 /// and how often while something is out of order.
 const RETRY: Duration = Duration::from_secs(1);
-/// How often we make sure that our block is still there. Without it, execs through us fail.
+/// How often we make sure that our block is still there. Without it, requests through us wait.
 const GLANCE: Duration = Duration::from_millis(100);
 /// Lets the redirect go off, and requests on their way arrive, before the kubelet stops trusting us.
 const WITHDRAWAL_NOTICE: Duration = Duration::from_millis(300);
+/// The longest wait for callers' connections to close, and for a file that is being replaced.
+const GRACE: Duration = Duration::from_secs(1);
 const EXIT_PATIENCE: Duration = Duration::from_secs(3);
 
 /// The result of the last check of the node.
@@ -53,6 +57,8 @@ struct Rounds<F: Fn(&TrustStatus)> {
     grant: Option<Grant>,
     /// The file that we last had in view. Dead blocks are cleared from it whatever is decided.
     last_file: Option<PathBuf>,
+    /// See [`Rounds::hold_file`].
+    held: Option<File>,
 }
 
 /// A CA that is in a file, or on its way there.
@@ -68,8 +74,14 @@ impl Keeper {
         set_dumpable_behavior(DumpableBehavior::NotDumpable)
             .context("--auto-trust: cannot forbid core dumps")?;
         let ((stop, stopping), (done, stopped)) = (mpsc::channel(), mpsc::channel());
-        let rounds =
-            Rounds { options, standing: TrustStatus::default(), report, grant: None, last_file: None };
+        let rounds = Rounds {
+            options,
+            standing: TrustStatus::default(),
+            report,
+            grant: None,
+            last_file: None,
+            held: None,
+        };
         spawn_thread("trust", move || {
             let _done: mpsc::Sender<()> = done;
             rounds.run(&stopping);
@@ -91,13 +103,30 @@ impl<F: Fn(&TrustStatus)> Rounds<F> {
         let mut due = Instant::now();
         let mut wait = Duration::ZERO;
         while stopping.recv_timeout(wait) == Err(RecvTimeoutError::Timeout) {
-            if Instant::now() >= due || self.block_has_gone() {
+            let began = Instant::now();
+            self.hold_file();
+            if began >= due || self.block_has_gone() {
                 self.round();
                 let faulty = matches!(self.standing.obstacle, Some(Obstacle::Fault(_)));
                 due = Instant::now() + if faulty { RETRY } else { ROUND };
             }
+            if self.grant.is_some() && self.standing.obstacle.is_none() {
+                self.tenure().inspect(|tenure| tenure.confirm(began, false));
+            }
             wait = if self.grant.is_some() { GLANCE } else { RETRY };
         }
+    }
+
+    /// The kubelet renews its watch when the file's inode is freed. If the path is missing then, as it is while
+    /// `install` replaces it, the kubelet sees no change for a minute. So we keep the old inode until a new one is there.
+    fn hold_file(&mut self) {
+        if let Some(Ok(file)) = self.grant.as_ref().map(|grant| File::open(&grant.ca_file)) {
+            self.held = Some(file);
+        }
+    }
+
+    fn tenure(&self) -> Option<&Tenure> {
+        self.standing.identity.as_ref().map(|identity| &identity.tenure)
     }
 
     fn block_has_gone(&self) -> bool {
@@ -106,6 +135,10 @@ impl<F: Fn(&TrustStatus)> Rounds<F> {
     }
 
     fn round(&mut self) {
+        // A file that is missing or empty is most likely being replaced, and the kubelet keeps its CAs meanwhile.
+        if let Some(grant) = &self.grant {
+            wait_while(|| !fs::metadata(&grant.ca_file).is_ok_and(|file| file.len() > 0));
+        }
         let facts = Facts::gather(&self.options);
         let plan = decide(&facts, &self.options);
         self.standing.upstream = facts.upstream();
@@ -115,6 +148,7 @@ impl<F: Fn(&TrustStatus)> Rounds<F> {
             let changed = Obstacle::Fault("the kubelet's client CA file has changed".into());
             self.stand(Some(plan.as_ref().err().cloned().unwrap_or(changed)));
             std::thread::sleep(WITHDRAWAL_NOTICE);
+            wait_while(|| self.tenure().is_some_and(Tenure::is_relied_on));
             self.withdraw();
         }
         self.last_file = facts.ca_path().map(Into::into).or(self.last_file.take());
@@ -135,18 +169,23 @@ impl<F: Fn(&TrustStatus)> Rounds<F> {
         let grant = self.grant.insert(Grant { ca, ca_file, serving });
         // Nothing is written before we are able to serve.
         self.standing.load(grant.sources())?;
+        let began = Instant::now();
         let was_there = grant.is_in_file();
-        ca_file::update(&grant.ca_file, Some(&grant.ca.block))?;
+        let written = ca_file::update(&grant.ca_file, Some(&grant.ca.block))?;
         if !was_there {
             tracing::info!(file = %grant.ca_file.display(), "added our CA to the kubelet's client CA file");
         }
         // Loading the changed file makes the check of trust ask the kubelet at once.
-        self.standing.load(grant.sources())
+        self.standing.load(grant.sources())?;
+        self.tenure().inspect(|tenure| tenure.confirm(began, written));
+        Ok(())
     }
 
     /// The key goes first, so that the CA is of no use even if the file cannot be written, or has been copied.
     fn withdraw(&mut self) {
         let Some(mut grant) = self.grant.take() else { return };
+        self.held = None;
+        self.tenure().inspect(|tenure| tenure.end());
         let forgotten = Authority::new().map(|unpublished| {
             grant.ca = unpublished;
             self.standing.identity.iter().for_each(|identity| identity.follow(grant.sources()));
@@ -160,7 +199,7 @@ impl<F: Fn(&TrustStatus)> Rounds<F> {
     }
 
     fn clear_dead_blocks(&self) -> anyhow::Result<()> {
-        self.last_file.as_ref().map_or(Ok(()), |path| ca_file::update(path, None))
+        self.last_file.as_ref().map_or(Ok(()), |path| ca_file::update(path, None).map(drop))
     }
 
     fn stand(&mut self, obstacle: Option<Obstacle>) {
@@ -175,6 +214,13 @@ impl<F: Fn(&TrustStatus)> Drop for Rounds<F> {
             self.stand(Some(Obstacle::Fault("--auto-trust has failed; see the log".into())));
         }
         self.withdraw();
+    }
+}
+
+fn wait_while(condition: impl Fn() -> bool) {
+    let deadline = Instant::now() + GRACE;
+    while condition() && Instant::now() < deadline {
+        std::thread::sleep(GLANCE / 4);
     }
 }
 
