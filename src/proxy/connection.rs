@@ -130,7 +130,8 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
         (shortest.unwrap_or(IDLE_TIMEOUT) / 4).clamp(Duration::from_millis(10), Duration::from_secs(5));
     let mut retiring = false;
     loop {
-        let draining = proxy.draining.is_cancelled();
+        let (draining, bypass_changed) = (proxy.draining.is_cancelled(), proxy.bypass_changed.notified());
+        let leaving = draining || (proxy.sends_clients_away() && !retiring);
         tokio::select! {
             biased;
             result = connection.as_mut() => {
@@ -142,7 +143,8 @@ async fn supervise<C: Future<Output = hyper::Result<()>>>(
                 }
                 return true;
             }
-            () = tokio::time::sleep(if draining { DRAINING_TICK } else { tick }) => {}
+            () = tokio::time::sleep(if leaving { DRAINING_TICK } else { tick }) => {}
+            () = bypass_changed => {}
             () = proxy.draining.cancelled(), if !draining => {}
         }
         match client.judge(proxy) {

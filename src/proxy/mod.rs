@@ -7,6 +7,7 @@ mod client;
 mod connection;
 mod forward;
 pub(crate) mod head;
+mod lapse;
 mod plain;
 mod pool;
 pub(crate) mod raw_target;
@@ -22,7 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -130,6 +131,7 @@ pub struct Proxy {
     draining: CancellationToken,
     aborting: CancellationToken,
     bypassed: AtomicBool,
+    bypass_changed: Notify,
 }
 
 impl Proxy {
@@ -153,6 +155,7 @@ impl Proxy {
             draining: CancellationToken::new(),
             aborting: CancellationToken::new(),
             bypassed: AtomicBool::new(false),
+            bypass_changed: Notify::new(),
         })
     }
 
@@ -211,6 +214,7 @@ impl Proxy {
     /// While new connections go straight to the kubelet, kept-alive ones are sent there too.
     pub fn set_bypassed(&self, bypassed: bool) {
         self.bypassed.store(bypassed, Ordering::Relaxed);
+        self.bypass_changed.notify_waiters();
     }
 
     /// Whether a connection should close once it has been answered.
@@ -227,6 +231,7 @@ impl Proxy {
         let (proxy, slot) = (self.clone(), self.connections.take());
         let shed = slot.shed();
         self.tasks.spawn(async move {
+            let _relying = proxy.identity.tenure.rely();
             tokio::select! {
                 biased;
                 () = proxy.aborting.cancelled() => {}

@@ -8,6 +8,7 @@ use hyper::body::{Body as _, Incoming};
 
 use super::body::{Body, ProxyError};
 use super::client::Client;
+use super::lapse::LapseRetry;
 use super::pool::PoolLease;
 use super::raw_target::target;
 use super::{Proxy, head, upgrade_request, within};
@@ -27,12 +28,12 @@ pub async fn forward(
     let full = || ProxyError::at_limit(Refusal::TooManyRequests);
     let take_permit = || proxy.requests.clone().try_acquire_owned().ok();
     let (permit, (mut response, lease)) = if client.slot.is_proven() {
-        (Some(take_permit().ok_or_else(full)?), ask(proxy, identity, head, body).await?)
+        (Some(take_permit().ok_or_else(full)?), ask(proxy, client, identity, head, body).await?)
     } else {
         // An unauthenticated client can keep the kubelet waiting for a body, so it gets no permit meanwhile.
         let (waiting, harmless) = (proxy.unproven_requests.take(), head.method.is_safe());
         let answer = tokio::select! {
-            answer = ask(proxy, identity, head, body) => answer?,
+            answer = ask(proxy, client, identity, head, body) => answer?,
             () = waiting.shed() => return Err(full()),
         };
         match take_permit() {
@@ -50,11 +51,30 @@ pub async fn forward(
     Ok(response.map(|body| Body::relaying(body).holding((lease, permit))))
 }
 
+/// A body is not kept, so only a request without one can be asked again.
 async fn ask(
+    proxy: &Proxy,
+    client: &Client,
+    identity: &Identity,
+    head: request::Parts,
+    body: Incoming,
+) -> Result<(Response<Incoming>, PoolLease), ProxyError> {
+    if !body.is_end_stream() {
+        return ask_once(proxy, identity, head, Body::relaying(body)).await;
+    }
+    let mut answer = ask_once(proxy, identity, head.clone(), Body::default()).await?;
+    let mut retry = LapseRetry::default();
+    while let Some(identity) = retry.after(answer.0.status(), proxy, client, identity).await {
+        answer = ask_once(proxy, &identity, head.clone(), Body::default()).await?;
+    }
+    Ok(answer)
+}
+
+async fn ask_once(
     proxy: &Proxy,
     identity: &Identity,
     mut head: request::Parts,
-    body: Incoming,
+    body: Body,
 ) -> Result<(Response<Incoming>, PoolLease), ProxyError> {
     head::strip_hop_by_hop(&mut head.headers);
     // Over HTTP/2 the kubelet never refuses an expectation, and our leg may be HTTP/1.1.
@@ -69,7 +89,6 @@ async fn ask(
     // On a shared connection each unread log line would pin a whole read buffer. HTTP/1.1 pushes back by TCP.
     let multiplexed = head.version == Version::HTTP_2 && !slow;
     let repeatable = (bodiless && head.method.is_safe()).then(|| head.clone());
-    let body = if bodiless { Body::default() } else { Body::relaying(body) };
 
     let lease = proxy.pool.lease(&proxy.upstream, identity, &head, multiplexed);
     let mut lease = within(dial_timeout, lease).await.ok_or_else(ProxyError::silent)??;

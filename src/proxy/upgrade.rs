@@ -16,6 +16,7 @@ use super::audit_line::{self, AuditOnDrop};
 use super::body::{Body, ProxyError};
 use super::capacity::Proof;
 use super::client::{Accepted, Client};
+use super::lapse::LapseRetry;
 use super::raw_target::target;
 use super::upgrade_request::{Reply, Upgrade, unasked};
 use super::{Proxy, head, takeover, translation, within};
@@ -62,7 +63,7 @@ pub async fn forward(
 
     let steps = async {
         let (admitted, upgrade) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
-        let reply = within(proxy.settings.upgrade, ask(proxy, identity, upgrade)).await;
+        let reply = within(proxy.settings.upgrade, ask(proxy, client, identity, upgrade)).await;
         let mut reply = reply.ok_or_else(ProxyError::silent)??;
         // Only a caller whom the kubelet has let in learns the deadlines.
         if let (Reply::Switched { response, guard, .. }, Some(mut told)) = (&mut reply, deadlines) {
@@ -111,8 +112,23 @@ async fn admit(
     Ok((Admitted { admission, on_upgrade, at: Instant::now() }, Upgrade { kind, protocol, head, body }))
 }
 
+async fn ask(
+    proxy: &Proxy,
+    client: &Client,
+    identity: &Identity,
+    upgrade: Upgrade,
+) -> Result<Reply, ProxyError> {
+    let (mut reply, mut retry) = (ask_once(proxy, identity, upgrade.clone()).await?, LapseRetry::default());
+    while let Reply::Declined(response) = &reply
+        && let Some(identity) = retry.after(response.status(), proxy, client, identity).await
+    {
+        reply = Box::pin(ask_once(proxy, &identity, upgrade.clone())).await?;
+    }
+    Ok(reply)
+}
+
 /// Asks in SPDY where we translate, and otherwise as the client did.
-async fn ask(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, ProxyError> {
+async fn ask_once(proxy: &Proxy, identity: &Identity, upgrade: Upgrade) -> Result<Reply, ProxyError> {
     let Upgrade { kind, protocol, ref head, .. } = upgrade;
     let (_, query) = target::path_and_query(head);
     let count = |outcome: Translation| catalog::TRANSLATIONS.counter([outcome.label()]).increment(1);

@@ -154,10 +154,10 @@ def test_protection_returns_when_the_file_is_replaced(lab, auto, stock, scale, t
             replace(stock)
             eventually(lambda: our_cas(lab) and protects(lab, hangup), within=10, what="protection")
             returns.append(time.monotonic() - start)
-    assert max(lengths, default=0) < 1 and shell.answers()
+    assert not lengths and shell.answers()
     report(
         f"auto-trust: the file replaced {len(returns)} times; an exec was through hangup within "
-        f"{max(returns):.1f} s, and requests failed for {max(lengths, default=0):.2f} s at most"
+        f"{max(returns):.1f} s, and no request failed"
     )
 
     # A rotation: the next CA is added after our block, and stays when the block goes.
