@@ -103,9 +103,10 @@ pub struct DeadlineFlags {
     /// TLS and the request head are incomplete
     #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value_t = Timeout(Some(proxy::HANDSHAKE_TIMEOUT)))]
     pub handshake_timeout: Timeout,
-    /// The kubelet has not answered, or an exec has opened no stream
-    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().upgrade))]
-    upgrade_timeout: Timeout,
+    /// The kubelet or the runtime has not answered, or an exec has opened no stream [default: no limit for an
+    /// answer, and 30s for a stream]
+    #[arg(long, env = "HANGUP_UPGRADE_TIMEOUT", value_name = "D")]
+    upgrade_timeout: Option<Timeout>,
     /// A peer's host acknowledges nothing
     #[arg(long, env = "HANGUP_DEAD_PEER_TIMEOUT", value_name = "D", default_value_t = Timeout(Settings::default().dead_peer))]
     dead_peer_timeout: Timeout,
@@ -175,7 +176,8 @@ impl Config {
         let usual_keepalive =
             [dead_peer.map(|timeout| timeout / 4), Settings::default().keepalive].into_iter().flatten().min();
         Settings {
-            upgrade: deadlines.upgrade_timeout.0,
+            upgrade: deadlines.upgrade_timeout.map_or(Settings::default().upgrade, |timeout| timeout.0),
+            answer: deadlines.upgrade_timeout.and_then(|timeout| timeout.0),
             dead_peer,
             half_close: deadlines.half_close_timeout.0,
             blind_stall: deadlines.blind_stall_timeout.0,

@@ -171,6 +171,12 @@ impl Socket {
         }
     }
 
+    /// Waits for a FIN or a reset, and leaves the bytes ahead of it to whoever reads them.
+    pub async fn closed_by_peer(&self) {
+        // The socket is not registered for urgent data, so only its close meets this interest.
+        let _ = self.0.stream.ready(Interest::PRIORITY).await;
+    }
+
     /// Reads whatever the runtime believes about readiness. `None` if there is nothing.
     pub fn read_now(&self, buffer: &mut [u8]) -> Option<io::Result<usize>> {
         unless_blocked((&*self.raw()).read(buffer))

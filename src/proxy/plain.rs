@@ -83,7 +83,7 @@ async fn ask_once(
     }
     let slow = head::may_be_slow(&target::path_and_query(&head).0);
     let bodiless = body.is_end_stream();
-    let dial_timeout = proxy.settings.upgrade;
+    let dial_timeout = proxy.settings.answer;
     // With a body it may be the client that is slow.
     let answer_timeout = dial_timeout.filter(|_| !slow && bodiless);
     // On a shared connection each unread log line would pin a whole read buffer. HTTP/1.1 pushes back by TCP.

@@ -63,7 +63,7 @@ pub async fn forward(
 
     let steps = async {
         let (admitted, upgrade) = admit(proxy, about, protocol, Request::from_parts(head, body)).await?;
-        let reply = within(proxy.settings.upgrade, ask(proxy, client, identity, upgrade)).await;
+        let reply = within(proxy.settings.answer, ask(proxy, client, identity, upgrade)).await;
         let mut reply = reply.ok_or_else(ProxyError::silent)??;
         // Only a caller whom the kubelet has let in learns the deadlines.
         if let (Reply::Switched { response, guard, .. }, Some(mut told)) = (&mut reply, deadlines) {
@@ -74,7 +74,14 @@ pub async fn forward(
         }
         Ok(answer(client, protocol, admitted, reply))
     };
-    let result: Result<_, ProxyError> = steps.await;
+    let result: Result<_, ProxyError> = tokio::select! {
+        biased;
+        result = steps => result,
+        // hyper misses a close behind bytes that were sent ahead of the 101.
+        () = client.socket.closed_by_peer() => {
+            return Err(ProxyError::new(Refusal::BadRequest, "the caller closed before the upgrade was answered"));
+        }
+    };
     attempt.event = match &result {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => None,
         Ok(response) => refused("kubelet", Some(response.status().as_u16())),
@@ -93,7 +100,7 @@ async fn admit(
     let on_upgrade = hyper::upgrade::on(&mut request);
     let (mut head, body) = request.into_parts();
     // An empty chunked body is common, and must be read or its end would be taken for the first frame.
-    let body = match within(proxy.settings.upgrade, Limited::new(body, MAX_BODY).collect()).await {
+    let body = match within(proxy.settings.answer, Limited::new(body, MAX_BODY).collect()).await {
         Some(Ok(body)) => body.to_bytes(),
         Some(Err(error)) => {
             return Err(ProxyError::new(Refusal::BadRequest, format!("the upgrade's body: {error}")));

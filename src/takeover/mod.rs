@@ -169,8 +169,9 @@ impl Takeover {
                     false
                 }
             });
-            if was_armed && tickets.is_empty() {
-                self.switch.set(false);
+            // The table disarms by itself, and a request may wait for a stuck kubelet for longer than that.
+            if was_armed {
+                self.switch.set(!tickets.is_empty());
             }
         }
     }

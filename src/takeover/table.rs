@@ -35,7 +35,7 @@ const OPENED: &str = "opened";
 /// The kubelet writes its request as soon as it has connected.
 const FIRST_WRITE_WITHIN: Duration = Duration::from_secs(10);
 const ARMED: &str = "armed";
-/// The kubelet's own limit on a call to the runtime.
+/// It is renewed while a marked request waits, so this ends only what a dead process has left.
 const ARMED_FOR: Duration = Duration::from_secs(120);
 const UDP_HEADER_LEN: u32 = 8;
 const SET_SIZE: u32 = 65_535;

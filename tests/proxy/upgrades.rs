@@ -198,12 +198,16 @@ async fn a_101_for_anything_but_what_was_asked_is_a_502() {
 
 #[tokio::test]
 async fn a_client_that_leaves_before_the_101_frees_the_kubelet() {
-    let rig = Rig::start(&["--upgrade-timeout=0"]).await;
-    let client = rig.ask(&Ask::exec(Wire::SPDY)).await;
-    let request = rig.kubelet.request().await;
-    drop(client);
-    request.cancelled().await;
-    assert_eq!(rig.hangup.audited("refused", "box").await["reason"], "client_lost");
+    let rig = Rig::start(&["--max-sessions=1"]).await;
+    for (pod, early) in [("silent", ""), ("hasty", "bytes ahead of the 101")] {
+        let client = rig.connect(None).await;
+        client.write(Ask::exec(Wire::SPDY).pod(pod).request() + early).await;
+        let request = rig.kubelet.request().await;
+        drop(client);
+        request.cancelled().await;
+        assert_eq!(rig.hangup.audited("refused", pod).await["reason"], "client_lost");
+    }
+    rig.exec(Wire::SPDY).await.finish(0).await;
 }
 
 #[tokio::test]

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::activity::Activity;
 use super::lifecycle::Lifecycle;
 use super::settings::Settings;
-use super::situation::{Situation, Source, Withheld};
+use super::situation::{Situation, Source, StreamSetup, Withheld};
 use super::timeouts::Timeouts;
 use crate::model::{Reason, State, Target};
 use crate::policy::{IdleCounts, Rule};
@@ -106,9 +106,11 @@ impl Deadlines {
             return earliest;
         }
 
-        // No stream is open.
+        // No stream is open. Once one has been asked for, it is the runtime that is slow.
+        let timeout =
+            if situation.streams == StreamSetup::Requested { settings.answer } else { settings.upgrade };
         let opening = (situation.state == State::Opening).then_some(self.started);
-        add(activity.quiet_for(opening, settings.upgrade), Reason::UpgradeTimeout, cut(settings.upgrade));
+        add(activity.quiet_for(opening, timeout), Reason::UpgradeTimeout, cut(timeout));
 
         // The client has gone, and the runtime takes none of its input.
         let since = input_waiting_since.filter(|_| situation.input.source != Source::Open);

@@ -110,7 +110,9 @@ impl Lifecycle {
         let (stage, step) = match state {
             Opening | Open | ClientClosed if ended.is_some() => live(UpstreamClosed, Step::LeaveUpstream),
             Opening | Open if now.input.source != Source::Open => live(ClientClosed, Step::Nothing),
-            Opening if now.streams != StreamSetup::Awaited => live(Open, Step::Nothing),
+            Opening if matches!(now.streams, StreamSetup::Done | StreamSetup::Unknown) => {
+                live(Open, Step::Nothing)
+            }
             UpstreamClosed | Draining | Lingering if now.output.flow == Flow::Gone => closed,
             UpstreamClosed if now.withheld != Withheld::StatusAndFin => {
                 live(Draining, Step::TellClient(self.reason()))

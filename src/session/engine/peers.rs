@@ -123,8 +123,12 @@ impl<L: Leg> Peers<L> {
         if self.upstream.framing == Framing::Opaque {
             return StreamSetup::Unknown;
         }
-        let done = self.client.framing == Framing::Opaque || (self.codec.opened() && self.client.is_ready());
-        if done { StreamSetup::Done } else { StreamSetup::Awaited }
+        match (self.codec.opened(), self.client.is_ready()) {
+            _ if self.client.framing == Framing::Opaque => StreamSetup::Done,
+            (false, _) => StreamSetup::Awaited,
+            (true, false) => StreamSetup::Requested,
+            (true, true) => StreamSetup::Done,
+        }
     }
 
     pub fn websocket_pings(&self) -> WebSocketPings {

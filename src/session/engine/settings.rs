@@ -6,7 +6,10 @@ use crate::model::{Kind, Target};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
+    /// How long the client of an exec or attach may take to ask for a stream. A runtime allows 30 s.
     pub upgrade: Option<Duration>,
+    /// How long the kubelet or the runtime may take to answer. On a stock node only the caller decides that.
+    pub answer: Option<Duration>,
     pub dead_peer: Option<Duration>,
     pub half_close: Option<Duration>,
     pub blind_stall: Option<Duration>,
@@ -39,6 +42,7 @@ impl Default for Settings {
         let seconds = |count| Some(Duration::from_secs(count));
         Self {
             upgrade: seconds(30),
+            answer: None,
             dead_peer: seconds(60),
             half_close: seconds(30),
             blind_stall: seconds(5 * 60),

@@ -68,6 +68,8 @@ pub enum Flow {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamSetup {
     Awaited,
+    /// We have asked for the streams of a translated session, and the runtime has yet to accept them.
+    Requested,
     Done,
     /// Output is relayed unread, so we cannot know of streams or a status.
     Unknown,

@@ -154,3 +154,19 @@ fn after_a_fin_a_trickle_goes_on_and_silence_is_reaped() {
     sim.pass(seconds(30));
     assert_eq!(reason(&sim), Some(Reason::HalfCloseTimeout));
 }
+
+#[test]
+fn a_client_has_30_s_to_ask_for_a_stream_and_the_runtime_any_time_to_accept_it() {
+    let mut silent = Sim::new(Setup::SPDY, Via::Relay, Settings::default());
+    silent.pass(seconds(29));
+    assert!(!upstream_is_free(&silent));
+    silent.pass(seconds(1));
+    assert!(upstream_is_free(&silent));
+
+    for answer in [None, Some(seconds(30))] {
+        let mut sim = Sim::new(translation::EXEC, Via::Relay, Settings { answer, ..Settings::default() });
+        sim.settle();
+        sim.pass(seconds(3600));
+        assert_eq!(upstream_is_free(&sim), answer.is_some());
+    }
+}

@@ -40,8 +40,9 @@ fn input_waits_for_the_runtimes_replies_even_if_its_client_has_left() {
 }
 
 #[test]
-fn a_runtime_that_never_replies_fails_the_command() {
-    let mut peers = TranslatedSim::new(EXEC, Via::Relay, Settings::default());
+fn a_runtime_that_never_replies_fails_the_command_at_the_operators_timeout() {
+    let settings = Settings { answer: Some(seconds(30)), ..Settings::default() };
+    let mut peers = TranslatedSim::new(EXEC, Via::Relay, settings);
     peers.sim.pass(seconds(30));
     peers.read();
     assert_eq!(peers.close, Some(1011));
