@@ -21,9 +21,12 @@ use crate::model::TcpHealth;
 
 /// Well below Linux's default, so that a session stalled both ways fits its allowance.
 const FIRST_RECEIVE_BUFFER: usize = 48 << 10;
-const KEEPALIVE_PROBES: u32 = 3;
-/// Linux refuses longer keepalive times.
-const MAX_KEEPALIVE: Duration = Duration::from_secs(32_767);
+/// The kubelet probes this often, which also keeps a quiet connection in the tables of NATs and load balancers.
+const KEEPALIVE_SECONDS: u64 = 15;
+const MIN_KEEPALIVE_PROBES: u64 = 3;
+/// Linux refuses more probes, and longer times between them.
+const MAX_KEEPALIVE_PROBES: u64 = 127;
+const MAX_KEEPALIVE_SECONDS: u64 = 32_767;
 
 pub struct Listener {
     listener: TcpListener,
@@ -259,10 +262,39 @@ fn start_small(socket: &socket2::Socket) -> io::Result<()> {
 fn tune(socket: &socket2::Socket, dead_peer: Option<Duration>) -> io::Result<()> {
     socket.set_tcp_nodelay(true)?;
     let Some(timeout) = dead_peer else { return Ok(()) };
-    let whole_seconds = |time: Duration| time.clamp(Duration::from_secs(1), MAX_KEEPALIVE);
+    let first = (timeout.as_secs() / 2).clamp(1, KEEPALIVE_SECONDS);
+    let rest = timeout.as_secs().saturating_sub(first);
+    let usual = (rest / MIN_KEEPALIVE_PROBES).clamp(1, KEEPALIVE_SECONDS);
+    let interval = rest.div_ceil(MAX_KEEPALIVE_PROBES).clamp(usual, MAX_KEEPALIVE_SECONDS);
+    let probes = rest.div_ceil(interval).clamp(MIN_KEEPALIVE_PROBES, MAX_KEEPALIVE_PROBES);
     let keepalive = TcpKeepalive::new()
-        .with_time(whole_seconds(timeout / 2))
-        .with_interval(whole_seconds(timeout / 2 / KEEPALIVE_PROBES))
-        .with_retries(KEEPALIVE_PROBES);
+        .with_time(Duration::from_secs(first))
+        .with_interval(Duration::from_secs(interval))
+        .with_retries(probes as u32);
     socket.set_tcp_keepalive(&keepalive)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keepalives_start_early_and_give_up_no_sooner_than_the_timeout() {
+        for (timeout, expected) in [
+            (2, (1, 1, 3)),
+            (60, (15, 15, 3)),
+            (900, (15, 15, 59)),
+            (7200, (15, 57, 127)),
+            (u64::MAX, (15, 32_767, 127)),
+        ] {
+            let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+            tune(&socket, Some(Duration::from_secs(timeout))).unwrap();
+            let (first, interval) =
+                (socket.tcp_keepalive_time().unwrap(), socket.tcp_keepalive_interval().unwrap());
+            assert_eq!(
+                (first.as_secs(), interval.as_secs(), socket.tcp_keepalive_retries().unwrap()),
+                expected
+            );
+        }
+    }
 }

@@ -43,7 +43,8 @@ impl Default for Settings {
         Self {
             upgrade: seconds(30),
             answer: None,
-            dead_peer: seconds(60),
+            // Linux stops retransmitting after about 15 minutes, and a stock node waits for that.
+            dead_peer: seconds(15 * 60),
             half_close: seconds(30),
             blind_stall: seconds(5 * 60),
             stall: None,

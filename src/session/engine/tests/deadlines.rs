@@ -130,10 +130,10 @@ fn a_reader_that_drains_the_kernel_slowly_is_neither_stalled_nor_half_closed() {
 
 #[test]
 fn a_host_that_answers_nothing_is_dead_but_one_with_a_full_window_is_not() {
-    for (unanswered, dead) in [(1, false), (2, true)] {
+    for (unanswered, silence, dead) in [(1, 900, false), (14, 899, false), (2, 900, true)] {
         let mut sim = Sim::opened(Setup::SPDY, Via::Relay, Settings::default());
         sim.client.far().health =
-            TcpHealth { unsent: 1, unanswered, silence: seconds(100), ..TcpHealth::default() };
+            TcpHealth { unsent: 1, unanswered, silence: seconds(silence), ..TcpHealth::default() };
         sim.send(Upstream, &sim.payload(Upstream, b"x"));
         sim.pass(seconds(6));
         assert_eq!(sim.upstream.far().fin.is_some(), dead);
