@@ -1,5 +1,7 @@
 //! The one body type of both legs, and the answers that we give ourselves.
 
+use std::error::Error;
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -97,11 +99,13 @@ impl hyper::body::Body for Body {
 pub struct ProxyError {
     pub cause: Refusal,
     detail: String,
+    /// No connection to the kubelet came about, so it has not seen the request.
+    dialing: bool,
 }
 
 impl ProxyError {
     pub fn new(cause: Refusal, detail: impl Into<String>) -> Self {
-        Self { cause, detail: detail.into() }
+        Self { cause, detail: detail.into(), dialing: false }
     }
 
     /// The cause's label is also the name of the flag that sets the limit.
@@ -109,13 +113,23 @@ impl ProxyError {
         Self::new(cause, format!("this node is at its limit (--{})", cause.label().replace('_', "-")))
     }
 
-    pub fn unreachable(error: &dyn std::error::Error) -> Self {
-        let causes = std::iter::successors(Some(error), |error| error.source());
-        let causes: Vec<String> = causes.map(ToString::to_string).collect();
+    pub fn unreachable(error: &(dyn Error + 'static)) -> Self {
+        let causes = std::iter::successors(Some(error), |&error| error.source());
+        let causes: Vec<String> = causes.map(in_the_words_of_go).collect();
         Self::new(
             Refusal::KubeletUnreachable,
             format!("cannot reach the kubelet: {}", text::printable(&causes.join(": "))),
         )
+    }
+
+    /// Clients repeat a request after a 500 that starts with `error dialing backend`, which is what an apiserver
+    /// says when it cannot connect to a kubelet.
+    pub fn while_dialing(self) -> Self {
+        Self { dialing: true, ..self }
+    }
+
+    pub fn status(&self) -> u16 {
+        if self.dialing { 500 } else { self.cause.status() }
     }
 
     pub fn silent() -> Self {
@@ -126,16 +140,16 @@ impl ProxyError {
     pub fn into_response(self, upgrade: bool) -> Response<Body> {
         catalog::REFUSALS.counter([self.cause.label()]).increment(1);
         tracing::debug!(cause = self.cause.label(), detail = self.detail, "refused a request");
-        let message = format!("hangup: {}", self.detail);
+        let prefix = if self.dialing { "error dialing backend: " } else { "" };
+        let (code, message) = (self.status(), format!("{prefix}hangup: {}", self.detail));
         let (content_type, text) = if upgrade {
-            let code = self.cause.status();
             let status = json!({"kind": "Status", "apiVersion": "v1", "status": "Failure", "message": message, "code": code});
             ("application/json", status.to_string())
         } else {
             ("text/plain; charset=utf-8", message)
         };
         let mut response = Response::new(Body::from(Bytes::from(text + "\n")));
-        let status = StatusCode::from_u16(self.cause.status()).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let status = StatusCode::from_u16(code).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
         *response.status_mut() = status;
         let headers = response.headers_mut();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static(content_type));
@@ -144,5 +158,17 @@ impl ProxyError {
             headers.insert(RETRY_AFTER, HeaderValue::from_static("1"));
         }
         response
+    }
+}
+
+/// Clients decide whether to try again by looking for Go's texts, such as `connection refused`, in that case.
+fn in_the_words_of_go(error: &(dyn Error + 'static)) -> String {
+    let cut_short =
+        |error: &hyper::Error| error.is_incomplete_message() || error.is_canceled() || error.is_closed();
+    match error.downcast_ref::<io::Error>() {
+        Some(error) if error.kind() == io::ErrorKind::UnexpectedEof => "unexpected EOF".into(),
+        Some(error) if error.raw_os_error().is_some() => error.to_string().to_lowercase(),
+        None if error.downcast_ref().is_some_and(cut_short) => "unexpected EOF".into(),
+        Some(_) | None => error.to_string(),
     }
 }

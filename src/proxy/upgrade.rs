@@ -85,7 +85,7 @@ pub async fn forward(
     attempt.event = match &result {
         Ok(response) if response.status() == StatusCode::SWITCHING_PROTOCOLS => None,
         Ok(response) => refused("kubelet", Some(response.status().as_u16())),
-        Err(ours) => refused(ours.cause.label(), Some(ours.cause.status())),
+        Err(ours) => refused(ours.cause.label(), Some(ours.status())),
     };
     result
 }

@@ -54,13 +54,14 @@ impl Upstream {
             self.reload().await;
             result = self.handshake(tls, protocols).await;
         }
-        result.map_err(|error| match is_unknown_certificate(&error) {
+        let explain = |error| match is_unknown_certificate(&error) {
             true => ProxyError::new(
                 Refusal::KubeletUnreachable,
                 "the server at --upstream does not have the certificate of --tls-cert",
             ),
             false => ProxyError::unreachable(&error),
-        })
+        };
+        result.map_err(explain).map_err(ProxyError::while_dialing)
     }
 
     /// Reads the certificate files on a thread that may block.

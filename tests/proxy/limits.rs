@@ -171,7 +171,7 @@ async fn running_out_of_fds_is_survived() {
     early.write(Ask::exec(Wire::SPDY).request()).await;
     let status = early.response().await.status();
     assert!(
-        [502, 503].contains(&status) && text(&early.read_to_end().await.0).contains("Too many open files")
+        [500, 503].contains(&status) && text(&early.read_to_end().await.0).contains("too many open files")
     );
 
     drop((crowd, early));

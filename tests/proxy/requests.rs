@@ -252,11 +252,13 @@ async fn a_pooled_connection_that_dies_is_replaced_but_a_post_is_never_repeated(
     let call = on_a_warm_connection("GET").await;
     rig.kubelet.request().await.answer(200, "again").await;
     assert_eq!(call.answer().await, (200, "again".into()));
-    assert_eq!(on_a_warm_connection("POST").await.answer().await.0, 502);
+    let (status, why) = on_a_warm_connection("POST").await.answer().await;
+    let as_go_says = why.contains("unexpected EOF") || why.contains("connection reset by peer");
+    assert!(status == 502 && as_go_says && !why.contains("dialing"), "{status} {why}");
 }
 
 #[tokio::test]
-async fn an_unreachable_kubelet_gives_502_and_a_silent_one_504() {
+async fn an_unreachable_kubelet_gives_500_and_a_silent_one_504() {
     let pki = Pki::new();
     let bound = || {
         let socket = tokio::net::TcpSocket::new_v4().unwrap();
@@ -267,8 +269,13 @@ async fn an_unreachable_kubelet_gives_502_and_a_silent_one_504() {
     let (impostor, mute) =
         (Kubelet::start(&Pki::new(), Version::Http2), Kubelet::start(&pki, Version::Http2));
     let cases = [
-        (refusing.local_addr().unwrap(), 502, "refused", "30s"),
-        (impostor.address, 502, "does not have the certificate of --tls-cert", "30s"),
+        (
+            refusing.local_addr().unwrap(),
+            500,
+            "error dialing backend: hangup: cannot reach the kubelet: connection refused",
+            "30s",
+        ),
+        (impostor.address, 500, "does not have the certificate of --tls-cert", "30s"),
         (never_accepting.local_addr().unwrap(), 504, "--upgrade-timeout", "500ms"),
         (mute.address, 504, "--upgrade-timeout", "500ms"),
     ];
@@ -288,7 +295,7 @@ async fn an_unreachable_kubelet_gives_502_and_a_silent_one_504() {
             assert_waited(began, if status == 504 { 500 } else { 0 });
         }
         assert_eq!(hangup.get("/healthz").await.0, 200);
-        if status == 502 {
+        if status == 500 {
             assert_eq!(hangup.get("/readyz").await.0, 503);
         }
     }))
