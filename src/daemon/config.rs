@@ -101,7 +101,7 @@ enum ResetsFlag {
 #[derive(clap::Args)]
 pub struct DeadlineFlags {
     /// TLS and the request head are incomplete
-    #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value_t = Timeout(Some(proxy::HANDSHAKE_TIMEOUT)))]
+    #[arg(long, env = "HANGUP_HANDSHAKE_TIMEOUT", value_name = "D", default_value_t = Timeout(Some(proxy::KUBELET_TIMEOUT)))]
     pub handshake_timeout: Timeout,
     /// The kubelet or the runtime has not answered, or an exec has opened no stream [default: no limit for an
     /// answer, and 30s for a stream]

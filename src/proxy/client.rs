@@ -7,8 +7,8 @@ use std::time::Duration;
 use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
-use super::Proxy;
 use super::capacity::CapacitySlot;
+use super::{HANDSHAKE_IN_DRAIN, KUBELET_TIMEOUT, Proxy};
 use crate::identity::Presented;
 use crate::model::lock;
 use crate::net::Socket;
@@ -68,6 +68,11 @@ impl ConnectionActivity {
             head_since: Some(started),
         }
     }
+
+    /// As in Go's server, the wait for the rest of an HTTP/1.1 head, or for the first one, is not idleness.
+    fn idle_for(&self, multiplexed: bool) -> Duration {
+        if self.head_since.is_some() && !multiplexed { Duration::ZERO } else { self.idle_since.elapsed() }
+    }
 }
 
 impl Client {
@@ -99,16 +104,15 @@ impl Client {
         } else if !self.multiplexed && self.socket.received() > activity.received_when_idle {
             activity.head_since.get_or_insert_with(Instant::now);
         }
-        if activity
-            .head_since
-            .zip(proxy.handshake_timeout)
-            .is_some_and(|(since, timeout)| since.elapsed() >= timeout)
-        {
+        let in_drain = proxy.draining.is_cancelled().then_some(HANDSHAKE_IN_DRAIN);
+        let head_timeout = [proxy.handshake_timeout, in_drain].into_iter().flatten().min();
+        if activity.head_since.zip(head_timeout).is_some_and(|(since, timeout)| since.elapsed() >= timeout) {
             return Some(Disconnect::Drop("handshake_timeout"));
         }
-        let idle = activity.idle_since.elapsed();
-        // An HTTP/2 client can ignore our GOAWAY.
-        if idle >= IDLE_TIMEOUT * 2 {
+        let idle = activity.idle_for(self.multiplexed);
+        // An HTTP/2 client can ignore our GOAWAY. But it may also have paused with the end of a response still in
+        // h2's buffer, where we cannot see it.
+        if idle >= if self.slot.is_proven() { KUBELET_TIMEOUT } else { IDLE_TIMEOUT * 2 } {
             return Some(Disconnect::Drop("http"));
         }
         // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.

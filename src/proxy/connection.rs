@@ -39,12 +39,15 @@ const STREAM_BUFFER: u32 = 128 << 10;
 type Transport = TokioIo<TargetExtractor<TlsStream<Socket>>>;
 
 pub async fn serve(proxy: &Arc<Proxy>, socket: Socket, peer: SocketAddr, slot: CapacitySlot) {
-    let (client, transport, _large_head) =
-        match within(proxy.handshake_timeout, Box::pin(accept_tls(proxy, socket, peer, slot))).await {
-            Some(Ok(accepted)) => accepted,
-            Some(Err(error)) => return failed(peer, "tls", &error),
-            None => return failed(peer, "handshake_timeout", &"no request"),
-        };
+    let accepted = tokio::select! {
+        accepted = within(proxy.handshake_timeout, Box::pin(accept_tls(proxy, socket, peer, slot))) => accepted,
+        () = proxy.drain_outwaited() => None,
+    };
+    let (client, transport, _large_head) = match accepted {
+        Some(Ok(accepted)) => accepted,
+        Some(Err(error)) => return failed(peer, "tls", &error),
+        None => return failed(peer, "handshake_timeout", &"no request"),
+    };
     let orderly = match client.multiplexed {
         true => Box::pin(serve_http2(proxy, &client, transport)).await,
         false => Box::pin(serve_http1(proxy, &client, transport)).await,

@@ -38,7 +38,11 @@ use capacity::Capacity;
 use pool::Pool;
 use upstream::Upstream;
 
-pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The kubelet's own limit on reading a request and on writing a response. A crowd of unfinished handshakes is
+/// bounded by `--max-connections`, and needs no clock.
+pub const KUBELET_TIMEOUT: Duration = Duration::from_secs(4 * 3600);
+/// A connection that has yet to send a whole request holds a drain up for no longer than this.
+const HANDSHAKE_IN_DRAIN: Duration = Duration::from_secs(10);
 /// Connections without a verified certificate that may send a head of the full `--max-header-bytes`.
 /// The rest get [`SMALL_HEAD`], or anyone could make us hold that much for every connection.
 const LARGE_HEADS: usize = 64;
@@ -65,7 +69,7 @@ impl ProxyConfig {
         Self {
             upstream,
             upstream_mark: None,
-            handshake_timeout: Some(HANDSHAKE_TIMEOUT),
+            handshake_timeout: Some(KUBELET_TIMEOUT),
             settings: Settings::default(),
             limits: ProxyLimits::default(),
             guards: Arc::new(Guards::start(false, Pacing::AsFallback)),
@@ -215,6 +219,12 @@ impl Proxy {
     pub fn set_bypassed(&self, bypassed: bool) {
         self.bypassed.store(bypassed, Ordering::Relaxed);
         self.bypass_changed.notify_waiters();
+    }
+
+    /// Completes when a drain has waited long enough for a connection to begin its request.
+    async fn drain_outwaited(&self) {
+        self.draining.cancelled().await;
+        tokio::time::sleep(HANDSHAKE_IN_DRAIN).await;
     }
 
     /// Whether a connection should close once it has been answered.

@@ -282,3 +282,12 @@ async fn a_host_that_dies_while_bytes_wait_is_found_too() {
     }))
     .await;
 }
+
+#[tokio::test]
+async fn connections_that_never_send_a_request_do_not_hold_up_a_drain() {
+    let rig = Rig::start(&["--drain-timeout=0"]).await;
+    let _silent = (TcpStream::connect(rig.address).await.unwrap(), rig.connect(None).await);
+    rig.hangup.metric_reaches("hangup_connections", 2).await;
+    rig.hangup.terminate();
+    assert!(rig.hangup.exit().await.success());
+}
