@@ -153,7 +153,7 @@ async fn serve(
         };
         let proxy = Proxy::new(settings, identity.clone(), registry.clone());
         phase.send_modify(|phase| phase.on_proxy_built(proxy.clone()));
-        tokio::spawn(upkeep::keep_house(identity, exporter, folder));
+        upkeep::start(identity, exporter, folder)?;
         tokio::spawn(upkeep::follow_kubelet(readiness.clone()));
         // The first caller must not be offered TLS that the kubelet refuses.
         let _ = readiness.works().await;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::malloc_trim::Trimmer;
 use super::readiness::Readiness;
+use crate::blocking::spawn_thread;
 use crate::identity::Store;
 use crate::setup::{self, Folder};
 use crate::telemetry::{Exporter, catalog};
@@ -23,15 +24,25 @@ enum Bundle {
     Unwatched,
 }
 
-pub async fn keep_house(identity: Arc<Store>, exporter: Exporter, folder: Option<Folder>) {
-    let mut bundle = Bundle::Current;
+pub fn start(identity: Arc<Store>, exporter: Exporter, folder: Option<Folder>) -> anyhow::Result<()> {
+    tokio::spawn(keep_house(exporter));
+    // A read can hang on a dead mount, and signals and probes must be answered meanwhile.
+    spawn_thread("certificates", move || {
+        let mut bundle = Bundle::Current;
+        loop {
+            std::thread::sleep(HOUSEKEEPING);
+            if let Some(folder) = &folder {
+                bundle = follow_cluster_ca(folder, bundle);
+            }
+            identity.reload();
+        }
+    })
+}
+
+async fn keep_house(exporter: Exporter) {
     let mut trimmer = Trimmer::default();
     loop {
         tokio::time::sleep(HOUSEKEEPING).await;
-        if let Some(folder) = &folder {
-            bundle = follow_cluster_ca(folder, bundle);
-        }
-        identity.reload();
         exporter.upkeep();
         trimmer.trim_if_due();
     }

@@ -88,3 +88,18 @@ async fn the_nodes_ca_can_be_renewed() {
     .await;
     assert_eq!(rig.caller_seen(&client).await, "CN=alice, O=testers");
 }
+
+#[tokio::test]
+async fn a_file_whose_read_hangs_stops_neither_probes_nor_signals() {
+    let rig = Rig::start(&[]).await;
+    let (pipe, file) = (rig.pki.path("pipe"), rig.pki.path("node-ca-key"));
+    assert!(std::process::Command::new("mkfifo").arg(&pipe).status().unwrap().success());
+    std::fs::rename(pipe, &file).unwrap();
+    // This end opens only once hangup has opened the other.
+    let open = async || tokio::net::unix::pipe::OpenOptions::new().open_sender(&file).ok();
+    let _never_written = eventually("hangup to read the file", open).await;
+    assert_eq!(rig.hangup.get("/healthz").await.0, 200);
+    rig.exec(Wire::SPDY).await.finish(0).await;
+    rig.hangup.terminate();
+    assert!(rig.hangup.exit().await.success());
+}
