@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
+use super::effort::Effort;
 use super::huffman;
 use super::target::{self, CARRIER};
 
@@ -28,6 +29,7 @@ pub struct HpackTable {
     entries: VecDeque<HpackEntry>,
     size: usize,
     capacity: usize,
+    effort: Effort,
 }
 
 struct HpackEntry {
@@ -44,15 +46,16 @@ struct Name {
 
 impl Default for HpackTable {
     fn default() -> Self {
-        Self { entries: VecDeque::new(), size: 0, capacity: TABLE_SIZE }
+        Self { entries: VecDeque::new(), size: 0, capacity: TABLE_SIZE, effort: Effort::default() }
     }
 }
 
 impl HpackTable {
     /// Applies one header block to the table. Returns a rewritten block if its `:path` must be carried.
-    pub fn read(&mut self, block: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
+    pub async fn read(&mut self, block: &[u8]) -> Result<Option<Vec<u8>>, Malformed> {
         let (mut rest, mut rewritten, mut copied, mut path) = (block, Vec::new(), 0, None);
         while let Some(&first) = rest.first() {
+            self.effort.spend(1).await;
             if first & 0x80 != 0 {
                 let entry = self.dynamic(integer(&mut rest, 7)?);
                 path = path.or_else(|| entry?.carried_path.clone());
@@ -64,13 +67,13 @@ impl HpackTable {
                 continue;
             }
             let indexed = first & 0x40 != 0;
-            let name = self.name(integer(&mut rest, if indexed { 6 } else { 4 })?, &mut rest)?;
+            let name = self.name(integer(&mut rest, if indexed { 6 } else { 4 })?, &mut rest).await?;
             let value_at = block.len() - rest.len();
             let value = Literal::read(&mut rest)?;
             if !indexed && !name.is_path {
                 continue;
             }
-            let value = value.decode()?;
+            let value = value.decode(&mut self.effort).await?;
             let carried = name.is_path && value.starts_with(b"/") && target::needs_carrying(&value);
             if carried {
                 rewritten.extend(&block[copied..value_at]);
@@ -108,9 +111,9 @@ impl HpackTable {
         self.entries.get(index.checked_sub(STATIC_NAME_LENGTHS.len() + 1)?)
     }
 
-    fn name(&self, index: usize, rest: &mut &[u8]) -> Result<Name, Malformed> {
+    async fn name(&mut self, index: usize, rest: &mut &[u8]) -> Result<Name, Malformed> {
         if index == 0 {
-            let name = Literal::read(rest)?.decode()?;
+            let name = Literal::read(rest)?.decode(&mut self.effort).await?;
             return Ok(Name { len: name.len(), is_path: *name == *PATH });
         }
         match STATIC_NAME_LENGTHS.get(index - 1) {
@@ -140,9 +143,9 @@ impl<'a> Literal<'a> {
         Ok(Self { bytes: rest.split_off(..len).ok_or(Malformed)?, compressed })
     }
 
-    fn decode(&self) -> Result<Cow<'a, [u8]>, Malformed> {
+    async fn decode(&self, effort: &mut Effort) -> Result<Cow<'a, [u8]>, Malformed> {
         if self.compressed {
-            huffman::decode(self.bytes).map(Cow::from).ok_or(Malformed)
+            huffman::decode(self.bytes, effort).await.map(Cow::from).ok_or(Malformed)
         } else {
             Ok(self.bytes.into())
         }

@@ -2,6 +2,8 @@
 
 use std::sync::LazyLock;
 
+use super::effort::{BYTES_PER_TURN, Effort};
+
 /// The length of each byte's code (RFC 7541, appendix B). The code is canonical, so that says it all:
 /// codes count upwards by length, and then by byte.
 const LENGTHS: [u8; 256] = [
@@ -25,20 +27,23 @@ static BY_LENGTH: LazyLock<[Vec<u8>; LONGEST + 1]> = LazyLock::new(|| {
     std::array::from_fn(with)
 });
 
-pub fn decode(bytes: &[u8]) -> Option<Vec<u8>> {
+pub async fn decode(bytes: &[u8], effort: &mut Effort) -> Option<Vec<u8>> {
     let by_length = &*BY_LENGTH;
     let mut decoded = Vec::with_capacity(bytes.len() * 8 / 5);
     // `rank` is the code so far, less the first code of its length.
     let (mut length, mut rank) = (0, 0);
-    for bit in bytes.iter().flat_map(|byte| (0..8).rev().map(move |at| usize::from(byte >> at & 1))) {
-        (length, rank) = (length + 1, rank * 2 + bit);
-        let candidates = by_length.get(length)?;
-        match candidates.get(rank) {
-            Some(byte) => {
-                decoded.push(*byte);
-                (length, rank) = (0, 0);
+    for piece in bytes.chunks(BYTES_PER_TURN) {
+        effort.spend(piece.len()).await;
+        for bit in piece.iter().flat_map(|byte| (0..8).rev().map(move |at| usize::from(byte >> at & 1))) {
+            (length, rank) = (length + 1, rank * 2 + bit);
+            let candidates = by_length.get(length)?;
+            match candidates.get(rank) {
+                Some(byte) => {
+                    decoded.push(*byte);
+                    (length, rank) = (0, 0);
+                }
+                None => rank -= candidates.len(),
             }
-            None => rank -= candidates.len(),
         }
     }
     // What is left over is padding.
@@ -49,10 +54,11 @@ pub fn decode(bytes: &[u8]) -> Option<Vec<u8>> {
 mod tests {
     use super::*;
 
-    #[test]
-    fn reads_the_example_of_the_standard() {
+    #[tokio::test]
+    async fn reads_the_example_of_the_standard() {
+        let effort = &mut Effort::default();
         let coded = [0xf1, 0xe3, 0xc2, 0xe5, 0xf2, 0x3a, 0x6b, 0xa0, 0xab, 0x90, 0xf4, 0xff];
-        assert_eq!(decode(&coded).unwrap(), b"www.example.com");
-        assert_eq!(decode(&[0xff; 4]), None);
+        assert_eq!(decode(&coded, effort).await.unwrap(), b"www.example.com");
+        assert_eq!(decode(&[0xff; 4], effort).await, None);
     }
 }

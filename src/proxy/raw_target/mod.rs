@@ -5,6 +5,7 @@
 //! that follows a `#`. So [`TargetExtractor`] moves such a target into a header before hyper reads it, and
 //! [`TargetRestorer`] puts it back into the first line that the kubelet gets.
 
+mod effort;
 mod hpack;
 mod http1;
 mod http2;
@@ -45,6 +46,8 @@ enum HeadFilter {
 /// What becomes of the bytes that are held.
 enum FilterStep {
     NeedMore,
+    /// The filter has used up its turn, and has asked to be polled again.
+    Busy,
     /// Pass on the first `used` bytes, or `instead` in their place, and after that `then` bytes unfiltered.
     Take {
         used: usize,
@@ -101,7 +104,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for TargetExtractor<T> {
             let step = match &mut this.filter {
                 _ if this.held.is_empty() => FilterStep::NeedMore,
                 HeadFilter::Http1(filter) => filter.step(&this.held),
-                HeadFilter::Http2(filter) => filter.step(&this.held),
+                HeadFilter::Http2(filter) => filter.step(cx, &this.held),
             };
             match step {
                 FilterStep::NeedMore => {
@@ -111,6 +114,7 @@ impl<T: AsyncRead + Unpin> AsyncRead for TargetExtractor<T> {
                         return Poll::Ready(Ok(()));
                     }
                 }
+                FilterStep::Busy => return Poll::Pending,
                 FilterStep::Take { used, instead, then } => {
                     let taken = this.release(used);
                     (this.ready, this.passing) = (instead.map_or(taken, Bytes::from), then);
