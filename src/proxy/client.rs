@@ -8,7 +8,7 @@ use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
 use super::capacity::CapacitySlot;
-use super::{HANDSHAKE_IN_DRAIN, KUBELET_TIMEOUT, Proxy};
+use super::{KUBELET_TIMEOUT, Proxy, UNWANTED_HANDSHAKE};
 use crate::identity::Presented;
 use crate::model::lock;
 use crate::net::Socket;
@@ -104,8 +104,9 @@ impl Client {
         } else if !self.multiplexed && self.socket.received() > activity.received_when_idle {
             activity.head_since.get_or_insert_with(Instant::now);
         }
-        let in_drain = proxy.draining.is_cancelled().then_some(HANDSHAKE_IN_DRAIN);
-        let head_timeout = [proxy.handshake_timeout, in_drain].into_iter().flatten().min();
+        let unwanted = proxy.sends_clients_away();
+        let head_timeout =
+            [proxy.handshake_timeout, unwanted.then_some(UNWANTED_HANDSHAKE)].into_iter().flatten().min();
         if activity.head_since.zip(head_timeout).is_some_and(|(since, timeout)| since.elapsed() >= timeout) {
             return Some(Disconnect::Drop("handshake_timeout"));
         }
@@ -118,7 +119,6 @@ impl Client {
         // Retiring an HTTP/1.1 connection would lose a request on its way, or spoil the headers of a 101.
         let between_requests =
             activity.in_flight == 0 && activity.head_since.is_none() && lock(&self.accepted).is_none();
-        let unwanted = proxy.sends_clients_away();
         (idle >= IDLE_TIMEOUT || (unwanted && activity.served && (self.multiplexed || between_requests)))
             .then_some(Disconnect::Retire)
     }

@@ -41,8 +41,8 @@ use upstream::Upstream;
 /// The kubelet's own limit on reading a request and on writing a response. A crowd of unfinished handshakes is
 /// bounded by `--max-connections`, and needs no clock.
 pub const KUBELET_TIMEOUT: Duration = Duration::from_secs(4 * 3600);
-/// A connection that has yet to send a whole request holds a drain up for no longer than this.
-const HANDSHAKE_IN_DRAIN: Duration = Duration::from_secs(10);
+/// While we send clients away, a connection that has yet to send a whole request is kept for no longer than this.
+const UNWANTED_HANDSHAKE: Duration = Duration::from_secs(10);
 /// Connections without a verified certificate that may send a head of the full `--max-header-bytes`.
 /// The rest get [`SMALL_HEAD`], or anyone could make us hold that much for every connection.
 const LARGE_HEADS: usize = 64;
@@ -224,7 +224,7 @@ impl Proxy {
     /// Completes when a drain has waited long enough for a connection to begin its request.
     async fn drain_outwaited(&self) {
         self.draining.cancelled().await;
-        tokio::time::sleep(HANDSHAKE_IN_DRAIN).await;
+        tokio::time::sleep(UNWANTED_HANDSHAKE).await;
     }
 
     /// Whether a connection should close once it has been answered.
