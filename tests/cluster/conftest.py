@@ -28,7 +28,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
         "--parity-seed", type=int, default=1, help="what the parity suite's cases are drawn from"
     )
-    parser.addoption("--parity-sessions", type=int, help="how many to play: 100, or 2,000 with --full")
+    parser.addoption("--parity-sessions", type=int, help="calm ones to play: 80, or 2,000 with --full")
     parser.addoption("--parity-case", type=int, action="append", help="play only this case; may be repeated")
 
 

@@ -8,15 +8,18 @@ import ssl
 import subprocess
 import tempfile
 import time
+import tty
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from urllib.parse import urlencode
+
+import websocket
 
 from support import CONTROL_IP, Protocol, direct
 
 from .cases import Client, Transfer
 from .frames import Codec, Spdy, WebSocketV4, WebSocketV5
-from .stage import Route, Stage
+from .stage import Command, Route, Stage
 
 CHUNK = 32 * 1024
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -53,6 +56,15 @@ class End(ABC):
         """Whether the kernel has all that was written."""
         return True
 
+    def _read_status(self, text: bytes) -> None:
+        with suppress(ValueError, LookupError):
+            status = json.loads(text)
+            self.exit_code = (
+                0 if status["status"] == "Success" else int(status["details"]["causes"][0]["message"])
+            )
+        if self.exit_code is None:
+            self.errors += text
+
 
 def start_kubectl(
     stage: Stage, route: Route, client: Client, *arguments: str, **options: object
@@ -63,22 +75,30 @@ def start_kubectl(
     )
 
 
-def open_exec(stage: Stage, route: Route, client: Client, transfer: Transfer, script: str) -> End:
-    stdin = transfer.upload > 0
+def open_session(stage: Stage, route: Route, client: Client, transfer: Transfer, command: Command) -> End:
+    stdin, terminal = transfer.upload > 0 or transfer.terminal, transfer.terminal
+    verb, words = ("attach", []) if transfer.attaches else ("exec", ["sh", "-c", command.script])
     if client.startswith("kubectl"):
-        return Kubectl(stage, route, client, script, stdin)
-    codec = {"v4": WebSocketV4(), "v5": WebSocketV5()}.get(client[-2:]) or Spdy(stdin)
-    if client.startswith("apiserver"):
-        query = {"command": ["sh", "-c", script], "stdin": int(stdin), "stdout": 1, "stderr": 1}
-        path = f"/api/v1/namespaces/default/pods/{stage.pod}/exec?{urlencode(query, doseq=True)}"
+        flags = ["--quiet", *(["-i"] if stdin else []), *(["-t"] if terminal else [])]
+        arguments = [verb, *flags, command.pod, *(["--", *words] if words else [])]
+        return Kubectl(stage, route, client, arguments, terminal)
+    direct_to_node = client.startswith("direct")
+    names = ("input", "output", "error") if direct_to_node else ("stdin", "stdout", "stderr")
+    streams = dict(zip(names, (int(stdin), 1, int(not terminal)), strict=True))
+    query = urlencode({"command": words, "tty": int(terminal), **streams}, doseq=True)
+    if direct_to_node:
+        path = f"/{verb}/default/{command.pod}/main?{query}"
+        stream = direct.apiserver(stage.lab).connect(stage.lab, route.node_port)
+    else:
+        path = f"/api/v1/namespaces/default/pods/{command.pod}/{verb}?{query}"
         stream = direct.Caller(stage.lab.pki / "admin").connect(
             stage.lab, route.apiserver_port, host=CONTROL_IP
         )
-    else:
-        path = direct.exec_path(stage.pod, script, stdin=stdin)
-        stream = direct.apiserver(stage.lab).connect(stage.lab, route.node_port)
+    codec = {"v4": WebSocketV4(), "v5": WebSocketV5()}.get(client[-2:]) or Spdy(stdin, terminal)
     agent = "Go-http-client/1.1" if client == "direct-go" else "parity"
     try:
+        if client.startswith("python"):
+            return Python(stream, path, offers_v5=client == "python-v5")
         return Framed(stream, codec, path, agent, transfer.patience)
     except OSError:
         stream.close()
@@ -86,19 +106,24 @@ def open_exec(stage: Stage, route: Route, client: Client, transfer: Transfer, sc
 
 
 class Kubectl(End):
-    def __init__(self, stage: Stage, route: Route, client: Client, script: str, stdin: bool) -> None:
+    def __init__(
+        self, stage: Stage, route: Route, client: Client, arguments: list[str], terminal: bool = False
+    ) -> None:
         self._stderr = tempfile.TemporaryFile(dir=stage.folder)  # noqa: SIM115 (`close` closes it)
-        arguments = ["exec", *(["-i"] if stdin else []), stage.pod, "--", "sh", "-c", script]
-        self._process = start_kubectl(
-            stage, route, client, *arguments, stdin=subprocess.PIPE, stderr=self._stderr
-        )
-        assert self._process.stdin and self._process.stdout
-        self._stdin, self._stdout = self._process.stdin, self._process.stdout
+        if terminal:
+            ours, its = os.openpty()
+            tty.setraw(its)
+        else:
+            its, ours = os.pipe()
+        self._process = start_kubectl(stage, route, client, *arguments, stdin=its, stderr=self._stderr)
+        os.close(its)
+        assert self._process.stdout
+        self._stdin, self._stdout = os.fdopen(ours, "wb", buffering=0), self._process.stdout
         for pipe in (self._stdin, self._stdout):
             os.set_blocking(pipe.fileno(), False)
 
     def write(self, data: bytes) -> int:
-        with suppress(BlockingIOError, BrokenPipeError):
+        with suppress(OSError):
             return os.write(self._stdin.fileno(), data)
         return 0
 
@@ -195,7 +220,7 @@ class Framed(Connection):
             output = b"".join(self._handle(kind, body) for kind, body in self._codec.parse(self._unparsed))
         self._keep_pinging()
         if self.ended:
-            self._read_status()
+            self._read_status(self._status)
         return output
 
     def _handle(self, kind: int | str, body: bytes) -> bytes:
@@ -220,15 +245,6 @@ class Framed(Connection):
             if now - self._ponged_at > self._patience:
                 self.errors, self.ended = self.errors + f"no pong for {self._patience} s".encode(), True
 
-    def _read_status(self) -> None:
-        with suppress(ValueError, LookupError):
-            status = json.loads(self._status)
-            self.exit_code = (
-                0 if status["status"] == "Success" else int(status["details"]["causes"][0]["message"])
-            )
-        if self.exit_code is None:
-            self.errors += self._status
-
     def wait(self, reading: bool, writing: bool, seconds: float) -> None:
         super().wait(reading, not self.flush() or (writing and not self._unopened), seconds)
 
@@ -237,6 +253,65 @@ class Framed(Connection):
 
     def say_goodbye(self) -> None:
         self._unsent += self._codec.goodbye()
+
+
+class Python(End):
+    """Reads as the Python client does: a frame at a time, with a pong at once, and no further after an error.
+
+    Its writes block, as that client's do, so it is given only uploads that the buffers can hold.
+    """
+
+    def __init__(self, stream: ssl.SSLSocket, path: str, offers_v5: bool) -> None:
+        self._stream, self._status = stream, b""
+        self._socket = websocket.WebSocket(skip_utf8_validation=True)
+        offer = [*(["v5.channel.k8s.io"] if offers_v5 else []), "v4.channel.k8s.io"]
+        try:
+            self._socket.connect(f"wss://node1{path}", socket=stream, subprotocols=offer)
+        except websocket.WebSocketException as error:
+            raise ConnectionError(f"no upgrade: {error}") from error
+
+    def write(self, data: bytes) -> int:
+        try:
+            self._socket.send_binary(bytes([direct.STDIN]) + data)
+        except (OSError, websocket.WebSocketException) as error:
+            raise ConnectionError(f"a write failed: {error!r}") from error
+        return len(data)
+
+    def read(self) -> bytes:
+        while not self.ended and self._readable(0):
+            try:
+                opcode, frame = self._socket.recv_data_frame(True)
+            except (OSError, websocket.WebSocketException) as error:
+                self.errors += repr(error).encode()
+                opcode = websocket.ABNF.OPCODE_CLOSE
+            if opcode == websocket.ABNF.OPCODE_CLOSE:
+                self.ended = True
+                self._read_status(self._status)
+            elif opcode == websocket.ABNF.OPCODE_BINARY and (body := bytes(frame.data[1:])):
+                if frame.data[0] == direct.STDOUT:
+                    return body
+                if frame.data[0] == direct.STDERR:
+                    self.errors += body
+                elif frame.data[0] == direct.ERROR:
+                    self._status += body
+        return b""
+
+    def _readable(self, seconds: float) -> bool:
+        poll = select.poll()
+        poll.register(self._stream, select.POLLIN)
+        return bool(self._stream.pending() or poll.poll(1000 * seconds))
+
+    def wait(self, reading: bool, writing: bool, seconds: float) -> None:
+        if reading:
+            self._readable(seconds)
+        else:
+            time.sleep(seconds)
+
+    def end_input(self) -> None:
+        """Says nothing, because most releases of that client cannot."""
+
+    def close(self) -> None:
+        self._stream.close()
 
 
 def _poll(readable: int | None, writable: int | None, seconds: float) -> None:

@@ -99,9 +99,11 @@ class Spdy(Codec):
     method = "POST"
     SYN_STREAM, SYN_REPLY, PING, GOAWAY = 1, 2, 6, 7
     CONTROL, FIN, INPUT = 0x8003_0000, 1 << 24, 7
+    RESIZE = 4
 
-    def __init__(self, stdin: bool) -> None:
-        self._roles = {1: ("error", ERROR), 3: ("stdout", STDOUT), 5: ("stderr", STDERR)}
+    def __init__(self, stdin: bool, terminal: bool) -> None:
+        third = ("resize", self.RESIZE) if terminal else ("stderr", STDERR)
+        self._roles = {1: ("error", ERROR), 3: ("stdout", STDOUT), 5: third}
         if stdin:
             self._roles[self.INPUT] = ("stdin", STDIN)
         self.streams = len(self._roles)

@@ -21,7 +21,8 @@ Verdict = Literal["fine", "stock fails too", "not repeated", "fault"]
 def allowed_seconds(case: Case, stock: float) -> float:
     """How long hangup may take: twice stock's working time, and room for a busy machine or debug build."""
     working = max(0, stock - case.waits)
-    return stock + working + 5 + case.size / (5 * MB) + (HELD_STATUS_SECONDS if case.may_be_held else 0)
+    held = HELD_STATUS_SECONDS if case.may_be_held else 0
+    return stock + working + 5 + case.size / (5 * MB) + held + case.leeway
 
 
 @dataclass(frozen=True)
@@ -57,22 +58,36 @@ class Finding:
 
 def judge(first: Pair, replay: Callable[[int], list[Pair]]) -> Finding:
     """`replay(count)` plays the same case that many times more on both routes."""
+    return judge_together([first], lambda cases: replay(len(cases)))[0]
+
+
+def judge_together(firsts: Sequence[Pair], replay: Callable[[list[int]], list[Pair]]) -> list[Finding]:
+    """`replay(places)` plays the case at each of those places in `firsts`, so that they share one wait."""
+    replays: list[list[Pair]] = [[] for _ in firsts]
+    while True:
+        verdicts = list(map(_verdict, firsts, replays))
+        places = [place for place, verdict in enumerate(verdicts) if not verdict] * REPLAYS_A_ROUND
+        if not places:
+            return [Finding(it, firsts[place], replays[place]) for place, it in enumerate(verdicts) if it]
+        for place, pair in zip(places, replay(places), strict=True):
+            replays[place].append(pair)
+
+
+def _verdict(first: Pair, replays: Sequence[Pair]) -> Verdict | None:
+    """None asks for another round. The first pair was picked for looking bad, so it is not counted."""
     if not first.suspect:
-        return Finding("stock fails too" if first.hangup_failed else "fine", first)
-    if first.hangup.corrupt:
-        return Finding("fault", first)
-    replays: list[Pair] = []
-    # The first pair was picked for looking bad, so it is left out of the count.
-    for _ in range(ROUNDS):
-        replays += replay(REPLAYS_A_ROUND)
-        stock, hangup = _failures(replays)
-        steady = not first.case.racy and stock == 0
-        corrupt = any(pair.hangup.corrupt for pair in replays)
-        if corrupt or (steady and hangup) or _chance(stock, hangup, len(replays)) < SIGNIFICANCE:
-            return Finding("fault", first, replays)
-        if hangup <= stock:
-            break
-    return Finding("stock fails too" if stock else "not repeated", first, replays)
+        return "stock fails too" if first.hangup_failed else "fine"
+    if any(pair.hangup.corrupt for pair in (first, *replays)):
+        return "fault"
+    if not replays:
+        return None
+    stock, hangup = _failures(replays)
+    steady = not first.case.racy and stock == 0
+    if (steady and hangup) or _chance(stock, hangup, len(replays)) < SIGNIFICANCE:
+        return "fault"
+    if hangup > stock and len(replays) < ROUNDS * REPLAYS_A_ROUND:
+        return None
+    return "stock fails too" if stock else "not repeated"
 
 
 def _failures(pairs: Sequence[Pair]) -> tuple[int, int]:

@@ -2,21 +2,25 @@
 
 import re
 import socket
+import ssl
 import subprocess
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from support import concurrently
+from support import concurrently, direct
 from support.runs import MB
 
 from .cases import Case, Client, Transfer
-from .ends import CHUNK, Connection, End, open_exec, start_kubectl
-from .stage import LAST_WORDS, SERVER_PORT, Command, Route, Stage, noise
+from .ends import CHUNK, Connection, End, Kubectl, open_session, start_kubectl
+from .stage import LAST_WORDS, SERVER_PORT, Command, Log, Route, Stage, noise
 
 TICK = 0.25
+# What a stock cluster says while its kubelet is down, or has not yet listed its pods. Clients match the case.
+RETRIED = re.compile("error dialing backend|connection refused|not found|does not exist")
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,12 @@ class Limit:
 
     def __init__(self, case: Case, spare: float = 40) -> None:
         self._began = time.monotonic()
-        self._seconds = case.waits + spare + case.size / (2 * MB)
+        self._seconds = case.waits + 2 * case.leeway + spare + case.size / (2 * MB)
+        # Set once the session has reached its command, has been turned away, or has ended.
+        self.under_way = threading.Event()
+
+    def restart(self) -> None:
+        self._began = time.monotonic()
 
     def shorten(self, seconds: float) -> None:
         self._seconds = min(self._seconds, seconds)
@@ -60,27 +69,40 @@ class Corrupt(Wrong):
 
 
 def play(stage: Stage, route: Route, case: Case, limit: Limit) -> Outcome:
-    session = _forward if case.client.startswith("forward") else _exec
+    sessions = {"forward": _forward, "logs": _logs, "removed": _knock, "added": _knock}
+    session = sessions.get(case.client.partition("-")[0], _exec)
 
     def one(_: int) -> Outcome:
-        try:
-            session(stage, route, case.client, case.transfers, limit)
-        except (Wrong, ConnectionError, TimeoutError) as error:
-            return Outcome(str(error) or repr(error), limit.elapsed, isinstance(error, Corrupt))
-        return Outcome("", limit.elapsed)
+        while True:
+            try:
+                session(stage, route, case.client, case.transfers, limit)
+                return Outcome("", limit.elapsed)
+            except (Wrong, ConnectionError, TimeoutError, ssl.SSLError) as error:
+                corrupt = isinstance(error, Corrupt)
+                if corrupt or limit.passed or not (case.retries and RETRIED.search(str(error))):
+                    return Outcome(str(error) or repr(error), limit.elapsed, corrupt)
+            limit.under_way.set()
+            time.sleep(1)
 
-    outcomes = concurrently(one, range(case.copies))
+    try:
+        outcomes = concurrently(one, range(case.copies))
+    finally:
+        limit.under_way.set()
     return max(outcomes, key=lambda outcome: (outcome.corrupt, bool(outcome.wrong), outcome.seconds))
 
 
 def _exec(stage: Stage, route: Route, client: Client, transfers: tuple[Transfer, ...], limit: Limit) -> None:
     (transfer,) = transfers
     stays = transfer.leaves == "stays"
-    # Version 4 cannot end stdin except by leaving.
-    command = Command(stage, transfer, counted=stays and client.endswith("v4"), with_stderr=stays)
+    with_stderr = stays and not transfer.terminal
+    # These cannot end stdin except by leaving.
+    endless = client.endswith("v4") or client.startswith("python") or transfer.terminal
+    command = Command(stage, transfer, counted=stays and endless, with_stderr=with_stderr)
+    if transfer.attaches:
+        limit.restart()  # the start of a pod goes through neither route
     with ExitStack() as cleanup:
         cleanup.callback(command.remove)
-        with closing(open_exec(stage, route, client, transfer, command.script)) as end:
+        with closing(open_session(stage, route, client, transfer, command)) as end:
             pump = Pump(end, transfer, command, limit)
             pump.run()
         if not stays:
@@ -89,11 +111,37 @@ def _exec(stage: Stage, route: Route, client: Client, transfers: tuple[Transfer,
         faults = pump.faults()
         if stays and end.ended and end.exit_code != transfer.exit_code:
             faults.append(f"exit {end.exit_code}, not {transfer.exit_code}")
-        if stays and end.ended and LAST_WORDS not in end.errors:
+        if with_stderr and end.ended and LAST_WORDS not in end.errors:
             faults.append("stderr is missing")
         if not (end.ended if stays else command.finished()):
             faults.append("it never ended")
         _raise(faults, end.errors.replace(LAST_WORDS, b""))
+
+
+def _logs(stage: Stage, route: Route, client: Client, transfers: tuple[Transfer, ...], limit: Limit) -> None:
+    (transfer,) = transfers
+    follows = transfer.command_pause > 0
+    flags = [f"--limit-bytes={transfer.download}", *(["--follow", "--tail=1"] if follows else [])]
+    with closing(Kubectl(stage, route, client, ["logs", *flags, stage.pod])) as end:
+        pump = Pump(end, transfer, Log(follows), limit)
+        pump.run()
+    ending = [f"exit {end.exit_code}"] if end.ended else ["it never ended"]
+    faults = pump.faults()
+    _raise(faults + ending if faults or end.exit_code != 0 else [], end.errors)
+
+
+def _knock(stage: Stage, route: Route, client: Client, _: tuple[Transfer, ...], limit: Limit) -> None:
+    """Each route may take a moment to read the client CA file again."""
+    wanted = 401 if client == "removed-user" else 200
+    while (status := answer(stage, route, client)) != wanted:
+        if limit.passed:
+            raise Wrong(f"status {status}, not {wanted}")
+        time.sleep(2 * TICK)
+
+
+def answer(stage: Stage, route: Route, user: Client) -> int:
+    with direct.Caller(stage.folder / user).connect(stage.lab, route.node_port) as stream:
+        return direct.Http1(stream).request("/healthz")[0]
 
 
 def _forward(
@@ -133,27 +181,30 @@ def _forward(
 
 def _raise(faults: list[str], said: bytes) -> None:
     if faults:
-        words = " ".join(said.decode(errors="replace").split())[-200:]
+        words = " ".join(said.decode(errors="replace").split())[-300:]
         raise Wrong(", ".join(faults) + (f" ({words})" if words else ""))
 
 
 class Pump:
     """Moves a transfer's bytes through an end, with its pauses, and checks the output as it comes."""
 
-    def __init__(self, end: End, transfer: Transfer, command: Command, limit: Limit) -> None:
+    def __init__(self, end: End, transfer: Transfer, command: Command | Log, limit: Limit) -> None:
         self._end, self._transfer, self._command, self._limit = end, transfer, command, limit
         self._sent = self._received = 0
-        self._write_at = self._read_at = 0.0
+        self._write_at, self._read_at = 0.0, time.monotonic() + transfer.first_read_after
 
     def run(self, until_answered: bool = False) -> None:
         """Returns when the session ends, the client leaves, or time is up."""
         end, transfer = self._end, self._transfer
-        # A client leaves a command that is running. Before that, nothing is promised.
-        while transfer.leaves != "stays" and not (self._command.started() or end.ended or self._limit.passed):
+        # Until the command runs, a client that leaves is promised nothing, and a terminal is not raw.
+        holds_back = transfer.leaves != "stays" or (transfer.terminal and transfer.upload > 0)
+        while holds_back and not (self._command.started() or end.ended or self._limit.passed):
             self._read()
             end.wait(True, False, 0.05)
         began = time.monotonic()
         while not end.ended and not self._limit.passed:
+            if not self._limit.under_way.is_set() and self._command.connected():
+                self._limit.under_way.set()
             now = time.monotonic()
             reading = now >= self._read_at
             writing = now >= self._write_at and self._sent < transfer.upload
@@ -177,7 +228,7 @@ class Pump:
         self._sent += taken
         if taken and self._sent == half:
             self._write_at = time.monotonic() + transfer.writer_pause
-        if self._sent == transfer.upload and transfer.leaves != "drop":
+        if self._sent == transfer.upload and transfer.leaves != "drop" and not transfer.terminal:
             self._end.end_input()
             if transfer.leaves == "goodbye":
                 self._end.say_goodbye()
@@ -187,9 +238,7 @@ class Pump:
         transfer, before = self._transfer, self._received
         data = self._end.read()
         self._received += len(data)
-        if self._received > transfer.output or not noise().startswith(
-            data, self._command.output_offset + before
-        ):
+        if self._received > transfer.output or not self._command.expects(data, before):
             raise Corrupt(f"the output is corrupt between bytes {before} and {self._received}")
         if data and transfer.reader_rate:
             self._read_at = time.monotonic() + len(data) / transfer.reader_rate
