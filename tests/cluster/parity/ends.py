@@ -282,8 +282,9 @@ class Python(End):
             try:
                 opcode, frame = self._socket.recv_data_frame(True)
             except (OSError, websocket.WebSocketException) as error:
-                self.errors += repr(error).encode()
-                opcode = websocket.ABNF.OPCODE_CLOSE
+                # The caller gets this exception, even if the exit code has already arrived.
+                self.errors, self.ended = self.errors + repr(error).encode(), True
+                break
             if opcode == websocket.ABNF.OPCODE_CLOSE:
                 self.ended = True
                 self._read_status(self._status)

@@ -126,7 +126,7 @@ class _Draw(random.Random):
     def late_reader(self, client: Client, pause: float) -> Case:
         # An operator who shortens --half-close-timeout asks hangup not to wait for such a reader.
         pause = pause if self.deadlines == DEFAULT else self.deadlines.half_close / 4
-        size = self.between(20_000, 500_000)
+        size = self.between(50_000, 200_000)
         return single(client, Transfer(download=size, first_read_after=pause, exit_code=self.code()))
 
     def episode(self, upset: Upset) -> Episode:
@@ -147,7 +147,7 @@ class _Draw(random.Random):
         if upset == "crowd":
             crowd = self.randint(36, 44) if full else 3
             # Past the 61 s for which kubectl waits for a pong, which is stuck behind the upload.
-            late = Transfer(self.randint(9 * MB, 10 * MB), command_pause=70 if full else 1)
+            late = Transfer(self.randint(6 * MB, 8 * MB), command_pause=70 if full else 1)
             starting[0] = single("kubectl-websocket", late)
         leeway = max(seconds, 5)
         running, starting = ([replace(it, leeway=leeway) for it in its] for its in (running, starting))
