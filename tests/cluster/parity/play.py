@@ -20,7 +20,7 @@ from .stage import LAST_WORDS, SERVER_PORT, Command, Log, Route, Stage, noise
 
 TICK = 0.25
 # What a stock cluster says while its kubelet is down, or has not yet listed its pods. Clients match the case.
-RETRIED = re.compile("error dialing backend|connection refused|not found|does not exist")
+RETRIED = re.compile("error dialing backend|connection refused|NotFound|not found|does not exist")
 
 
 @dataclass(frozen=True)
