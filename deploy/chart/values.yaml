@@ -124,7 +124,8 @@ dashboard:
   labels: {grafana_dashboard: "1"}
 
 # The container's resources. There is no CPU limit, since throttling would stall every terminal on the node.
-resources: {requests: {cpu: 20m, memory: 32Mi}, limits: {memory: 1Gi}}
+# Sessions may buffer half of the memory limit.
+resources: {requests: {cpu: 20m, memory: 32Mi}, limits: {memory: 2Gi}}
 # How many nodes start a new pod beside their old one at once, during an upgrade.
 maxSurge: 10%
 # The default keeps the pod from being evicted.

@@ -40,6 +40,7 @@ use readiness::Readiness;
 
 use crate::admin::handover::{SocketOffer, until_retired};
 use crate::blocking::spawn_thread;
+use crate::host::memory;
 use crate::model::flag_values::OnOff;
 use crate::policy::Follower;
 use crate::proxy::{Proxy, ProxyConfig};
@@ -101,7 +102,8 @@ async fn serve(
     }
 
     // Start-up has succeeded, so the log may begin.
-    let registry = Registry::new(config.session_limits, audit);
+    let limits = config.session_limits.fitting(memory::of_container(), memory::of_machine());
+    let registry = Registry::new(limits, audit);
     let backstop_obstacle = node::start(config, jobs, upstream)?;
     let commands = commands::CommandsThread::start(config, jobs, &registry)?;
     policy_file.map(|(follower, rules)| policy::follow(follower, rules, registry.clone())).transpose()?;

@@ -4,6 +4,7 @@ pub mod argv;
 pub mod cri;
 pub mod files;
 pub mod kubelet;
+pub mod memory;
 pub mod mounts;
 pub mod process;
 pub mod sock_diag;

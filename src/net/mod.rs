@@ -115,6 +115,18 @@ impl Socket {
         options::lock_receive_buffer(&self.raw(), locked)
     }
 
+    /// Sets a size that the kernel leaves alone. It must not be smaller than the present one.
+    pub fn fix_receive_buffer(&self, bytes: usize) -> io::Result<()> {
+        // The kernel doubles what it is given.
+        self.raw().set_recv_buffer_size(bytes / 2)?;
+        options::clamp_window(&self.raw(), bytes)
+    }
+
+    pub fn is_within_host(&self) -> bool {
+        let addresses = self.0.stream.peer_addr().ok().zip(self.local_address());
+        addresses.is_some_and(|(peer, local)| peer.ip().is_loopback() || peer.ip() == local.ip())
+    }
+
     pub fn wake_at(&self, bytes: usize) -> io::Result<()> {
         options::wake_at(&self.raw(), bytes)
     }

@@ -11,19 +11,29 @@ use crate::model::TcpHealth;
 pub fn lock_receive_buffer(socket: &socket2::Socket, locked: bool) -> io::Result<()> {
     const SO_BUF_LOCK: libc::c_int = 72;
     const SOCK_RCVBUF_LOCK: libc::c_int = 2;
-    set(socket, SO_BUF_LOCK, if locked { SOCK_RCVBUF_LOCK } else { 0 })
+    set(socket, libc::SOL_SOCKET, SO_BUF_LOCK, if locked { SOCK_RCVBUF_LOCK } else { 0 })
 }
 
 /// `SO_RCVLOWAT`: the socket is readable only with this many bytes, a full receive window, or at its end.
 pub fn wake_at(socket: &socket2::Socket, bytes: usize) -> io::Result<()> {
-    set(socket, libc::SO_RCVLOWAT, bytes as libc::c_int)
+    set(socket, libc::SOL_SOCKET, libc::SO_RCVLOWAT, bytes as libc::c_int)
+}
+
+/// `TCP_WINDOW_CLAMP`: the largest window to offer. The kernel raises it only with a buffer that it grows itself.
+pub fn clamp_window(socket: &socket2::Socket, bytes: usize) -> io::Result<()> {
+    set(socket, libc::IPPROTO_TCP, libc::TCP_WINDOW_CLAMP, bytes as libc::c_int)
 }
 
 #[expect(unsafe_code, reason = "no crate wraps these options")]
-fn set(socket: &socket2::Socket, option: libc::c_int, value: libc::c_int) -> io::Result<()> {
+fn set(
+    socket: &socket2::Socket,
+    level: libc::c_int,
+    option: libc::c_int,
+    value: libc::c_int,
+) -> io::Result<()> {
     let (value, len) = ((&raw const value).cast(), size_of_val(&value) as libc::socklen_t);
     // SAFETY: the kernel only reads `len` bytes of a live integer, and the borrow keeps the descriptor open.
-    match unsafe { libc::setsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, value, len) } {
+    match unsafe { libc::setsockopt(socket.as_raw_fd(), level, option, value, len) } {
         0 => Ok(()),
         _ => Err(io::Error::last_os_error()),
     }

@@ -16,6 +16,7 @@ use crate::telemetry::{Audit, catalog};
 
 /// A session counts as stalled once bytes have waited and none has moved for this long.
 const STALLED_AFTER: Duration = Duration::from_secs(10);
+const USUAL_BUDGET: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Limits {
@@ -27,15 +28,27 @@ pub struct Limits {
     #[arg(long = "max-sessions-per-pod", env = "HANGUP_MAX_SESSIONS_PER_POD", value_name = "N", value_parser = count(1, MAX_COUNT))]
     #[arg(default_value_t = Limits::default().sessions_per_pod)]
     pub sessions_per_pod: usize,
-    /// Bytes in all sessions' buffers, the kernel's included; from half of it, sessions get small buffers
+    /// Bytes in all sessions' buffers, the kernel's included; once socket buffers fill half of it, sessions get small
+    /// ones. By default half the container's memory limit, or 1 GiB with no limit, and at most a quarter of the machine's memory
     #[arg(long = "max-buffered-bytes", env = "HANGUP_MAX_BUFFERED_BYTES", value_name = "N", value_parser = count(1, 1 << 40))]
-    #[arg(default_value_t = Limits::default().buffered_bytes)]
-    pub buffered_bytes: usize,
+    pub buffered_bytes: Option<usize>,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { sessions: 16_384, sessions_per_pod: 8192, buffered_bytes: 256 << 20 }
+        Self { sessions: 16_384, sessions_per_pod: 8192, buffered_bytes: None }
+    }
+}
+
+impl Limits {
+    /// Fills in the default budget. The other half of a container is for the sessions' allowances and all else.
+    pub fn fitting(self, container: Option<usize>, machine: usize) -> Self {
+        let default = container.map_or(USUAL_BUDGET, |limit| limit / 2).min(machine / 4);
+        Self { buffered_bytes: self.buffered_bytes.or(Some(default)), ..self }
+    }
+
+    fn budget(&self) -> usize {
+        self.buffered_bytes.unwrap_or(USUAL_BUDGET)
     }
 }
 
@@ -86,7 +99,7 @@ impl Registry {
         Arc::new(Self {
             limits,
             table,
-            budget: Budget::new(limits.buffered_bytes),
+            budget: Budget::new(limits.budget()),
             emptied: Notify::new(),
             audit,
             signaller: OnceLock::new(),
@@ -187,6 +200,7 @@ impl Registry {
         catalog::BUFFERED_BYTES
             .gauge([])
             .set(sessions.iter().map(|(progress, _)| progress.buffered).sum::<usize>() as f64);
+        catalog::MAX_BUFFERED_BYTES.gauge([]).set(self.limits.budget() as f64);
         catalog::MEMORY_TIGHT.gauge([]).set(u8::from(self.budget.is_tight()));
     }
 
@@ -230,4 +244,20 @@ impl Drop for Admission {
 
 fn pod_key(about: &About) -> String {
     format!("{}/{}", about.target.namespace, about.target.pod)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_default_budget_fits_the_container_and_the_machine() {
+        let mib = |given, container: Option<usize>, machine: usize| {
+            let limits = Limits { buffered_bytes: given, ..Limits::default() };
+            limits.fitting(container.map(|mib| mib << 20), machine << 20).budget() >> 20
+        };
+        assert_eq!([Some(128), Some(4096), None].map(|limit| mib(None, limit, 65_536)), [64, 2048, 1024]);
+        assert_eq!([Some(2048), None].map(|limit| mib(None, limit, 2048)), [512, 512]);
+        assert_eq!(mib(Some(900 << 20), Some(128), 2048), 900);
+    }
 }

@@ -12,6 +12,10 @@ use super::tls;
 use crate::model::TcpHealth;
 use crate::net::Socket;
 
+/// With no distance to cover, this is room for one batch to gather while another is read. The kernel would grow the
+/// buffer to megabytes, which a paused download then fills. Linux's default `rmem_max` allows 416 KiB.
+const NEARBY_RECEIVE_BUFFER: usize = 384 << 10;
+
 thread_local! {
     static READ_BUFFER: RefCell<Vec<u8>> = RefCell::new(vec![0; READ_SIZE]);
 }
@@ -42,6 +46,8 @@ pub struct SocketLeg {
     unsent: Option<Unsent>,
     fin: Fin,
     batching: Batching,
+    /// The peer is the runtime or the kubelet on this host, and we size the receive buffer ourselves.
+    nearby: bool,
 }
 
 impl SocketLeg {
@@ -56,7 +62,12 @@ impl SocketLeg {
     }
 
     fn new(socket: Socket, transport: Transport, early: Vec<u8>) -> Self {
+        // A client keeps the buffer that a kubelet would give it, wherever it is.
+        let to_client =
+            matches!(&transport, Transport::Tls(tls) if matches!(**tls, rustls::Connection::Server(_)));
+        let nearby = !to_client && socket.is_within_host() && socket.lock_receive_buffer(true).is_ok();
         Self {
+            nearby,
             socket,
             transport,
             early: Some(early),
@@ -217,8 +228,17 @@ impl Leg for SocketLeg {
     }
 
     fn lock_receive_buffer(&mut self, locked: bool) {
-        // If this fails the buffer can still grow, which loses nothing.
-        let _ = self.socket.lock_receive_buffer(locked);
+        if !self.nearby {
+            // If this fails the buffer can still grow, which loses nothing.
+            let _ = self.socket.lock_receive_buffer(locked);
+        }
+    }
+
+    fn widen_receive_buffer(&mut self) {
+        if self.nearby && self.receive_buffer() < NEARBY_RECEIVE_BUFFER {
+            // If this fails the buffer stays small, which costs only CPU.
+            let _ = self.socket.fix_receive_buffer(NEARBY_RECEIVE_BUFFER);
+        }
     }
 
     fn limit_unsent(&mut self, limit: Unsent) {
@@ -234,5 +254,26 @@ impl Leg for SocketLeg {
         if reset {
             self.socket.reset_on_close();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::poll_fn;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_fast_stream_from_this_host_does_not_grow_its_buffer() {
+        const LEN: usize = 32 << 20;
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let socket = Socket::connect(listener.local_addr().unwrap(), None, None).await.unwrap();
+        let (mut leg, mut peer) = (SocketLeg::plain(socket, Vec::new()), listener.accept().unwrap().0);
+        std::thread::spawn(move || peer.write_all(&vec![0; LEN]));
+        leg.widen_receive_buffer();
+        leg.lock_receive_buffer(false);
+        let mut received = Vec::new();
+        while poll_fn(|cx| leg.poll_read(cx, READ_SIZE, &mut received)).await.is_ok() {}
+        assert_eq!((received.len(), leg.receive_buffer()), (LEN, NEARBY_RECEIVE_BUFFER));
     }
 }

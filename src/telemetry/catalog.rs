@@ -41,6 +41,7 @@ catalog! {
         "Sessions in which bytes wait and none has moved for 10 seconds.");
     OLDEST_SESSION: 0 = Gauge("hangup_oldest_session_age_seconds", [], "Age of the oldest session.");
     BUFFERED_BYTES: 0 = Gauge("hangup_buffered_bytes", [], "Memory for sessions' undelivered bytes, large kernel buffers included.");
+    MAX_BUFFERED_BYTES: 0 = Gauge("hangup_max_buffered_bytes", [], "The value of --max-buffered-bytes, given or by default.");
     MEMORY_TIGHT: 0 = Gauge("hangup_memory_tight", [], "1 while --max-buffered-bytes gives new sessions small buffers.");
     SESSION_GUARDS: 1 = Gauge("hangup_session_guards", [("guard", Guard::LABELS)],
         "Sessions now, by what keeps them from leaving the kubelet blocked.");

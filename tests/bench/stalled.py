@@ -12,7 +12,6 @@ from peers import Peer
 from rig import Failure, Rig, Settings
 
 MIB = 1 << 20
-BUDGET = 256 * MIB
 ALLOWANCE = 256 << 10
 SESSIONS = 4000
 # Passes over all clients in which none can write, a second apart.
@@ -46,7 +45,7 @@ def stalled(hangup: Peer, settings: Settings) -> bool:
                 raise Failure("some of the stalled sessions have ended")
             rig.load("exec-loop", sessions=10)
             rig.load("download", size=20 * MIB)
-            limit = BUDGET + count * ALLOWANCE
+            limit = rig.metric("hangup_max_buffered_bytes") + count * ALLOWANCE
             held &= resident + kernel <= limit
             print(
                 f"{count} sessions with stalled {name}: {resident / MIB:.0f} MiB resident and "

@@ -80,7 +80,8 @@ async fn pings_are_answered_here_and_never_reach_the_kubelet() {
 #[tokio::test]
 async fn input_to_a_kubelet_that_has_closed_does_not_stop_its_output() {
     let rig = Rig::start(&[]).await;
-    let output = pattern(MIB);
+    // hangup sees the close only if all of this fits into its buffers.
+    let output = pattern(MIB / 4);
     join_all(Wire::USUAL.map(async |wire| {
         let Session { client, kubelet, .. } = rig.exec(wire).await;
         kubelet.send(Stdout, &output).await;

@@ -11,15 +11,15 @@ const SMALL_READ_SIZE: usize = 16 << 10;
 /// A receive buffer grows only as we read, so it is measured after this much.
 const MEASURE_EVERY: u64 = 64 << 10;
 /// Output beyond what the peer has room for. Bytes in flight are not limited, so distance costs no speed.
-const ROOMY_UNSENT: usize = 1 << 20;
+const ROOMY_UNSENT: usize = 256 << 10;
 /// A receive buffer of up to this size is within the session's allowance.
 const SMALL_RECEIVE: usize = 128 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KernelBuffers {
-    /// The kernel sizes the buffers, and little has gone through them since `received` bytes had.
+    /// The buffers may grow, and little has gone through them since `received` bytes had.
     Resting { received: u64 },
-    /// The kernel sizes the buffers. The receive buffer had this size after `received` bytes.
+    /// The buffers may grow. The receive buffer had this size after `received` bytes.
     Growing { size: usize, received: u64 },
     /// Memory is tight. The direction keeps what it has been charged for, and gets no more.
     Frozen { size: usize },
@@ -37,6 +37,7 @@ impl KernelBuffers {
                 if received - before >= MEASURE_EVERY =>
             {
                 destination.limit_unsent(Unsent::UpTo(ROOMY_UNSENT));
+                source.widen_receive_buffer();
                 Self::Growing { size: source.receive_buffer(), received }
             }
             (Self::Resting { .. }, true) => {

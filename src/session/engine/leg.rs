@@ -51,6 +51,9 @@ pub trait Leg {
     /// Keeps the kernel from growing that buffer, or lets it again.
     fn lock_receive_buffer(&mut self, locked: bool);
 
+    /// Makes room for a fast stream, in a buffer that the kernel does not grow by itself.
+    fn widen_receive_buffer(&mut self) {}
+
     fn limit_unsent(&mut self, limit: Unsent);
 
     /// With `reset`, what the kernel still holds is dropped rather than left to an orphaned socket.

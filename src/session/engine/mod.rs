@@ -128,7 +128,9 @@ impl<L: Leg> Engine<L> {
         self.run_pumps(cx, now);
         let next = self.decide(cx, now);
         let moved = self.run_pumps(cx, now);
-        self.account.hold(self.peers.memory() + self.read_ahead.room(self.peers.client.read_ahead()));
+        let ahead = self.peers.client.read_ahead();
+        let promised = self.read_ahead.room(ahead);
+        self.account.hold(self.peers.memory() + promised, ahead + promised);
         match self.lifecycle.closed() {
             Some(reason) if self.closing.deadline().is_none() => {
                 let by_rule = self.deadlines.timeouts.rule_behind(reason).is_some();

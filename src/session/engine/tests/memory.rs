@@ -1,4 +1,4 @@
-use super::super::budget::ALLOWANCE;
+use super::super::budget::{ALLOWANCE, Claim};
 use super::super::sim::RECEIVE_BUFFER;
 use super::*;
 
@@ -36,8 +36,27 @@ fn a_session_that_has_gone_quiet_costs_nothing_until_it_is_busy_again() {
 
     // Its buffer is still large, and is charged again with the next bulk, however tight memory is.
     let mut other = budget.account();
-    other.hold(256 << 20);
+    other.hold(256 << 20, 0);
     sim.pass(seconds(15));
     stream(&mut sim, Upstream, 64);
     assert!(sim.progress().buffered > RECEIVE_BUFFER);
+}
+
+#[test]
+fn sessions_that_read_far_ahead_leave_a_newcomer_its_buffers() {
+    let budget = Budget::new(256 << 20);
+    let read_ahead = |wanted, claim| {
+        let mut account = budget.account();
+        let granted = account.reserve(wanted, claim);
+        account.hold(ALLOWANCE + granted, granted);
+        (account, granted)
+    };
+    let blocked = [(); 4].map(|()| read_ahead(64 << 20, Claim::FurtherLook));
+    assert_eq!(blocked.each_ref().map(|(_, granted)| granted >> 20), [64, 64, 24, 8]);
+    assert_eq!(read_ahead(8 << 20, Claim::Spare).1, 8 << 20);
+
+    let crowd = [(); 100].map(|()| read_ahead(8 << 20, Claim::Spare));
+    assert!(!budget.is_tight() && budget.used() <= 256 << 20);
+    drop((blocked, crowd));
+    assert_eq!(budget.used(), 0);
 }

@@ -89,7 +89,7 @@ fn with_no_room_a_probe_finds_a_dead_client_but_not_before_the_deadline() {
 fn behind_a_translator_a_session_waits_for_room_and_is_counted() {
     let budget = roomy();
     let mut other = budget.account();
-    other.hold(256 << 20);
+    other.hold(256 << 20, 0);
     let mut sim = blocked(&budget, Via::Translator, 12);
     sim.hang_up(Client, End::Unclean);
     sim.pass(seconds(3600));
