@@ -21,6 +21,7 @@ from rig import Failure, Settings, cpu_seconds, resident_kib, stop
 
 sys.path.append(str(Path(__file__).parents[1] / "cluster"))
 from support import Hangup, Lab, Protocol
+from support.crowd import BLOCKED_UPLOADS, PAUSED_DOWNLOADS, crowd, long_link
 
 STOCK = Peer("stock", "")
 MIB = 1 << 20
@@ -36,6 +37,7 @@ TARGETS = {
     "node: cp from the pod, ms": 1.00,
     "node: cp to the pod, ms": 1.00,
     "node: idle exec, KiB": 0.25,
+    "node: far upload in a crowd, ms": 1.50,
 }
 
 
@@ -201,6 +203,22 @@ def idle(node: Node) -> Figures:
     return figures
 
 
+def crowded(node: Node) -> Figures:
+    """Uploads of 10 MiB over a 60 ms link, beside paused downloads and blocked uploads."""
+
+    def millis() -> float:
+        start = time.perf_counter()
+        kubectl = node.start_kubectl("exec", "-i", "box", "--", "wc", "-c", stdin=subprocess.PIPE)
+        count, errors = kubectl.communicate(bytes(10 * MIB))
+        if count.strip() != b"%d" % (10 * MIB):
+            raise Failure(f"an upload ended after {count!r} bytes: {errors[-2000:].decode()}")
+        return (time.perf_counter() - start) * 1e3
+
+    scaled = node.settings.scaled
+    with crowd(node.lab, scaled(PAUSED_DOWNLOADS), scaled(BLOCKED_UPLOADS)), long_link(node.lab, 0.06):
+        return {"node: far upload in a crowd, ms": median(millis() for _ in range(3))}
+
+
 # Each with its usual number of rounds.
 MEASURES: dict[str, tuple[Callable[[Node], Figures], int]] = {
     "node-down": (down, 9),
@@ -209,6 +227,7 @@ MEASURES: dict[str, tuple[Callable[[Node], Figures], int]] = {
     "node-exec": (short_exec, 5),
     "node-cp": (copy, 9),
     "node-idle": (idle, 1),
+    "node-crowd": (crowded, 3),
 }
 
 
@@ -233,10 +252,10 @@ def measure(
 
 
 def show(builds: list[Peer], results: Results) -> None:
-    print(f"\n{'median (share of stock)':30}" + "".join(f"{peer.name:>15}" for peer in [STOCK, *builds]))
+    print(f"\n{'median (share of stock)':32}" + "".join(f"{peer.name:>15}" for peer in [STOCK, *builds]))
     for figure, taken in results.items():
         stock = taken.get(STOCK.name)
-        row = f"{figure:30}"
+        row = f"{figure:32}"
         for values in (taken.get(peer.name) for peer in [STOCK, *builds]):
             share = (
                 f" ({median(values) / median(stock):.2f})" if values and stock and values is not stock else ""
