@@ -3,11 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
+use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{self as core, Pod};
 use kube::api::{ListParams, ObjectList};
 use kube::{Api, Client, Resource, ResourceExt};
 
 use super::nodes::{self, FleetNode};
+use super::verdict::{self, Rollout};
 use crate::kubeconfig::unquoted;
 use crate::model::{duration, text};
 
@@ -45,7 +47,11 @@ impl Cluster {
         // Without the right to list nodes, only those that have no pod go unmentioned.
         let names = names.or_else(|error| if error.is::<Forbidden>() { Ok(Vec::new()) } else { Err(error) });
         let pods = pods?;
-        let mut nodes = nodes::arrange(names.context("cannot list the nodes")?, pods)?;
+        let mut nodes = nodes::arrange(
+            names.context("cannot list the nodes")?,
+            pods,
+            k8s_openapi::jiff::Timestamp::now(),
+        )?;
         let place = self
             .hangup_namespace
             .as_ref()
@@ -56,6 +62,24 @@ impl Cluster {
         }
         nodes.retain(|node| wanted.is_empty() || wanted.contains(&node.name));
         Ok(nodes)
+    }
+
+    /// The chart's DaemonSets, in the namespace of these nodes' pods.
+    pub async fn rollouts(&self, nodes: &[FleetNode]) -> Result<Vec<Rollout>> {
+        let Some(pod) = nodes.iter().find_map(|node| node.pods.first()) else { return Ok(Vec::new()) };
+        // The controller writes a revision before it reports that generation as seen, so the order matters.
+        let sets = self.labelled(&pod.namespace).await.context("cannot list hangup's DaemonSets")?;
+        let revisions = self.labelled(&pod.namespace).await.context("cannot list their revisions")?;
+        Ok(verdict::rollouts(&sets, &revisions))
+    }
+
+    async fn labelled<K>(&self, namespace: &str) -> Result<Vec<K>>
+    where
+        K: Resource<DynamicType = (), Scope = NamespaceResourceScope>,
+        K: Clone + serde::de::DeserializeOwned + std::fmt::Debug,
+    {
+        let api = Api::<K>::namespaced(self.client.clone(), namespace);
+        self.pages(ListParams::default().labels(LABEL), async |page| api.list(page).await).await
     }
 
     /// Absent when the pod is gone, or is not ours to read.
@@ -93,7 +117,10 @@ impl Cluster {
             return Ok(pods);
         }
         let pods = list(Api::all(self.client.clone())).await;
-        pods.with_context(|| format!("hangup is not in {namespace}; say where it is with --hangup-namespace"))
+        // This is not `Forbidden`, because the pods of a new release may yet appear in the usual namespace.
+        pods.map_err(|why| {
+            anyhow!("hangup is not in {namespace}; say where it is with --hangup-namespace: {why:#}")
+        })
     }
 
     async fn pages<T: Clone>(
@@ -115,7 +142,7 @@ impl Cluster {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Forbidden(String);
+pub struct Forbidden(String);
 
 /// The apiserver's own words, or the cause at the bottom of kube's layers.
 pub fn explain(error: kube::Error) -> anyhow::Error {

@@ -9,7 +9,8 @@ pub mod own_exec;
 mod pod_exec;
 pub mod questions;
 pub mod summary;
+pub mod verdict;
 
-pub use cluster::{Cluster, explain};
+pub use cluster::{Cluster, Forbidden, explain};
 pub use nodes::FleetNode;
 pub use pod_exec::Round;

@@ -3,13 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
 
 use crate::usage::Usage;
 
 /// The name of hangup's container in the chart.
 pub(super) const CONTAINER: &str = "hangup";
+/// The label that names the version of a DaemonSet's template, on its pods and on its ControllerRevisions.
+pub(super) const REVISION: &str = "controller-revision-hash";
+/// A younger pod that is not ready may still be starting.
+const TIME_TO_START: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Clone)]
 pub struct FleetNode {
@@ -24,6 +29,17 @@ pub struct HangupPod {
     pub name: String,
     /// Why no exec can run in the pod.
     pub obstacle: Option<String>,
+    /// The pod has been deleted, and drains.
+    pub leaving: bool,
+    pub health: PodHealth,
+    pub revision: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PodHealth {
+    Starting,
+    Ready,
+    Failing,
 }
 
 impl FleetNode {
@@ -31,10 +47,15 @@ impl FleetNode {
     pub fn has_pod(&self) -> bool {
         !self.pods.is_empty()
     }
+
+    /// The pods that have not been deleted.
+    pub fn staying(&self) -> impl Iterator<Item = &HangupPod> {
+        self.pods.iter().filter(|pod| !pod.leaving)
+    }
 }
 
 /// Every one of `names` and every node that has one of `pods`, in order.
-pub(super) fn arrange(names: Vec<String>, mut pods: Vec<Pod>) -> Result<Vec<FleetNode>> {
+pub(super) fn arrange(names: Vec<String>, mut pods: Vec<Pod>, now: Timestamp) -> Result<Vec<FleetNode>> {
     // Anyone who may create a pod can give it hangup's label, but few may use the host's network.
     pods.retain(|pod| pod.spec.as_ref().is_some_and(|spec| spec.host_network == Some(true)));
     let namespaces: BTreeSet<_> = pods.iter().filter_map(Pod::namespace).collect();
@@ -53,6 +74,9 @@ pub(super) fn arrange(names: Vec<String>, mut pods: Vec<Pod>) -> Result<Vec<Flee
                 namespace,
                 name: pod.name_any(),
                 obstacle: obstacle(pod),
+                leaving: pod.metadata.deletion_timestamp.is_some(),
+                health: health(pod, now),
+                revision: pod.labels().get(REVISION).cloned(),
             });
         }
     }
@@ -74,10 +98,25 @@ fn node_of(pod: &Pod) -> Option<String> {
     })
 }
 
+fn container(pod: &Pod) -> Option<&ContainerStatus> {
+    pod.status.as_ref()?.container_statuses.as_ref()?.iter().find(|container| container.name == CONTAINER)
+}
+
+fn health(pod: &Pod, now: Timestamp) -> PodHealth {
+    let young = pod.creation_timestamp().is_some_and(|made| now.duration_since(made.0) < TIME_TO_START);
+    let restarted = container(pod).is_some_and(|container| container.restart_count > 0);
+    match obstacle(pod).as_deref() {
+        None if container(pod).is_some_and(|container| container.ready) => PodHealth::Ready,
+        None | Some("Pending" | "ContainerCreating" | "PodInitializing") if young && !restarted => {
+            PodHealth::Starting
+        }
+        _ => PodHealth::Failing,
+    }
+}
+
 fn obstacle(pod: &Pod) -> Option<String> {
     let status = pod.status.as_ref();
-    let mut containers = status.into_iter().flat_map(|status| status.container_statuses.iter().flatten());
-    let state = containers.find(|container| container.name == CONTAINER).and_then(|it| it.state.as_ref());
+    let state = container(pod).and_then(|container| container.state.as_ref());
     if state.is_some_and(|state| state.running.is_some()) {
         return None;
     }
@@ -108,7 +147,7 @@ mod tests {
         let line = |node: &FleetNode| {
             format!("{}: {}", node.name, Vec::from_iter(node.pods.iter().map(describe)).join(", "))
         };
-        arrange(vec!["b".into(), "a".into()], pods).unwrap().iter().map(line).collect()
+        arrange(vec!["b".into(), "a".into()], pods, Timestamp::MIN).unwrap().iter().map(line).collect()
     }
 
     #[test]
@@ -121,6 +160,25 @@ mod tests {
             pod("new", 2, |_| ()),
         ];
         assert_eq!(arranged(pods), ["a: new runs, old runs, leaving runs, broken CrashLoopBackOff", "b: "]);
+    }
+
+    #[test]
+    fn a_pod_that_is_not_ready_is_failing_once_it_has_crashed_or_had_time_to_start() {
+        let (running, waiting) = (json!({"running": {}}), |why| json!({"waiting": {"reason": why}}));
+        for (minute, state, ready, restarts, expected) in [
+            (1, running.clone(), true, 3, PodHealth::Ready),
+            (5, running.clone(), false, 0, PodHealth::Starting),
+            (5, waiting("ContainerCreating"), false, 0, PodHealth::Starting),
+            (4, running.clone(), false, 0, PodHealth::Failing),
+            (5, running, false, 1, PodHealth::Failing),
+            (5, waiting("ErrImagePull"), false, 0, PodHealth::Failing),
+            (5, json!({"terminated": {"reason": "Error"}}), false, 0, PodHealth::Failing),
+        ] {
+            let status =
+                json!([{"name": "hangup", "state": state, "ready": ready, "restartCount": restarts}]);
+            let pod = pod("a", minute, |pod| pod["status"]["containerStatuses"] = status.clone());
+            assert_eq!(health(&pod, "2026-01-01T00:05:30Z".parse().unwrap()), expected, "{minute} {status}");
+        }
     }
 
     #[test]
@@ -140,7 +198,8 @@ mod tests {
         let pretender = pod("pretender", 2, |pod| pod["spec"]["hostNetwork"] = json!(false));
         assert_eq!(arranged(vec![pod("real", 1, |_| ()), pretender]), ["a: real runs", "b: "]);
         let elsewhere = pod("other", 2, |pod| pod["metadata"]["namespace"] = json!("dev"));
-        let error = arrange(Vec::new(), vec![pod("real", 1, |_| ()), elsewhere]).err().unwrap();
+        let error =
+            arrange(Vec::new(), vec![pod("real", 1, |_| ()), elsewhere], Timestamp::MIN).err().unwrap();
         assert!(error.is::<Usage>() && error.to_string().contains("dev, ops"), "{error}");
     }
 }

@@ -22,6 +22,8 @@ pub struct NodeSummary {
     pub sessions: usize,
     /// Earlier processes that still hold sessions.
     pub draining_processes: usize,
+    /// Why a process that is not draining does not protect the node, though another may.
+    pub unready_process: Option<String>,
 }
 
 impl NodeSummary {
@@ -29,6 +31,7 @@ impl NodeSummary {
     pub fn new(processes: &[ProcessStatus], sessions: usize) -> Option<Self> {
         let process =
             processes.iter().min_by_key(|process| (why_not(process).is_some(), process.draining))?;
+        let unready_process = processes.iter().filter(|process| !process.draining).find_map(why_not);
         let (why_not, handling) = (why_not(process), process.handling.as_ref());
         Some(Self {
             protected: why_not.is_none(),
@@ -41,6 +44,7 @@ impl NodeSummary {
             refused: process.refused.as_ref().map(|refused| refused.cause.clone()),
             sessions,
             draining_processes: processes.iter().filter(|process| process.draining).count(),
+            unready_process,
         })
     }
 }
@@ -94,6 +98,14 @@ mod tests {
         assert_eq!(why(&[json!({"draining": true}), json!({})]), None);
         assert_eq!(why(&[json!({"not_ready": "starting"}), json!({})]), None);
         assert_eq!(why(&[json!({"draining": true}), json!({"not_ready": "no trust"})]).unwrap(), "no trust");
+    }
+
+    #[test]
+    fn a_process_that_cannot_serve_shows_beside_one_that_can_unless_it_drains() {
+        let beside =
+            |other| NodeSummary::new(&[process(json!({})), process(other)], 0).unwrap().unready_process;
+        assert_eq!(beside(json!({"not_ready": "no trust"})).unwrap(), "no trust");
+        assert_eq!(beside(json!({"not_ready": "draining", "draining": true})), None);
     }
 
     #[test]

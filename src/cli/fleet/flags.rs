@@ -34,7 +34,16 @@ pub struct Plugin {
 #[derive(clap::Subcommand)]
 pub enum PluginCommand {
     /// Say for each node whether it is protected, or why not
-    Status(ListingFlags),
+    Status {
+        /// Wait until the newest pod of each node protects it, as after an install, upgrade or rollback
+        #[arg(long, conflicts_with = "watch")]
+        wait: bool,
+        /// How long to wait before naming the other nodes and exiting 1; 0 is no limit
+        #[arg(long, value_name = "TIME", default_value = "10m", requires = "wait")]
+        timeout: Timeout,
+        #[command(flatten)]
+        listing: ListingFlags,
+    },
     /// List the open sessions
     Sessions {
         /// Only this pod's sessions

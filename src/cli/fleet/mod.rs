@@ -3,6 +3,7 @@
 mod complete;
 mod flags;
 mod report;
+mod wait;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -17,7 +18,7 @@ use super::kill::KillFlags;
 use super::table::CLEAR_SCREEN;
 use super::{complain, print};
 use crate::blocking::block_on;
-use crate::fleet::{Cluster, FleetNode, kill};
+use crate::fleet::{Cluster, FleetNode, kill, verdict};
 
 pub const PROGRAM: &str = "kubectl-hangup";
 pub const COMPLETER: &str = "kubectl_complete-hangup";
@@ -29,10 +30,17 @@ pub fn run(plugin: Plugin) -> Result<ExitCode> {
         let cluster = &plugin.connection.connect().await?;
         let wanted = &plugin.nodes;
         match &plugin.command {
-            PluginCommand::Status(listing) => {
+            PluginCommand::Status { wait: true, timeout, listing } => {
+                finish(&wait::until_protected(cluster, wanted, timeout.0, listing.output).await?)
+            }
+            PluginCommand::Status { listing, .. } => {
                 let report = async || {
                     let nodes = cluster.nodes(wanted).await?;
-                    Ok(report::status(&nodes, cluster.status(&nodes).await, listing.output))
+                    let round = cluster.status(&nodes).await;
+                    let faults = verdict::faults(&round.answers);
+                    let mut report = report::status(&nodes, round, listing.output);
+                    report.errors.extend(faults);
+                    Ok(report)
                 };
                 show(listing, report).await
             }
