@@ -10,6 +10,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
+use tokio_util::task::TaskTracker;
 
 use super::phase::{ProcessPhase, until_draining};
 use super::readiness::Readiness;
@@ -23,6 +24,8 @@ use crate::takeover::{Guards, NodeGuard};
 
 const MAX_CONNECTIONS: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A `hangup kill` that runs in this process's container ends with the container, so it gets this long to report.
+const TIME_TO_REPORT: Duration = Duration::from_secs(2);
 const TEND_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct AdminServer {
@@ -33,6 +36,8 @@ pub struct AdminServer {
     pub way_of_trust: watch::Receiver<Option<&'static str>>,
     pub backstop_obstacle: watch::Receiver<Option<String>>,
     pub offer: Arc<SocketOffer>,
+    /// The process waits for these before it exits, because a kill may end the last session of its drain.
+    pub kills: TaskTracker,
 }
 
 impl AdminServer {
@@ -75,7 +80,10 @@ impl AdminServer {
             Ok(Request::Kill { ids, hang_up }) => {
                 let ids: HashSet<_> = ids.into_iter().collect();
                 tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");
-                Response::Ended(kill_server::kill(&self.registry, |id| ids.contains(&id), hang_up).await)
+                let _killing = self.kills.token();
+                let ended = kill_server::kill(&self.registry, |id| ids.contains(&id), hang_up).await;
+                self.kills.spawn(tokio::time::sleep(TIME_TO_REPORT));
+                Response::Ended(ended)
             }
             Ok(Request::Status) => Response::Status(Box::new(self.status().await)),
             Ok(Request::Takeover(wanted)) => {

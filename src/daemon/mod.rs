@@ -122,6 +122,7 @@ async fn serve(
         };
         tokio::spawn(metrics_server::serve(listener, server, offer.successors.subscribe()));
     }
+    let kills = tokio_util::task::TaskTracker::new();
     if let Ok((slot, listener)) = admin.inspect_err(|error| going_without("admin socket", error)) {
         let server = AdminServer {
             registry: registry.clone(),
@@ -130,6 +131,7 @@ async fn serve(
             settings: config.settings(),
             way_of_trust: trusting.way.clone(),
             backstop_obstacle,
+            kills: kills.clone(),
             offer: offer.clone(),
         };
         tokio::spawn(server.serve(slot, listener));
@@ -197,6 +199,8 @@ async fn serve(
     let deadline = async { drop(tokio::time::timeout(timeout, stop_signal()).await) }.shared();
     proxy.drain(deadline.clone()).await;
     commands.finish(deadline).await;
+    kills.close();
+    kills.wait().await;
     Ok(())
 }
 
