@@ -23,6 +23,10 @@ image:
   repository: ""
   # The chart's `appVersion` when empty.
   tag: ""
+  # Pins the image, whatever its tag names, as in `sha256:0123...`.
+  digest: ""
+  # Only nodes of these architectures get a pod, or any node when empty. `deploy/release` fills it in.
+  architectures: []
   # When the kubelet pulls it.
   pullPolicy: IfNotPresent
 # Secrets for pulling the image, as in a pod's spec.
@@ -43,6 +47,10 @@ drainSeconds: 300
 extraArgs: []
 # More environment variables, as in a container's spec.
 extraEnv: []
+# More volumes, as in a pod's spec.
+extraVolumes: []
+# Where the container mounts them.
+extraVolumeMounts: []
 
 # The policy file, which sets deadlines by namespace. A change restarts nothing, and reaches each node when
 # its kubelet next refreshes the pod's ConfigMap, within about 90 seconds.
@@ -128,17 +136,25 @@ dashboard:
 resources: {requests: {cpu: 20m, memory: 32Mi}, limits: {memory: 2Gi}}
 # How many nodes start a new pod beside their old one at once, during an upgrade.
 maxSurge: 10%
-# The default keeps the pod from being evicted.
-priorityClassName: system-node-critical
+# When empty, the chart makes a class of high priority that evicts no pod. On a full node, a pod of
+# `system-node-critical` would evict one at each upgrade.
+priorityClassName: ""
 # Which nodes get a pod.
 nodeSelector: {kubernetes.io/os: linux}
 # The default tolerates every taint.
 tolerations: [{operator: Exists}]
-# The pod's affinity. `trust: auto` adds to each term that the node is no control plane.
+# The pod's affinity. The chart adds to each term that the node can run the image and lacks the label
+# `hangup/disabled=true`, and with `trust: auto` that it is no control plane.
 affinity: {}
 # More annotations for the pods.
 podAnnotations: {}
 # More labels for the pods.
 podLabels: {}
+# More labels for every object, the pods included.
+commonLabels: {}
+# Takes the place of `hangup` in the objects' names. The label `app.kubernetes.io/name` stays, for the plugin.
+nameOverride: ""
+# The objects' whole name.
+fullnameOverride: ""
 # The container's SELinux options. Where SELinux enforces, the mounts need `type: spc_t`.
 seLinuxOptions: {}

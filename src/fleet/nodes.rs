@@ -120,7 +120,9 @@ fn obstacle(pod: &Pod) -> Option<String> {
     if state.is_some_and(|state| state.running.is_some()) {
         return None;
     }
-    let waiting = state.and_then(|state| state.waiting.as_ref()?.reason.clone());
+    // Where there is an init container, that is the one which fails to get the image.
+    let first = status.and_then(|status| status.init_container_statuses.as_ref()?.first()?.state.as_ref());
+    let waiting = [first, state].into_iter().find_map(|state| state?.waiting.as_ref()?.reason.clone());
     let ended = || state?.terminated.as_ref()?.reason.clone();
     Some(waiting.or_else(ended).or_else(|| status?.phase.clone()).unwrap_or_else(|| "Pending".into()))
 }

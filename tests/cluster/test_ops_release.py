@@ -83,8 +83,8 @@ def test_the_defaults_take_few_grants_and_only_the_redirect_may_leave_a_node_sto
     (pod,) = pods(f"layout={layout}", "image.tag=mine")
     folders = {"write /var/lib/hangup", "write /run/hangup", "read /var/lib/kubelet/pki"}
     assert grants(pod) == {"hostNetwork", "NET_ADMIN", *folders}
-    assert not pod["spec"]["affinity"]
-    assert pod["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"] == route
+    assert CONTROL_PLANE not in json.dumps(pod["spec"]["affinity"])
+    assert pod["spec"]["containers"][0]["readinessProbe"]["exec"]["command"][-1] == route
 
 
 def takeover(pod):
@@ -96,9 +96,11 @@ def test_values_from_before_the_takeover_turn_it_on(tmp_path):
     """`helm upgrade --reuse-values` puts the old chart's defaults in the place of ours."""
     reused = shutil.copytree(CHART, tmp_path / "chart")
     shutil.copy(ROOT / "tests/fixtures/chart-0.2.0-values.yaml", reused / "values.yaml")
+    then = "drainSeconds=300,priorityClassName=system-node-critical,resources.limits.memory=1Gi"
     for values in ("trust=auto", "layout=nodeAddress,backstop=false"):
         (pod,) = pods(values, chart=reused)
-        assert takeover(pod) == "on" and [pod] == pods(values)
+        assert takeover(pod) == "on"
+        assert [pod] == pods(values, then)
     assert takeover(*pods("takeover=false", chart=reused)) == "off"
 
 
@@ -162,6 +164,41 @@ def test_no_affinity_of_the_operators_puts_auto_on_a_control_plane():
     assert workers["metadata"]["labels"] != control_plane["metadata"]["labels"]
 
 
+def test_names_labels_a_digest_and_volumes_reach_every_object_that_they_concern():
+    digest = "sha256:" + "0" * 64
+    values = [
+        "trust=auto,podMonitor.enabled=true,nodeAudit.enabled=true,nodeAudit.checks={pods}",
+        rf"image.tag=v1,image.digest={digest},commonLabels.team=7,commonLabels.app\.kubernetes\.io/name=other",
+        "extraVolumes[0].name=mine,extraVolumeMounts[0].name=mine,extraVolumeMounts[0].mountPath=/mine",
+    ]
+    for naming, name in (("fullnameOverride=edge", "edge"), ("nameOverride=edge", "hangup-edge")):
+        rendered, (pod,) = objects(naming, *values), pods(naming, *values)
+        names = {it["metadata"]["name"] for it in rendered}
+        assert names == {name, f"{name}-policy", f"{name}-default"}
+        for labels in (it["metadata"]["labels"] for it in (*rendered, pod)):
+            assert (labels["team"], labels["app.kubernetes.io/name"]) == ("7", "hangup")
+        assert pod["spec"]["priorityClassName"] == f"{name}-default"
+    (container,) = pod["spec"]["containers"]
+    assert container["image"] == f"{REPOSITORY}:v1@{digest}"
+    assert {"name": "mine"} in pod["spec"]["volumes"]
+    assert {"name": "mine", "mountPath": "/mine"} in container["volumeMounts"]
+
+
+@pytest.mark.parametrize(
+    ("values", "seconds"),
+    [
+        ("drainSeconds=600", 600),
+        ("drainSeconds=5,extraArgs={--drain-timeout=48h}", 48 * 3600),
+        ("drainSeconds=5,extraArgs={--drain-timeout,48h}", 48 * 3600),
+        ("drainSeconds=5,extraEnv[0].name=HANGUP_DRAIN_TIMEOUT,extraEnv[0].value=48h", 48 * 3600),
+    ],
+)
+def test_the_grace_period_fits_the_drain_however_that_is_set(values, seconds):
+    (pod,) = pods(values)
+    assert pod["spec"]["terminationGracePeriodSeconds"] > seconds
+    assert json.dumps(pod).count("HANGUP_DRAIN_TIMEOUT") == 1
+
+
 def test_apparmor_is_lifted_by_the_field_where_kubernetes_has_it():
     (new,), (old,) = pods("hostPID=true"), pods("hostPID=true", kubernetes="1.29.4")
     assert new["spec"]["containers"][0]["securityContext"]["appArmorProfile"] == {"type": "Unconfined"}
@@ -175,6 +212,7 @@ def test_apparmor_is_lifted_by_the_field_where_kubernetes_has_it():
         ("drainSecond=1", "drainSecond"),
         ("drainSeconds=-1", "drainSeconds"),
         ("trust=yes", "trust"),
+        ("image.digest=latest", "digest"),
         ("takeover=off", "takeover"),
         ("trust=auto,layout=nodeAddress", "needs layout=redirect"),
         ("policy.version=null", "version"),
@@ -188,7 +226,7 @@ def test_values_that_cannot_work_are_refused(values, cause):
 
 @pytest.mark.parametrize(
     ("mode", "count"),
-    [("layout=nodeAddress", 5), ("trust=auto,autoTrust.controlPlane=setup,autoTrust.file=/a/ca.crt", 6)],
+    [("layout=nodeAddress", 6), ("trust=auto,autoTrust.controlPlane=setup,autoTrust.file=/a/ca.crt", 7)],
 )
 def test_every_option_renders_to_what_the_apiserver_and_the_binary_accept(lab, mode, count):
     options = "metrics.onNodeAddress=true,seLinuxOptions.type=spc_t,drainSeconds=0,hangUp=true"

@@ -1,6 +1,7 @@
 {{- $auto := eq .Values.trust "auto" }}
 {{- $options := .Values.autoTrust }}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
+{{- $repository := required "image.repository is required; deploy/release builds the image" .Values.image.repository }}
+{{- $image := list (printf "%s:%s" $repository (.Values.image.tag | default .Chart.AppVersion)) .Values.image.digest | compact | join "@" }}
 {{- $audit := .Values.nodeAudit }}
 {{- $checks := ternary $audit.checks list $audit.enabled }}
 {{- $ptrace := or .Values.hostPID .Values.hangUp (has "sockets" $checks) }}
@@ -8,8 +9,10 @@
 {{- $redirect := eq .Values.layout "redirect" }}
 {{- $takeover := include "hangup.takeover" . }}
 {{- $exposed := or .Values.metrics.onNodeAddress .Values.podMonitor.enabled }}
-{{- /* Kubernetes has no endless grace period, so ten years stand for one. */}}
-{{- $grace := ternary 315360000 (add .Values.drainSeconds 10) (eq (int .Values.drainSeconds) 0) }}
+{{- /* Kubernetes has no endless grace period, so ten years stand for one. They also fit a drain that the extras set. */}}
+{{- $drainInEnv := contains `"HANGUP_DRAIN_TIMEOUT"` (toJson .Values.extraEnv) }}
+{{- $endless := or (eq (int .Values.drainSeconds) 0) $drainInEnv (contains "--drain-timeout" (toJson .Values.extraArgs)) }}
+{{- $grace := ternary 315360000 (add .Values.drainSeconds 30) $endless }}
 
 {{- $capabilities := list }}
 {{- if or $redirect (eq $takeover "on") .Values.backstop }}
@@ -38,6 +41,12 @@
 {{- with $ }}
 {{- $auto := eq $group "workers" }}
 {{- $mounts := include "hangup.mounts" (list . $auto $checks) | fromJson }}
+{{- $hidden := dict }}
+{{- range $index, $path := keys $mounts | sortAlpha }}
+{{- if (get $mounts $path).hidden }}
+{{- $_ := set $hidden (printf "host-%d" $index) $path }}
+{{- end }}
+{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -63,11 +72,11 @@ spec:
   template:
     metadata:
       labels:
-        {{- toYaml $selector | nindent 8 }}
-        {{- with .Values.podLabels }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- include "hangup.labels" (list . (merge dict $selector (.Values.podLabels | default dict))) | nindent 8 }}
       annotations:
+        {{- if $hidden }}
+        kubectl.kubernetes.io/default-container: hangup
+        {{- end }}
         {{- if and $ptrace (not $appArmorField) }}
         container.apparmor.security.beta.kubernetes.io/hangup: unconfined
         {{- end }}
@@ -84,16 +93,35 @@ spec:
       serviceAccountName: {{ include "hangup.name" . }}
       {{- end }}
       terminationGracePeriodSeconds: {{ $grace }}
-      priorityClassName: {{ .Values.priorityClassName | quote }}
+      priorityClassName: {{ .Values.priorityClassName | default (include "hangup.clusterMetadata" . | fromYaml).name | quote }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
-      affinity: {{ include "hangup.affinity" (list .Values.affinity $group) }}
+      affinity: {{ include "hangup.affinity" (list .Values $group) }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      {{- with $hidden }}
+      # A folder can be hidden only if it exists, and the kubelet makes one only if some container mounts it.
+      initContainers:
+        - name: make-folders
+          image: {{ quote $image }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          args: [--version]
+          resources: {{ toJson $.Values.resources }}
+          securityContext:
+            runAsUser: 65534
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            seccompProfile: {type: RuntimeDefault}
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            {{- range $name, $path := . }}
+            - {name: {{ $name }}, mountPath: {{ quote $path }}, readOnly: true}
+            {{- end }}
+      {{- end }}
       containers:
         # It declares no ports. On the host's network they would be host ports, and the scheduler
         # would never put the new pod beside the old one.
         - name: hangup
-          image: "{{ required "image.repository is required; deploy/release builds the image" .Values.image.repository }}:{{ $tag }}"
+          image: {{ quote $image }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
@@ -129,8 +157,10 @@ spec:
               value: {{ quote .Values.hostPaths.state }}
             - name: HANGUP_ADMIN_SOCKET
               value: "{{ .Values.hostPaths.run }}/admin.sock"
+            {{- if not $drainInEnv }}
             - name: HANGUP_DRAIN_TIMEOUT
               value: "{{ int .Values.drainSeconds }}s"
+            {{- end }}
             - name: HANGUP_POLICY
               value: /etc/hangup/policy.yaml
             - name: HANGUP_TAKEOVER
@@ -194,14 +224,23 @@ spec:
             - {name: policy, mountPath: /etc/hangup, readOnly: true}
             {{- range $index, $path := keys $mounts | sortAlpha }}
             {{- $mount := get $mounts $path }}
-            - name: host-{{ $index }}
+            - name: {{ ternary "empty" (printf "host-%d" $index) (hasKey $mount "hidden") }}
               mountPath: {{ quote $path }}
               readOnly: {{ not $mount.writable }}
               {{- if $mount.follows }}
               mountPropagation: HostToContainer
               {{- end }}
             {{- end }}
+            {{- with .Values.extraVolumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
       volumes:
+        {{- with .Values.extraVolumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+        {{- if $hidden }}
+        - {name: empty, emptyDir: {}}
+        {{- end }}
         - name: policy
           configMap: {name: {{ include "hangup.name" . }}-policy}
         {{- range $index, $path := keys $mounts | sortAlpha }}
