@@ -366,14 +366,6 @@ fn only_a_successor_may_have_a_taken_port() {
     node.fails(&format!("serve --listen=127.0.0.1:0 --metrics-listen={metrics}"), 1, "--metrics-listen");
     node.fails(&format!("serve {flags} --admin-socket=other.sock"), 1, "another program has this port");
 
-    // The newest answers the probes, until it dies.
-    let waiting = || get(&metrics, "/readyz").contains("waiting for");
-    let mut broken = node.serve(&format!("{flags} --tls-cert=kubelet-server-current.pem"));
-    broken.logs("waiting for");
-    assert!((0..20).all(|_| waiting()));
-    drop(broken);
-    assert!(!waiting());
-
     let mut new = node.serve(&flags);
     new.logs("serving metrics");
     std::thread::scope(|scope| {
@@ -390,6 +382,53 @@ fn only_a_successor_may_have_a_taken_port() {
     assert_eq!(missed.code, Some(1));
     new.stop();
     node.fails("sessions", 1, "no `hangup serve` is listening");
+}
+
+#[test]
+fn each_probe_reaches_its_own_process_and_the_metrics_port_stays_with_the_one_that_serves() {
+    let node = Node::new();
+    node.succeeds("setup");
+    let metrics = format!("127.0.0.1:{}", free_port());
+    let flags = format!("--listen=127.0.0.1:{} --metrics-listen={metrics}", free_port());
+    let mut old = node.serve(&format!("{flags} --probe-socket=old.sock"));
+    old.logs("listening");
+    let mut new =
+        node.serve(&format!("{flags} --probe-socket=new.sock --tls-cert=kubelet-server-current.pem"));
+    new.logs("waiting for");
+    node.fails("probe /readyz --probe-socket=new.sock", 1, "waiting for");
+    assert!(!node.run("probe /readyz --probe-socket=old.sock").stderr.contains("waiting for"));
+    let new_answers = || get(&metrics, "/readyz").contains("waiting for");
+    assert!((0..20).all(|_| !new_answers()));
+
+    kill_process(Pid::from_child(&new.child), Signal::STOP).unwrap();
+    assert_eq!(node.succeeds("probe /healthz --probe-socket=old.sock"), "ok\n");
+    assert!(get(&metrics, "/metrics").contains("\nhangup_draining 0"));
+    node.fails("probe /healthz --probe-socket=new.sock", 1, "no answer");
+    kill_process(Pid::from_child(&new.child), Signal::CONT).unwrap();
+
+    old.stop();
+    assert!(new_answers());
+    node.fails("probe /healthz --probe-socket=old.sock", 1, "no answer");
+}
+
+#[test]
+fn a_refused_successor_passes_only_where_it_would_remove_no_process_that_is_not_refused() {
+    let node = Node::new();
+    node.succeeds("setup");
+    let refused = |name: &str| {
+        let flags = format!("--await-setup --state-dir=none --listen=127.0.0.1:0 --probe-socket={name}");
+        let mut serving = node.serve(&flags);
+        serving.logs("leaving this node stock");
+        serving
+    };
+    let _both = [refused("a.sock"), refused("b.sock")];
+    let passes = || node.run("probe /rolloutz --probe-socket=b.sock").code == Some(0);
+    eventually("a pass beside a refused process", passes);
+    let mut good = node.serve("--listen=127.0.0.1:0");
+    good.logs("listening");
+    node.fails("probe /rolloutz --probe-socket=b.sock", 1, "unlike another hangup");
+    good.stop();
+    eventually("a pass once that has gone", passes);
 }
 
 #[test]

@@ -42,7 +42,7 @@ port: 10260
 kubeletPort: 10250
 
 # How long an old pod keeps its sessions during an upgrade or a removal. 0 is no limit.
-drainSeconds: 300
+drainSeconds: 86400
 # More flags for `hangup serve`, such as `--observe` or `--idle-timeout-tty=1h`.
 extraArgs: []
 # More environment variables, as in a container's spec.
@@ -101,7 +101,7 @@ nodeAudit:
   # The kubelet's `--root-dir`. Mounted for the `pods` check.
   kubeletDir: /var/lib/kubelet
 
-# Where the metrics and the probes are served.
+# Where the metrics are served.
 metrics:
   # Change it on OpenYurt, whose nodes use this one.
   port: 10261

@@ -13,11 +13,11 @@ use crate::audit::OpenSession;
 use crate::model::{Kind, State};
 
 /// Longer than a process takes to find that the kubelet is silent.
-const PATIENCE: Duration = Duration::from_secs(8);
+pub const PATIENCE: Duration = Duration::from_secs(8);
 /// Longer than a process takes to find and stop a command.
 const KILL_PATIENCE: Duration = Duration::from_secs(20);
 /// Over 1 KiB for each of ten times the default number of sessions.
-const MAX_RESPONSE: u64 = 256 << 20;
+pub(super) const MAX_RESPONSE: u64 = 256 << 20;
 
 /// What the processes said, and why some said nothing.
 pub struct Answers<T> {
@@ -67,15 +67,17 @@ pub fn processes(path: &Path) -> anyhow::Result<Answers<ProcessStatus>> {
     })
 }
 
+/// Reads and writes on the connection give up after a few seconds.
+pub fn open(path: &Path) -> io::Result<UnixStream> {
+    let socket = socket::connect(path)?;
+    socket.set_nonblocking(false)?;
+    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_write_timeout(Some(PATIENCE))?;
+    Ok(UnixStream::from(socket))
+}
+
 /// Connects to each process. A process only ever moves to the first socket name, so that name is tried last.
-pub(super) fn connections(path: &Path) -> impl Iterator<Item = (PathBuf, io::Result<UnixStream>)> {
-    let open = |slot: &Path| {
-        let socket = socket::connect(slot)?;
-        socket.set_nonblocking(false)?;
-        socket.set_read_timeout(Some(PATIENCE))?;
-        socket.set_write_timeout(Some(PATIENCE))?;
-        Ok(UnixStream::from(socket))
-    };
+fn connections(path: &Path) -> impl Iterator<Item = (PathBuf, io::Result<UnixStream>)> {
     let absent = |error: &io::Error| {
         matches!(error.kind(), io::ErrorKind::ConnectionRefused | io::ErrorKind::NotFound)
     };

@@ -2,11 +2,15 @@
 //!
 //! A successor is a process of the same user with the same `--admin-socket`, `--listen` and
 //! `--upstream`. Anything else finds the port taken. The two then hold one socket and one queue, and
-//! keep their connection open: the predecessor half-closes it when it starts to drain, and an EOF
-//! tells the predecessor that the successor has gone.
+//! keep their connection open: the predecessor half-closes it when it starts to drain.
+//!
+//! A process leaves the metrics port alone for as long as a connection on which it passed that socket
+//! stays open. The probes of a 0.2.0 pod come to that port, and a DaemonSet deletes a pod that fails
+//! them. So a successor holds such a connection open only once its predecessors drain.
 
-use std::io::{self, IoSlice, IoSliceMut, Write};
+use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -15,17 +19,19 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
     SendFlags, recvmsg, sendmsg,
 };
-use rustix::process::geteuid;
 use socket2::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
-use super::client;
 use super::protocol::{self, Addresses, Request, Response};
+use super::{client, neighbours};
 use crate::model::lock;
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
+/// No process serves metrics here, so a request that names this address gets no metrics socket.
+const NO_METRICS: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::BROADCAST), 0);
 
 /// The sockets that this process would pass on.
 pub struct SocketOffer {
@@ -51,7 +57,7 @@ impl SocketOffer {
         lock(&self.listen).take();
     }
 
-    /// Sends the sockets, and returns when the successor has gone.
+    /// Sends the sockets, and returns when the successor closes the connection.
     pub async fn hand_over(
         &self,
         mut stream: UnixStream,
@@ -63,13 +69,13 @@ impl SocketOffer {
             return stream.write_all(protocol::encode(refusal)?.as_bytes()).await;
         }
         let metrics = self.metrics.as_ref().filter(|_| wanted.metrics == self.addresses.metrics);
-        // Probes and scrapes must all reach the newest process, so this one stops accepting them.
+        // Scrapes must all reach one process, or its counters would seem to jump.
         let yielded = usize::from(metrics.is_some());
         self.successors.send_modify(|count| *count += yielded);
         let sharing = async {
             let send = || send(stream.as_fd(), lock(&self.listen).as_ref(), metrics);
             stream.async_io(Interest::WRITABLE, send).await?;
-            tracing::info!("a new process shares the port");
+            tracing::info!(metrics = metrics.is_some(), "passed our sockets to a new process");
             tokio::select! {
                 _ = stream.read_u8() => {}
                 () = draining => {
@@ -77,7 +83,6 @@ impl SocketOffer {
                     let _ = stream.read_u8().await;
                 }
             }
-            tracing::info!("the new process has gone");
             Ok(())
         };
         let result = sharing.await;
@@ -91,46 +96,66 @@ impl SocketOffer {
 pub struct Inheritance {
     pub listen: Option<Socket>,
     pub metrics: Option<Socket>,
-    /// A connection to each predecessor, which must stay open until this process ends.
+    /// A connection to each predecessor.
     pub predecessors: Vec<UnixStream>,
 }
 
 impl Inheritance {
-    /// A process that does not answer passes on nothing, and its port is then found taken.
-    pub fn collect(admin_socket: &Path, wanted: Addresses) -> Self {
+    /// Takes no work from any predecessor. One that does not answer passes on nothing, and its port is then found taken.
+    pub async fn collect(admin_socket: &Path, wanted: Addresses) -> Self {
         let mut inheritance = Self::default();
-        for (_, stream) in client::connections(admin_socket) {
-            let _ = stream.and_then(|stream| inheritance.ask(stream, wanted));
+        for loan in Loan::from_all(admin_socket, Addresses { metrics: NO_METRICS, ..wanted }).await {
+            inheritance.listen = loan.listen.or(inheritance.listen);
+            inheritance.predecessors.push(loan.connection);
+        }
+        if !inheritance.predecessors.is_empty() {
+            let loans = Loan::from_all(admin_socket, wanted).await;
+            inheritance.metrics = loans.into_iter().find_map(|loan| loan.metrics);
         }
         inheritance
-    }
-
-    fn ask(&mut self, mut stream: std::os::unix::net::UnixStream, wanted: Addresses) -> io::Result<()> {
-        stream.write_all(protocol::encode(Request::Takeover(wanted))?.as_bytes())?;
-        let (line, sockets) = receive(stream.as_fd())?;
-        stream.set_nonblocking(true)?;
-        let stream = UnixStream::from_std(stream)?;
-        // This uses tokio because rustix cannot represent the pid 0 of a peer in another pod.
-        if stream.peer_cred()?.uid() != geteuid().as_raw() {
-            return Ok(());
-        }
-        if let Ok(Response::Sockets { listen, metrics }) = protocol::decode(&line) {
-            let mut sockets = sockets.into_iter().map(Socket::from);
-            for (sent, place) in [(listen, &mut self.listen), (metrics, &mut self.metrics)] {
-                if sent {
-                    *place = sockets.next();
-                }
-            }
-            self.predecessors.push(stream);
-        }
-        Ok(())
     }
 }
 
 /// Waits until no predecessor accepts connections any more.
-pub async fn until_retired(predecessors: &mut [UnixStream]) {
-    for stream in predecessors {
+pub async fn until_retired(predecessors: Vec<UnixStream>) {
+    for mut stream in predecessors {
         while stream.read_u8().await.is_ok() {}
+    }
+}
+
+/// The processes that drain leave the metrics port to this one until the result is dropped. A process that
+/// drains must not call this, or two could leave the port to each other.
+pub async fn claim_metrics_port(admin_socket: &Path, wanted: Addresses) -> Vec<UnixStream> {
+    let loans = Loan::from_all(admin_socket, wanted).await;
+    loans.into_iter().filter(|loan| loan.listen.is_none()).map(|loan| loan.connection).collect()
+}
+
+/// One process's answer to a request for its sockets.
+struct Loan {
+    connection: UnixStream,
+    /// Absent if the process drains.
+    listen: Option<Socket>,
+    metrics: Option<Socket>,
+}
+
+impl Loan {
+    async fn from_all(admin_socket: &Path, wanted: Addresses) -> Vec<Self> {
+        let mut loans = Vec::new();
+        for connection in neighbours::connect(admin_socket) {
+            loans.extend(timeout(client::PATIENCE, Self::ask(connection, wanted)).await.ok().flatten());
+        }
+        loans
+    }
+
+    async fn ask(mut connection: UnixStream, wanted: Addresses) -> Option<Self> {
+        let request = protocol::encode(Request::Takeover(wanted)).ok()?;
+        connection.write_all(request.as_bytes()).await.ok()?;
+        let (line, sockets) =
+            connection.async_io(Interest::READABLE, || receive(connection.as_fd())).await.ok()?;
+        let Ok(Response::Sockets { listen, metrics }) = protocol::decode(&line) else { return None };
+        let mut sockets = sockets.into_iter().map(Socket::from);
+        let [listen, metrics] = [listen, metrics].map(|sent| if sent { sockets.next() } else { None });
+        Some(Self { connection, listen, metrics })
     }
 }
 

@@ -4,5 +4,6 @@ pub mod client;
 pub mod handover;
 pub mod kill_client;
 pub mod kill_server;
+pub mod neighbours;
 pub mod protocol;
 pub mod socket;

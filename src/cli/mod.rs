@@ -7,6 +7,7 @@ mod kill;
 mod load;
 mod node;
 mod policy;
+mod probe;
 #[cfg(test)]
 mod reference;
 mod serve;
@@ -45,6 +46,8 @@ enum Cli {
     Sessions(sessions::SessionsArgs),
     /// End sessions, and tell their clients why
     Kill(kill::KillArgs),
+    /// Ask one process for its health, as the chart's probes do, and exit 1 if that is bad
+    Probe(probe::ProbeArgs),
     /// Check a policy file
     #[command(subcommand)]
     Policy(policy::PolicyCommand),
@@ -96,6 +99,7 @@ fn run_command(command: Cli) -> anyhow::Result<ExitCode> {
         Cli::Status(args) => status::run(&args),
         Cli::Sessions(args) => sessions::run(&args),
         Cli::Kill(args) => kill::run(&args),
+        Cli::Probe(args) => probe::run(&args),
         Cli::Policy(args) => policy::run(&args),
         Cli::Load(args) => load::run(*args),
         Cli::Node(args) => node::run(*args),

@@ -31,13 +31,16 @@ pub struct Config {
     /// Where to serve /metrics, /healthz, /readyz and /rolloutz [default: 127.0.0.1:10261]
     #[arg(long, env = "HANGUP_METRICS_LISTEN", value_name = "ADDR", value_parser = address)]
     pub metrics_listen: Option<SocketAddr>,
+    /// Serve those routes on this Unix socket too, for `hangup probe`. Unlike the port, no other process shares it
+    #[arg(long, env = "HANGUP_PROBE_SOCKET", value_name = "FILE")]
+    pub probe_socket: Option<PathBuf>,
     #[command(flatten)]
     pub admin_socket: AdminSocket,
     /// Threads that move bytes
     #[arg(long, env = "HANGUP_THREADS", value_name = "N", default_value_t = 1, value_parser = count(1, 256))]
     pub threads: usize,
     /// After SIGTERM, how long sessions may go on before they are failed with a reason (0: no limit)
-    #[arg(long, env = "HANGUP_DRAIN_TIMEOUT", value_name = "D", default_value = "5m")]
+    #[arg(long, env = "HANGUP_DRAIN_TIMEOUT", value_name = "D", default_value = "24h")]
     pub drain_timeout: Timeout,
     /// Once the kubelet has let a session in, carry it straight to the runtime (needs CAP_NET_ADMIN)
     #[arg(long, env = "HANGUP_TAKEOVER", default_value = "on")]

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -27,7 +28,10 @@ pub struct Listeners {
     pub proxy: Socket,
     pub predecessors: Vec<UnixStream>,
     pub metrics: anyhow::Result<Socket>,
+    /// A predecessor answers on the metrics port.
+    pub metrics_are_shared: bool,
     pub admin: anyhow::Result<(SocketSlot, UnixListener)>,
+    pub probes: Option<(SocketSlot, UnixListener)>,
 }
 
 impl Listeners {
@@ -50,7 +54,7 @@ impl Listeners {
         let path = config.admin_socket.path();
         let inherited = match &path {
             // Port 0 asks for a port of one's own.
-            Ok(path) if address.port() != 0 => Inheritance::collect(path, addresses),
+            Ok(path) if address.port() != 0 => Inheritance::collect(path, addresses).await,
             Ok(_) | Err(_) => Inheritance::default(),
         };
         let proxy = match inherited.listen {
@@ -61,18 +65,22 @@ impl Listeners {
         let proxy = proxy
             .map_err(|error| explained(error, "port"))
             .with_context(|| format!("--listen: cannot listen on {address}"))?;
+        let metrics_are_shared = inherited.metrics.is_some();
         let metrics = (inherited.metrics.map_or_else(|| bind(metrics), Ok))
             .and_then(|socket| socket.listen(BACKLOG).map(|()| socket))
             .map_err(|error| explained(error, "metrics.port"))
             .with_context(|| format!("--metrics-listen: cannot listen on {metrics}"));
         let metrics = required_if(config.metrics_listen.is_some(), metrics)?;
-        let admin = path.and_then(|path| {
-            SocketSlot::claim(&path)
-                .with_context(|| format!("--admin-socket: cannot listen at {}", path.display()))
-        });
+        let admin = path.and_then(|path| claim("--admin-socket", &path));
         let admin = required_if(config.admin_socket.admin_socket.is_some(), admin)?;
-        Ok(Self { addresses, proxy, predecessors: inherited.predecessors, metrics, admin })
+        let probes = config.probe_socket.as_ref().map(|path| claim("--probe-socket", path)).transpose()?;
+        let predecessors = inherited.predecessors;
+        Ok(Self { addresses, proxy, predecessors, metrics, metrics_are_shared, admin, probes })
     }
+}
+
+fn claim(flag: &str, path: &Path) -> anyhow::Result<(SocketSlot, UnixListener)> {
+    SocketSlot::claim(path).with_context(|| format!("{flag}: cannot listen at {}", path.display()))
 }
 
 pub fn listen(socket: &Socket, address: SocketAddr) -> anyhow::Result<()> {

@@ -14,6 +14,7 @@ mod node;
 mod phase;
 mod policy;
 mod readiness;
+mod shared_gauges;
 mod steering;
 mod trust;
 mod upkeep;
@@ -38,7 +39,7 @@ pub use node::NodeJobs;
 use phase::ProcessPhase;
 use readiness::Readiness;
 
-use crate::admin::handover::{SocketOffer, until_retired};
+use crate::admin::handover::{SocketOffer, claim_metrics_port, until_retired};
 use crate::blocking::spawn_thread;
 use crate::host::memory;
 use crate::model::flag_values::OnOff;
@@ -51,6 +52,8 @@ use crate::telemetry::{Audit, Exporter, catalog, log};
 
 /// Closing the listener at once would reset the connections that were steered to it a moment ago.
 const HANDSHAKES_IN_FLIGHT: Duration = Duration::from_millis(300);
+/// A warning garbles a terminal's screen, so a session that has longer than this is left in peace.
+const FIRST_WARNING: Duration = Duration::from_secs(600);
 const LAST_WARNING: Duration = Duration::from_secs(30);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 
@@ -90,8 +93,9 @@ async fn serve(
     let policy_file = config.policy.as_deref().map(Follower::start).transpose().context("--policy")?;
     let start = trust::CertificateSource::new(config)?;
     let (upstream, folder) = (start.upstream, start.folder.clone());
-    let Listeners { addresses, proxy: socket, mut predecessors, metrics, admin } =
+    let Listeners { addresses, proxy: socket, predecessors, metrics, metrics_are_shared, admin, probes } =
         Listeners::open(config, upstream).await?;
+    let retired = until_retired(predecessors).shared();
     let guards = Arc::new(Guards::start(config.takeover == OnOff::On, config.pacing()));
     let phase = watch::Sender::new(ProcessPhase::Starting);
     let readiness = Arc::new(Readiness::new(phase.subscribe(), data_plane.clone(), config.redirect));
@@ -112,15 +116,32 @@ async fn serve(
         |what, error: &anyhow::Error| tracing::warn!(error = format!("{error:#}"), "serving no {what}");
     let metrics = metrics.inspect_err(|error| going_without("metrics", error)).ok();
     let offer = SocketOffer::new(addresses, socket.try_clone()?, metrics);
+    let admin_socket = config.admin_socket.path().ok();
+    let metrics_server = Arc::new(MetricsServer {
+        exporter: exporter.clone(),
+        readiness: readiness.clone(),
+        guards: guards.clone(),
+        registry: registry.clone(),
+        admin_socket: admin_socket.clone().into(),
+    });
+    if let Some(probes) = probes {
+        tokio::spawn(metrics_server.clone().serve_probes(probes));
+    }
     if let Some(socket) = &offer.metrics {
         let listener = tokio::net::TcpListener::from_std(socket.try_clone()?.into())?;
         tracing::info!(address = %listener.local_addr()?, "serving metrics");
-        let server = MetricsServer {
-            exporter: exporter.clone(),
-            readiness: readiness.clone(),
-            guards: guards.clone(),
-        };
-        tokio::spawn(metrics_server::serve(listener, server, offer.successors.subscribe()));
+        let serving = metrics_server.serve_port(listener, offer.successors.subscribe());
+        let (retired, phase) = (retired.clone(), phase.subscribe());
+        tokio::spawn(async move {
+            let mut _claim = Vec::new();
+            if let Some(path) = admin_socket.filter(|_| metrics_are_shared) {
+                retired.await;
+                if !phase.borrow().is_draining() {
+                    _claim = claim_metrics_port(&path, addresses).await;
+                }
+            }
+            serving.await;
+        });
     }
     let kills = tokio_util::task::TaskTracker::new();
     if let Ok((slot, listener)) = admin.inspect_err(|error| going_without("admin socket", error)) {
@@ -164,7 +185,7 @@ async fn serve(
         // While a predecessor serves, a process that does not work must take none of its traffic.
         tokio::select! {
             biased;
-            () = until_retired(&mut predecessors) => {}
+            () = retired => {}
             () = readiness.until_it_works() => {}
         }
         anyhow::Ok(proxy)
@@ -204,11 +225,13 @@ async fn serve(
     Ok(())
 }
 
-/// Warns at once, and again near the end of a long drain.
+/// Warns near the end of the drain, and again just before it.
 async fn warn_terminals(timeout: Duration, mut warn: impl FnMut(Duration)) {
-    warn(timeout);
-    if timeout >= LAST_WARNING * 2 {
-        tokio::time::sleep(timeout - LAST_WARNING).await;
+    let left = timeout.min(FIRST_WARNING);
+    tokio::time::sleep(timeout - left).await;
+    warn(left);
+    if left >= LAST_WARNING * 2 {
+        tokio::time::sleep(left - LAST_WARNING).await;
         warn(LAST_WARNING);
     }
 }
@@ -225,8 +248,12 @@ mod tests {
     use super::*;
 
     #[tokio::test(start_paused = true)]
-    async fn only_a_long_drain_warns_twice() {
-        for (timeout, expected) in [(300, vec![(0, 300), (270, 30)]), (40, vec![(0, 40)])] {
+    async fn a_drain_warns_only_near_its_end_and_a_long_one_twice() {
+        for (timeout, expected) in [
+            (86_400, vec![(85_800, 600), (86_370, 30)]),
+            (300, vec![(0, 300), (270, 30)]),
+            (40, vec![(0, 40)]),
+        ] {
             let (start, mut warnings) = (tokio::time::Instant::now(), Vec::new());
             let note = |left: Duration| warnings.push((start.elapsed().as_secs(), left.as_secs()));
             warn_terminals(Duration::from_secs(timeout), note).await;

@@ -28,6 +28,8 @@ pub async fn hold(mut redirect: Redirect, readiness: Arc<Readiness>, proxy: Arc<
         if last.as_ref() != Some(&state) {
             match &state {
                 Ok(()) => tracing::info!("the redirect is on"),
+                // A successor may well be steering, so the warning would be untrue.
+                Err(_) if phase.borrow().is_draining() => redirect.turn_off(),
                 Err(why) => {
                     redirect.turn_off();
                     tracing::warn!(why, "the redirect is off; new connections go straight to the kubelet");

@@ -13,6 +13,6 @@ mod tls;
 pub use custody::{Custody, Order, Signaller};
 pub use engine::{Abandonment, Control, Idle, Search, Settings};
 pub use handle::{Handle, Handshake};
-pub use registry::{Admission, Full, Limits, Registered, Registry};
+pub use registry::{Admission, Full, Limits, Registered, Registry, STALLED_AFTER};
 pub use socket::SocketLeg;
 pub use task::Opened;

@@ -15,7 +15,7 @@ use crate::policy::{Rule, Rules};
 use crate::telemetry::{Audit, catalog};
 
 /// A session counts as stalled once bytes have waited and none has moved for this long.
-const STALLED_AFTER: Duration = Duration::from_secs(10);
+pub const STALLED_AFTER: Duration = Duration::from_secs(10);
 const USUAL_BUDGET: usize = 1 << 30;
 
 #[derive(Clone, Copy, Debug, clap::Args)]

@@ -298,7 +298,7 @@ def test_a_terminal_is_warned_before_an_upgrade_cuts_it(lab, operator):
     assert operator.rolled_out()
     shell = ["exec", "-it", "box", "--", "sh", "-c", "echo ready; exec sh"]
     terminal = Terminal(partial(lab.start_kubectl, *shell)).expect(b"ready")
-    operator.type(manual("Upgrade")[0].replace("\n", " --set drainSeconds=0"))
+    operator.type(manual("Upgrade")[0].splitlines()[0] + " --set drainSeconds=0")
     assert terminal.expect(b"hangup:").alive
     assert terminal.finish() == 255 and terminal.out.count(b"hangup:") == 2
     assert operator.rolled_out() and "node1" in operator.protected()

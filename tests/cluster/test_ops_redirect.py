@@ -281,7 +281,7 @@ def test_an_upgrade_fails_no_exec_and_keeps_a_long_session(lab, redirecting, sca
     listed = eventually(
         lambda: sessions(lab, "--admin-socket", first.admin_socket), lambda all: len(all) == 1
     )
-    assert listed[0]["process_draining"]
+    assert listed[0]["process_draining"] and "the redirect is off" not in first.log()
     assert shell.finish() == 0
     eventually(lambda: not first.running())
     report(f"{upgrades} upgrades: 0 of {loop.passed} execs failed or went round hangup")

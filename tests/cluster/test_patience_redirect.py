@@ -67,7 +67,7 @@ def test_a_draining_log_outlasts_the_crash_of_the_successor(predecessor, lab, po
     log = FollowedLog(lab, pod)
     new = redirecting(port=old.port, env={"HANGUP_ADMIN_SOCKET": str(old.admin_socket)})
     old.signal("TERM")
-    eventually(lambda: "the redirect is off" in old.log())
+    eventually(lambda: '"draining"' in old.log())
     log.goes_on()
     new.kill()
     time.sleep(PAUSE)

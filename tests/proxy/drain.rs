@@ -52,9 +52,11 @@ async fn at_the_timeout_sessions_fail_logs_abort_and_a_stuck_reader_holds_nothin
 }
 
 #[tokio::test]
-async fn terminals_alone_are_warned_and_only_of_a_drain_that_will_cut_them() {
-    for (timeout, warned) in [("--drain-timeout=5m", true), ("--drain-timeout=0", false)] {
-        let rig = Rig::start(&[timeout]).await;
+async fn terminals_alone_are_warned_and_only_of_a_drain_that_will_soon_cut_them() {
+    for (flags, warned) in
+        [(&["--drain-timeout=5m"][..], true), (&["--drain-timeout=0"], false), (&[], false)]
+    {
+        let rig = Rig::start(flags).await;
         let terminals = join_all(Wire::USUAL.map(|wire| rig.open(Ask::tty(wire)))).await;
         let script = rig.exec(Wire::SPDY).await;
         begin_drain(&rig).await;

@@ -153,6 +153,8 @@ spec:
               {{- end }}
             - name: HANGUP_METRICS_LISTEN
               value: "{{ ternary "[$(HOST_IP)]" "127.0.0.1" $exposed }}:{{ int .Values.metrics.port }}"
+            - name: HANGUP_PROBE_SOCKET
+              value: /probe/probe.sock
             - name: HANGUP_STATE_DIR
               value: {{ quote .Values.hostPaths.state }}
             - name: HANGUP_ADMIN_SOCKET
@@ -184,22 +186,18 @@ spec:
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
-          {{- $probe := dict "port" (int .Values.metrics.port) }}
-          {{- if not $exposed }}
-          {{- $_ := set $probe "host" "127.0.0.1" }}
-          {{- end }}
+          # An old and a new pod share every port, so only a command in the container reaches this pod's own process.
+          # The command gives up after 8 seconds. The longer timeouts keep a slow runtime from counting against hangup.
           {{- /* A pod on a node that hangup leaves stock passes /rolloutz. The nodeAddress layout can leave none so. */}}
           readinessProbe:
-            httpGet: {{ merge (dict "path" (ternary "/rolloutz" "/readyz" $redirect)) $probe | toJson }}
-            # Until the new process has taken the port over, the old one answers on it.
-            initialDelaySeconds: 2
-            periodSeconds: 3
-            timeoutSeconds: 8
+            exec: {command: [hangup, probe, {{ ternary "/rolloutz" "/readyz" $redirect }}]}
+            periodSeconds: 5
+            timeoutSeconds: 120
           livenessProbe:
-            httpGet: {{ merge (dict "path" "/healthz") $probe | toJson }}
+            exec: {command: [hangup, probe, /healthz]}
             initialDelaySeconds: 10
-            periodSeconds: 10
-            timeoutSeconds: 8
+            periodSeconds: 15
+            timeoutSeconds: 120
             # A hung process cannot drain.
             terminationGracePeriodSeconds: 5
           resources: {{ toJson .Values.resources }}
@@ -222,6 +220,7 @@ spec:
               add: {{ toJson $capabilities }}
           volumeMounts:
             - {name: policy, mountPath: /etc/hangup, readOnly: true}
+            - {name: probe, mountPath: /probe}
             {{- range $index, $path := keys $mounts | sortAlpha }}
             {{- $mount := get $mounts $path }}
             - name: {{ ternary "empty" (printf "host-%d" $index) (hasKey $mount "hidden") }}
@@ -241,6 +240,7 @@ spec:
         {{- if $hidden }}
         - {name: empty, emptyDir: {}}
         {{- end }}
+        - {name: probe, emptyDir: {medium: Memory}}
         - name: policy
           configMap: {name: {{ include "hangup.name" . }}-policy}
         {{- range $index, $path := keys $mounts | sortAlpha }}
