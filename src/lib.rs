@@ -12,11 +12,13 @@ mod cli;
 mod commands;
 mod daemon;
 mod doctor;
+mod events;
 mod file;
 mod fleet;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
+mod history;
 mod host;
 mod identity;
 mod kubeconfig;

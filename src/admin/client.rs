@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow, bail};
 use super::protocol::{self, Ended, ProcessStatus, Request, Response, Session};
 use super::socket;
 use crate::audit::OpenSession;
-use crate::model::{Kind, State};
+use crate::model::{KillNote, Kind, State};
 
 /// Longer than a process takes to find that the kubelet is silent.
 pub const PATIENCE: Duration = Duration::from_secs(8);
@@ -39,11 +39,15 @@ pub fn sessions(path: &Path) -> anyhow::Result<Answers<Session>> {
 }
 
 /// Returns the sessions that were found. Takes [`protocol::MAX_IDS`] at most.
-pub fn kill(path: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<Answers<Ended>> {
-    ask_all(path, &Request::Kill { ids: ids.into(), hang_up }, |response| match response {
-        Response::Ended(sessions) => Some(sessions),
-        _ => None,
-    })
+pub fn kill(path: &Path, ids: &[u64], hang_up: bool, note: &KillNote) -> anyhow::Result<Answers<Ended>> {
+    ask_all(
+        path,
+        &Request::Kill { ids: ids.into(), hang_up, note: note.clone() },
+        |response| match response {
+            Response::Ended(sessions) => Some(sessions),
+            _ => None,
+        },
+    )
 }
 
 /// The sessions that may hold a stream, for the node audit. A process that does not answer is left out.

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::client;
 use super::protocol::{Ended, MAX_IDS};
+use crate::model::KillNote;
 use crate::usage::Usage;
 
 /// Also the JSON of `hangup kill`, which `docs/audit.md` describes.
@@ -19,10 +20,10 @@ pub struct KillReport {
     pub unanswered: Vec<String>,
 }
 
-pub fn by_id(socket: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<KillReport> {
+pub fn by_id(socket: &Path, ids: &[u64], hang_up: bool, note: &KillNote) -> anyhow::Result<KillReport> {
     let mut report = KillReport::default();
     for ids in ids.chunks(MAX_IDS) {
-        let answers = client::kill(socket, ids, hang_up)?;
+        let answers = client::kill(socket, ids, hang_up, note)?;
         report.killed.extend(answers.found);
         report.unanswered.extend(answers.failures.iter().map(|error| format!("{error:#}")));
     }
@@ -33,7 +34,12 @@ pub fn by_id(socket: &Path, ids: &[u64], hang_up: bool) -> anyhow::Result<KillRe
 }
 
 /// Ends the sessions of `pod`, or without one every session. One that ends by itself meanwhile is not `unknown`.
-pub fn listed(socket: &Path, pod: Option<&str>, hang_up: bool) -> anyhow::Result<KillReport> {
+pub fn listed(
+    socket: &Path,
+    pod: Option<&str>,
+    hang_up: bool,
+    note: &KillNote,
+) -> anyhow::Result<KillReport> {
     let client::Answers { found: mut sessions, failures } = client::sessions(socket)?;
     if let Some(pod) = pod {
         sessions.retain(|session| session.is_in_pod(pod));
@@ -43,7 +49,8 @@ pub fn listed(socket: &Path, pod: Option<&str>, hang_up: bool) -> anyhow::Result
             bail!(Usage(format!("--pod: {one} and {other} each have a pod {pod}; write NAMESPACE/{pod}")));
         }
     }
-    let mut report = by_id(socket, &Vec::from_iter(sessions.iter().map(|session| session.id)), hang_up)?;
+    let mut report =
+        by_id(socket, &Vec::from_iter(sessions.iter().map(|session| session.id)), hang_up, note)?;
     report.unknown.clear();
     if report.unanswered.is_empty() {
         report.unanswered.extend(failures.iter().map(|error| format!("{error:#}")));

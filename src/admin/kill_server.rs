@@ -1,12 +1,13 @@
 //! The proxy's side of `hangup kill`: ends sessions, and learns what became of their commands.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
 use super::protocol::{CommandStatus, Ended};
-use crate::model::{Kind, Reason};
-use crate::session::{Control, Registered, Registry};
+use crate::model::{KillNote, Kind, text};
+use crate::session::{Registered, Registry};
 
 /// A terminal can be tagged only while its session is open, so the search comes before the cut.
 const TIME_TO_FIND: Duration = Duration::from_secs(3);
@@ -14,14 +15,25 @@ const TIME_TO_FIND: Duration = Duration::from_secs(3);
 const TIME_TO_STOP: Duration = Duration::from_secs(9);
 const POLL: Duration = Duration::from_millis(10);
 
-pub async fn kill(registry: &Registry, chosen: impl Fn(u64) -> bool, hang_up: bool) -> Vec<Ended> {
+/// `uid` has asked for it, and stands in if the note names nobody.
+pub async fn kill(
+    registry: &Registry,
+    chosen: impl Fn(u64) -> bool,
+    hang_up: bool,
+    note: KillNote,
+    uid: u32,
+) -> Vec<Ended> {
+    let shown =
+        |words: Option<String>| words.filter(|words| !words.is_empty()).as_deref().map(text::printable);
+    let killed_by = shown(note.killed_by).or_else(|| Some(format!("uid {uid} on the node")));
+    let note = Arc::new(KillNote { killed_by, kill_reason: shown(note.kill_reason) });
     let sessions = Vec::from_iter(registry.entries().into_iter().filter(|entry| chosen(entry.session.id)));
     let execs = || sessions.iter().filter_map(|entry| entry.custody.as_ref());
     if hang_up {
         execs().for_each(|command| command.ask_to_hang_up());
     }
     until(TIME_TO_FIND, || execs().all(|command| !command.is_searching())).await;
-    sessions.iter().for_each(|entry| entry.session.send(Control::End(Reason::Killed)));
+    sessions.iter().for_each(|entry| entry.session.kill(&note));
     until(TIME_TO_STOP, || execs().all(|command| command.verdict().is_some())).await;
     sessions.iter().map(|entry| Ended { id: entry.session.id, command: command(entry) }).collect()
 }

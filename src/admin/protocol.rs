@@ -6,6 +6,7 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::KillNote;
 use crate::session::Handle;
 
 pub const VERSION: u32 = 1;
@@ -24,7 +25,12 @@ pub struct Versioned<T> {
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
     Sessions,
-    Kill { ids: Vec<u64>, hang_up: bool },
+    Kill {
+        ids: Vec<u64>,
+        hang_up: bool,
+        #[serde(flatten)]
+        note: KillNote,
+    },
     Status,
     Takeover(Addresses),
 }
@@ -219,6 +225,12 @@ mod tests {
         let line = br#"{"version":1,"status":{"addresses":{"listen":"[::]:1","upstream":"[::1]:2","metrics":"[::1]:3"},"draining":false,"not_ready":"why","redirect_active":false,"guarding":null,"release":"0.2.0","observing":false,"trust":null,"refused":null}}"#;
         let Ok(Response::Status(process)) = decode(line) else { panic!("not read") };
         assert!(process.handling.is_none() && process.not_ready.is_some());
+    }
+
+    #[test]
+    fn reads_a_kill_of_the_last_release() {
+        let line = br#"{"version":1,"request":"kill","ids":[1],"hang_up":false}"#;
+        assert!(matches!(decode(line), Ok(Request::Kill { note: KillNote { kill_reason: None, .. }, .. })));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use anyhow::anyhow;
 
 use super::{AdminSocket, OutputFormat, exit_code, print};
 use crate::admin::{kill_client, protocol};
-use crate::model::text;
+use crate::model::{KillNote, text};
 
 // Which sessions to end, and how. `kubectl hangup kill` takes the same.
 #[derive(clap::Args)]
@@ -25,6 +25,9 @@ pub struct KillFlags {
     /// Also stop each exec's command where its process can be identified, whatever its policy rule says
     #[arg(long)]
     pub hang_up: bool,
+    /// Why, in up to 256 characters. The client, the history and whoever may view the pod's Events see it
+    #[arg(long, value_name = "TEXT", value_parser = reason)]
+    pub reason: Option<String>,
 }
 
 #[derive(clap::Args)]
@@ -32,6 +35,9 @@ pub struct KillFlags {
 pub struct KillArgs {
     #[command(flatten)]
     order: KillFlags,
+    /// Whom to record as the one who killed them [default: your user id]
+    #[arg(long, env = "SUDO_USER", value_name = "NAME")]
+    by: Option<String>,
     /// How to print the result
     #[arg(short, long, value_name = "FORMAT", default_value = "table")]
     output: OutputFormat,
@@ -39,12 +45,17 @@ pub struct KillArgs {
     admin_socket: AdminSocket,
 }
 
+fn reason(words: &str) -> Result<String, &'static str> {
+    if words.chars().count() > 256 { Err("write 256 characters at most") } else { Ok(words.into()) }
+}
+
 pub fn run(args: &KillArgs) -> anyhow::Result<ExitCode> {
     let path = args.admin_socket.path()?;
-    let KillFlags { ids, pod, all, hang_up } = &args.order;
+    let KillFlags { ids, pod, all, hang_up, reason } = &args.order;
+    let note = KillNote { killed_by: args.by.clone(), kill_reason: reason.clone() };
     let report = match *all || pod.is_some() {
-        true => kill_client::listed(&path, pod.as_deref(), *hang_up)?,
-        false => kill_client::by_id(&path, ids, *hang_up)?,
+        true => kill_client::listed(&path, pod.as_deref(), *hang_up, &note)?,
+        false => kill_client::by_id(&path, ids, *hang_up, &note)?,
     };
     if args.output == OutputFormat::Json {
         print(&protocol::encode(&report)?)?;

@@ -3,6 +3,7 @@
 mod demo;
 mod doctor;
 mod fleet;
+mod history;
 mod kill;
 mod load;
 mod node;
@@ -44,6 +45,8 @@ enum Cli {
     Status(status::StatusArgs),
     /// List the exec, attach and port-forward sessions on this node
     Sessions(sessions::SessionsArgs),
+    /// List this node's past and open sessions, and why each ended
+    History(history::HistoryArgs),
     /// End sessions, and tell their clients why
     Kill(kill::KillArgs),
     /// Ask one process for its health, as the chart's probes do, and exit 1 if that is bad
@@ -98,6 +101,7 @@ fn run_command(command: Cli) -> anyhow::Result<ExitCode> {
         Cli::Serve(args) => serve::run(&args),
         Cli::Status(args) => status::run(&args),
         Cli::Sessions(args) => sessions::run(&args),
+        Cli::History(args) => history::run(&args),
         Cli::Kill(args) => kill::run(&args),
         Cli::Probe(args) => probe::run(&args),
         Cli::Policy(args) => policy::run(&args),

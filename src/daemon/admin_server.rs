@@ -77,11 +77,12 @@ impl AdminServer {
             Ok(Request::Sessions) => Response::Sessions(
                 self.registry.entries().iter().map(|entry| Session::new(&entry.session, draining)).collect(),
             ),
-            Ok(Request::Kill { ids, hang_up }) => {
+            Ok(Request::Kill { ids, hang_up, note }) => {
                 let ids: HashSet<_> = ids.into_iter().collect();
                 tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");
                 let _killing = self.kills.token();
-                let ended = kill_server::kill(&self.registry, |id| ids.contains(&id), hang_up).await;
+                let ended =
+                    kill_server::kill(&self.registry, |id| ids.contains(&id), hang_up, note, uid).await;
                 self.kills.spawn(tokio::time::sleep(TIME_TO_REPORT));
                 Response::Ended(ended)
             }

@@ -7,10 +7,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use super::config::Config;
+use super::config::{Config, LogFlags};
+use crate::events::EventPoster;
+use crate::history::History;
+use crate::model::flag_values::OnOff;
 use crate::telemetry::{Audit, Spool};
 
-pub fn start(config: &Config) -> anyhow::Result<Audit> {
+/// Without `node`, the lines have the host's name, in lower case as the kubelet would register it.
+pub fn start(config: &Config, node: Option<&str>) -> anyhow::Result<(Audit, Option<History>)> {
     let path = &config.logs.audit_log;
     let spool = match path.to_str() {
         Some("off") => None,
@@ -21,7 +25,15 @@ pub fn start(config: &Config) -> anyhow::Result<Audit> {
             Some(Spool::start("audit", file)?)
         }
     };
-    Ok(Audit { spool, commands: config.logs.audit_commands })
+    let LogFlags { audit_commands, history_dir, history_max_bytes, events, .. } = &config.logs;
+    let host = rustix::system::uname().nodename().to_string_lossy().to_lowercase();
+    let events =
+        (*events == OnOff::On).then(|| Spool::start("events", EventPoster::default())).transpose()?;
+    let node = node.unwrap_or(&host).into();
+    let mut audit = Audit { spool, commands: *audit_commands, node, history: None, events };
+    let history =
+        history_dir.as_ref().map(|folder| History::start(folder, *history_max_bytes as u64, &mut audit));
+    Ok((audit, history.transpose()?))
 }
 
 /// Appends to whichever file has this name now, so that rotation needs no signal.

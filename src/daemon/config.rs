@@ -156,6 +156,15 @@ pub struct LogFlags {
     /// Record command arguments in audit lines; they may hold secrets
     #[arg(long, env = "HANGUP_AUDIT_COMMANDS", value_parser = BoolishValueParser::new())]
     pub audit_commands: bool,
+    /// Also keep the audit lines of sessions in this folder, for `hangup history`
+    #[arg(long, env = "HANGUP_HISTORY_DIR", value_name = "DIR")]
+    pub history_dir: Option<PathBuf>,
+    /// The size of --history-dir, past which its oldest lines go
+    #[arg(long, env = "HANGUP_HISTORY_MAX_BYTES", value_name = "N", default_value_t = 128 << 20, value_parser = count(1 << 20, 1 << 40))]
+    pub history_max_bytes: usize,
+    /// Report each abnormal end as an Event on its pod, with the service account of hangup's own pod
+    #[arg(long, env = "HANGUP_EVENTS", default_value = "off")]
+    pub events: OnOff,
 }
 
 impl Config {

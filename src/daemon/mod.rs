@@ -41,6 +41,7 @@ use readiness::Readiness;
 
 use crate::admin::handover::{SocketOffer, claim_metrics_port, until_retired};
 use crate::blocking::spawn_thread;
+use crate::history::History;
 use crate::host::memory;
 use crate::model::flag_values::OnOff;
 use crate::policy::Follower;
@@ -61,7 +62,7 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(1);
 pub fn run(config: &Config, jobs: &NodeJobs) -> anyhow::Result<()> {
     let log = log::install(config.logs.log_format, config.logs.log_level).context("cannot start the log")?;
     let exporter = Exporter::install().context("cannot start the metrics")?;
-    let audit = audit::start(config)?;
+    let (audit, history) = audit::start(config, jobs.audit.node_name.as_deref())?;
     raise_descriptor_limit();
 
     let data_plane = DataPlane::start(config.threads).context("--threads: cannot start them")?;
@@ -70,7 +71,8 @@ pub fn run(config: &Config, jobs: &NodeJobs) -> anyhow::Result<()> {
     data_plane.stop();
     // Drops the tasks, and so removes the admin socket.
     control.shutdown_background();
-    audit.spool.iter().chain([&log]).for_each(|spool| spool.flush(FLUSH_PATIENCE));
+    audit.spools().chain([&log]).for_each(|spool| spool.flush(FLUSH_PATIENCE));
+    history.into_iter().for_each(History::finish);
     result
 }
 

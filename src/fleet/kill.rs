@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, bail};
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
+use kube::api::{Api, PostParams};
 
 use super::cluster::Cluster;
 use super::nodes::FleetNode;
@@ -44,19 +46,27 @@ pub fn plan(
 
 impl Cluster {
     /// A session that has ended by itself meanwhile is no failure.
-    pub async fn kill(&self, nodes: &[FleetNode], plan: &KillPlan, hang_up: bool) -> Round<Vec<Ended>> {
+    pub async fn kill(
+        &self,
+        nodes: &[FleetNode],
+        plan: &KillPlan,
+        hang_up: bool,
+        reason: Option<&str>,
+    ) -> Round<Vec<Ended>> {
+        let by = format!("--by={}", self.own_name().await.as_deref().unwrap_or("kubectl hangup"));
+        let reason = format!("--reason={}", reason.unwrap_or_default());
         let nodes: Vec<_> = nodes.iter().filter(|node| plan.contains_key(&node.name)).cloned().collect();
         self.ask_all(&nodes, async |node, pod| {
             let (mut killed, mut unanswered) = (Vec::new(), Vec::new());
             for ids in plan[&node.name].chunks(IDS_AT_ONCE) {
                 let ids: Vec<_> = ids.iter().map(u64::to_string).collect();
-                let mut arguments = vec!["kill", "--output=json"];
+                let mut arguments = vec!["kill", "--output=json", &by, &reason];
                 arguments.extend(hang_up.then_some("--hang-up"));
                 arguments.extend(ids.iter().map(String::as_str));
                 let ran = self.run(pod, &arguments).await?;
                 if ran.code == WRONG_USAGE {
                     let (exec, rest) =
-                        (format!("exec -n {} {}", pod.namespace, pod.name), arguments[2..].join(" "));
+                        (format!("exec -n {} {}", pod.namespace, pod.name), arguments[4..].join(" "));
                     bail!(
                         "its release is too old for this plugin; run `kubectl {exec} -- hangup kill {rest}`"
                     );
@@ -68,6 +78,14 @@ impl Cluster {
             Ok((killed, unanswered.first().map(|why| anyhow!("{}", text::printable(why)))))
         })
         .await
+    }
+
+    /// Who the apiserver takes us for. Every user may ask that, from Kubernetes 1.28 on.
+    async fn own_name(&self) -> Option<String> {
+        let reviews = Api::<SelfSubjectReview>::all(self.client.clone());
+        let asked =
+            async { Ok(reviews.create(&PostParams::default(), &SelfSubjectReview::default()).await?) };
+        self.in_time(asked).await.ok()?.status?.user_info?.username
     }
 }
 

@@ -3,6 +3,7 @@
 //! Each question is an exec of `hangup` in the node's pod, so hangup needs no port and no right for it.
 
 mod cluster;
+mod history;
 pub mod kill;
 mod nodes;
 pub mod own_exec;

@@ -1,5 +1,6 @@
 //! The plain types that every other module shares.
 
+pub mod cause;
 pub mod deadlines;
 pub mod duration;
 mod fate;
@@ -214,6 +215,13 @@ pub struct Claims {
     /// The last entry of `X-Forwarded-For`, which is the one that a relaying apiserver adds.
     pub address: Option<String>,
     pub user_agent: Option<String>,
+}
+
+/// What an operator has said of a kill, made printable. Only root on the node can say it.
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+pub struct KillNote {
+    pub killed_by: Option<String>,
+    pub kill_reason: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

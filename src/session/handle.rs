@@ -7,7 +7,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::engine::{Control, Progress};
-use crate::model::{About, Guard, Reason, lock};
+use crate::model::{About, Guard, KillNote, Reason, lock};
 use crate::policy::Rule;
 use crate::wire::dialect::Dialect;
 
@@ -37,6 +37,7 @@ struct Mailbox {
     controls: VecDeque<Control>,
     /// The reason of the first [`Control::End`].
     ended_for: Option<Reason>,
+    kill_note: Option<Arc<KillNote>>,
     waker: Waker,
 }
 
@@ -44,8 +45,14 @@ impl Handle {
     pub(super) fn new(id: u64, about: Arc<About>, handshake: Handshake, rule: Option<Arc<Rule>>) -> Self {
         let (opened, waker) = (Instant::now(), Waker::noop().clone());
         let progress = Progress::opening(opened);
-        let mailbox =
-            Mutex::new(Mailbox { progress, rule, controls: VecDeque::new(), ended_for: None, waker });
+        let mailbox = Mutex::new(Mailbox {
+            progress,
+            rule,
+            controls: VecDeque::new(),
+            ended_for: None,
+            kill_note: None,
+            waker,
+        });
         Self { id, about, handshake, opened, mailbox }
     }
 
@@ -60,6 +67,19 @@ impl Handle {
             None => mailbox.controls.push_back(control),
         }
         mailbox.waker.wake_by_ref();
+    }
+
+    /// The first kill's note stands.
+    pub fn kill(&self, note: &Arc<KillNote>) {
+        let reason = lock(&self.mailbox).kill_note.get_or_insert_with(|| note.clone()).kill_reason.clone();
+        if let Some(reason) = reason {
+            self.send(Control::KillReason(reason.into()));
+        }
+        self.send(Control::End(Reason::Killed));
+    }
+
+    pub fn kill_note(&self) -> Option<KillNote> {
+        lock(&self.mailbox).kill_note.as_deref().cloned()
     }
 
     /// A later control wakes `waker`.

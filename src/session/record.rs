@@ -7,7 +7,7 @@ use metrics::Counter;
 use super::engine::{Event, Outcome, PacingSuspension, Progress};
 use super::handle::Handle;
 use super::registry::Admission;
-use crate::model::Reason;
+use crate::model::{Reason, cause};
 use crate::telemetry::{audit, catalog};
 
 pub struct Record {
@@ -24,8 +24,10 @@ impl Record {
     pub fn open(admission: Admission, session: Arc<Handle>) -> Self {
         let protocol = session.handshake.dialect.protocol.label();
         catalog::SESSIONS_OPENED.counter([session.about.target.kind.label(), protocol]).increment(1);
-        catalog::UPGRADE_DURATION.histogram([]).record(session.opened - session.handshake.requested_at);
-        let event = audit::AuditEvent::Open { id: session.id, rule: session.rule_name() };
+        let setup = session.opened - session.handshake.requested_at;
+        catalog::UPGRADE_DURATION.histogram([]).record(setup);
+        let (id, rule) = (session.id, session.rule_name());
+        let event = audit::AuditEvent::Open { id, rule, setup_seconds: setup.as_secs_f64() };
         admission.registry.audit.write(&session.about, protocol, event);
         let [bytes_in, bytes_out] =
             ["in", "out"].map(|direction| catalog::SESSION_BYTES.counter([direction]));
@@ -107,6 +109,8 @@ impl Drop for Record {
             id: *id,
             rule: self.session.rule_name(),
             reason,
+            cause: cause::of(outcome.reason, outcome.exit_code, outcome.runtime_failure),
+            kill: self.session.kill_note().filter(|_| outcome.reason == Reason::Killed),
             exit_code: outcome.exit_code,
             failure_reported: outcome.failure_reported,
             process_may_be_running: about.target.kind.runs_command() && !outcome.command_ended,

@@ -136,7 +136,7 @@ mod tests {
         let file = tempfile::NamedTempFile::new().unwrap();
         let spool = Spool::start("audit", file.reopen().unwrap()).unwrap();
         let registry =
-            Registry::new(Limits::default(), Audit { spool: Some(spool.clone()), commands: false });
+            Registry::new(Limits::default(), Audit { spool: Some(spool.clone()), ..Audit::default() });
         let (target, peer) = (Target::parse("/exec/ns/pod/main", "error=1"), ([127, 0, 0, 1], 1).into());
         let dialect = Dialect::negotiated(target.kind, true, "v4.channel.k8s.io");
         let admission = registry

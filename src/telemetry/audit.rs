@@ -1,14 +1,19 @@
 //! One JSON line for each event of a session, and for `/run`. `docs/audit.md` describes the format.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
 
+use jiff::Timestamp;
 use serde::Serialize;
+use serde_json::{Map, Value, json};
 
-use super::Spool;
-use crate::model::About;
+use super::{Spool, abnormal};
+use crate::model::cause::{self, Mishap};
+use crate::model::{About, KillNote, Kind, lock};
 
 /// Fields may be added within a version, but never removed or given a new meaning.
-const VERSION: u32 = 1;
+pub const VERSION: u32 = 1;
 
 /// The audit log. The default value writes nothing.
 #[derive(Clone, Default)]
@@ -16,7 +21,21 @@ pub struct Audit {
     pub spool: Option<Spool>,
     /// Command arguments often hold secrets, so they are left out unless asked for.
     pub commands: bool,
+    pub node: Arc<str>,
+    /// It gets only the lines of sessions, so that a stranger's refused requests cannot push those out.
+    pub history: Option<KeptLines>,
+    /// It gets the `close` line of each abnormal end.
+    pub events: Option<Spool>,
 }
+
+#[derive(Clone)]
+pub struct KeptLines {
+    pub spool: Spool,
+    pub open: OpenLines,
+}
+
+/// The `open` line of each session that has not closed, by its id.
+pub type OpenLines = Arc<Mutex<BTreeMap<u64, Arc<[u8]>>>>;
 
 #[derive(Serialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -25,12 +44,16 @@ pub enum AuditEvent {
         id: u64,
         #[serde(skip_serializing_if = "Option::is_none")]
         rule: Option<String>,
+        setup_seconds: f64,
     },
     Close {
         id: u64,
         #[serde(skip_serializing_if = "Option::is_none")]
         rule: Option<String>,
         reason: &'static str,
+        cause: &'static str,
+        #[serde(flatten)]
+        kill: Option<KillNote>,
         exit_code: Option<u8>,
         failure_reported: bool,
         process_may_be_running: bool,
@@ -65,9 +88,10 @@ pub enum AuditEvent {
 #[derive(Serialize)]
 struct AuditLogLine<'a> {
     version: u32,
-    time: jiff::Timestamp,
+    time: Timestamp,
     #[serde(flatten)]
-    event: AuditEvent,
+    event: &'a AuditEvent,
+    node: &'a str,
     caller: Option<&'a str>,
     auth: &'static str,
     peer: SocketAddr,
@@ -86,12 +110,12 @@ struct AuditLogLine<'a> {
 
 impl Audit {
     pub fn write(&self, about: &About, protocol: &'static str, event: AuditEvent) {
-        let Some(spool) = &self.spool else { return };
         let target = &about.target;
         let line = AuditLogLine {
             version: VERSION,
-            time: jiff::Timestamp::now(),
-            event,
+            time: Timestamp::now(),
+            event: &event,
+            node: &self.node,
             caller: about.caller.name(),
             auth: about.caller.auth(),
             peer: about.peer,
@@ -106,19 +130,70 @@ impl Audit {
             tty: target.tty,
             command: self.commands.then_some(&target.command),
         };
-        let mut bytes = Vec::with_capacity(512);
-        if serde_json::to_writer(&mut bytes, &line).is_ok() {
-            bytes.push(b'\n');
-            spool.push(&bytes);
+        self.distribute(&line, &event, &target.namespace, line.kind);
+    }
+
+    /// Closes a session of a process that has crashed. `open` is the session's `open` line.
+    pub fn write_crash(&self, id: u64, open: &[u8], start: Timestamp, end: Timestamp) {
+        let Ok(mut line) = serde_json::from_slice::<Map<String, Value>>(open) else { return };
+        let text = |name| line.get(name).and_then(Value::as_str).unwrap_or_default().to_owned();
+        let (namespace, kind) = (text("namespace"), text("kind"));
+        let event = AuditEvent::Close {
+            id,
+            rule: None,
+            reason: Mishap::Crashed.label(),
+            cause: Mishap::Crashed.label(),
+            kill: None,
+            exit_code: None,
+            failure_reported: false,
+            process_may_be_running: kind.parse().is_ok_and(Kind::runs_command),
+            goodbye_sent: false,
+            unclean: true,
+            translated: false,
+            guard: "unknown",
+            resets_withheld: 0,
+            bytes_in: 0,
+            bytes_out: 0,
+            duration_seconds: end.duration_since(start).as_secs_f64(),
+        };
+        if let Value::Object(fields) = json!(event) {
+            line.extend(fields);
         }
+        line.insert("time".into(), json!(end));
+        self.distribute(&line, &event, &namespace, &kind);
+    }
+
+    fn distribute(&self, line: &impl Serialize, event: &AuditEvent, namespace: &str, kind: &str) {
+        let mut bytes = Vec::with_capacity(1024);
+        if serde_json::to_writer(&mut bytes, line).is_err() {
+            return;
+        }
+        bytes.push(b'\n');
+        self.spool.iter().for_each(|spool| spool.push(&bytes));
+        if let AuditEvent::Close { cause, exit_code, .. } = *event
+            && cause::is_abnormal(cause, kind, exit_code)
+        {
+            abnormal::count(namespace, cause);
+            self.events.iter().for_each(|spool| spool.push(&bytes));
+        }
+        let Some(KeptLines { spool, open }) = &self.history else { return };
+        match event {
+            AuditEvent::Open { id, .. } => drop(lock(open).insert(*id, bytes[..].into())),
+            AuditEvent::Close { id, .. } => drop(lock(open).remove(id)),
+            AuditEvent::Abandoned { .. } => {}
+            AuditEvent::Refused { .. } | AuditEvent::Run { .. } => return,
+        }
+        spool.push(&bytes);
+    }
+
+    pub fn spools(&self) -> impl Iterator<Item = &Spool> {
+        self.spool.iter().chain(self.history.as_ref().map(|history| &history.spool)).chain(&self.events)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::time::Duration;
-
-    use serde_json::{Map, Value};
 
     use super::*;
     use crate::model::{Caller, Target, Via};
@@ -127,7 +202,7 @@ mod tests {
     fn the_docs_list_each_field_once() {
         let file = tempfile::NamedTempFile::new().unwrap();
         let spool = Spool::start("audit", file.reopen().unwrap()).unwrap();
-        let audit = Audit { spool: Some(spool.clone()), commands: true };
+        let audit = Audit { spool: Some(spool.clone()), commands: true, ..Audit::default() };
         let (target, peer) = (Target::parse("", ""), ([127, 0, 0, 1], 1).into());
         let about =
             About { target, caller: Caller::Token, peer, via: Via::Direct, claims: Default::default() };
@@ -136,6 +211,8 @@ mod tests {
             id: 0,
             rule: rule(),
             reason: "",
+            cause: "",
+            kill: Some(KillNote::default()),
             exit_code: None,
             failure_reported: false,
             process_may_be_running: false,
@@ -149,7 +226,7 @@ mod tests {
             duration_seconds: 0.0,
         };
         for event in [
-            AuditEvent::Open { id: 0, rule: rule() },
+            AuditEvent::Open { id: 0, rule: rule(), setup_seconds: 0.0 },
             close,
             AuditEvent::Abandoned { id: 0, rule: rule(), outcome: "", pid: None, why: None },
             AuditEvent::Refused { reason: "", status: None },

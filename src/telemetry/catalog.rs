@@ -58,6 +58,10 @@ catalog! {
     SESSIONS_OPENED: 2 = Counter("hangup_sessions_opened_total", [KIND, PROTOCOL],
         "Upgrades that the kubelet accepted.");
     SESSIONS_CLOSED: 2 = Counter("hangup_sessions_closed_total", [KIND, REASON], "Sessions ended, by their one reason, as in the audit line.");
+    ABNORMAL_ENDS: 2 = Counter("hangup_abnormal_ends_total", [("namespace", &[]), ("reason", &[])],
+        "Sessions that ended abnormally. The reason is one of the [causes](causes.md). After 100 namespaces, further ones count as _other.");
+    EVENTS: 1 = Counter("hangup_events_total", [("outcome", &["sent", "limited", "failed"])],
+        "Events for abnormal ends: created, left out by the rate limits, or not taken by the apiserver.");
     SESSION_BYTES: 1 = Counter("hangup_session_bytes_total", [("direction", &["in", "out"])],
         "Payload passed on: in goes to the pod, out to the client.");
     SESSION_DURATION: 1 = Histogram("hangup_session_duration_seconds", [KIND],
@@ -102,7 +106,7 @@ catalog! {
         "1 while the files on disk are unusable and the last good ones are in use.");
     CERTIFICATE_RELOAD_ERRORS: 1 = Counter("hangup_certificate_reload_errors_total", [CERTIFICATE],
         "Times that the files on disk became unusable.");
-    LINES_DROPPED: 1 = Counter("hangup_log_lines_dropped_total", [("log", &["log", "audit"])],
+    LINES_DROPPED: 1 = Counter("hangup_log_lines_dropped_total", [("log", &["log", "audit", "history", "events"])],
         "Lines lost because their destination was blocked or failing.");
 
     REDIRECT_ENABLED: 0 = Gauge("hangup_redirect_enabled", [], "1 with --redirect.");

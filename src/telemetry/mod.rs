@@ -1,5 +1,6 @@
 //! Metrics, logs and the audit line.
 
+mod abnormal;
 pub mod audit;
 pub mod catalog;
 mod exporter;

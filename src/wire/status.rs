@@ -2,6 +2,8 @@
 
 use serde_json::{Value, json};
 
+use crate::model::cause::Mishap;
+
 /// The exit code of a session that we ended, as in ssh.
 pub const CUT_EXIT_CODE: u8 = 255;
 
@@ -29,6 +31,17 @@ pub fn exit_code(status: &[u8]) -> Option<u8> {
     }
     let causes = status["details"]["causes"].as_array()?;
     causes.iter().find(|cause| cause["reason"] == "ExitCode")?["message"].as_str()?.parse().ok()
+}
+
+/// What kind of failure a status with no exit code reports. Its message quotes the command, so it goes no further.
+pub fn runtime_failure(status: &[u8]) -> Option<Mishap> {
+    let status: Value = serde_json::from_slice(status).ok()?;
+    let message = status["message"].as_str().unwrap_or_default();
+    // runc looks a bare name up in the PATH, and calls stat on a path.
+    let missing = message.contains("executable file not found")
+        || message.contains(": stat ") && message.contains("no such file or directory");
+    let failed = status["status"] == "Failure" && status["reason"] != "NonZeroExitCode";
+    failed.then_some(if missing { Mishap::CommandNotFound } else { Mishap::RuntimeError })
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import node
+from history import history
 from measures import MEASURES, TARGETS
 from peers import RIVALS, Peer, find_rival
 from results import Results, in_turns, no_results, number, record, spread
@@ -20,7 +21,7 @@ from soak import soak
 from stalled import stalled
 
 ROOT = Path(__file__).parents[2]
-ALONE = ("soak", "stalled")
+ALONE = ("soak", "stalled", "history")
 
 
 def parse() -> argparse.Namespace:
@@ -147,7 +148,7 @@ def main() -> bool:
             figures = beside_peers | beside_stock
             saved = {"version": 1, "hardware": machine, "peers": versions, "figures": figures}
             options.json.write_text(json.dumps(saved, indent=2, ensure_ascii=False) + "\n")
-    return all([check(hangup, settings) for check in (soak, stalled) if check.__name__ in names])
+    return all([check(hangup, settings) for check in (soak, stalled, history) if check.__name__ in names])
 
 
 if __name__ == "__main__":

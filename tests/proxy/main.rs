@@ -7,6 +7,7 @@ mod audit;
 mod control;
 mod deadlines;
 mod drain;
+mod history;
 mod identity;
 mod idle;
 mod limits;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use kube::config::KubeConfigOptions;
 
 use crate::admin::protocol::Session;
+use crate::cli::history::HistoryFlags;
 use crate::cli::kill::KillFlags;
 use crate::cli::kubernetes_name;
 use crate::fleet::Cluster;
@@ -55,6 +56,8 @@ pub enum PluginCommand {
         #[command(flatten)]
         listing: ListingFlags,
     },
+    /// List past and open sessions, and why each ended
+    History(HistoryFlags),
     /// End sessions, and tell their clients why
     Kill {
         #[command(flatten)]

@@ -2,6 +2,7 @@
 
 mod complete;
 mod flags;
+mod history;
 mod report;
 mod wait;
 
@@ -54,10 +55,14 @@ pub fn run(plugin: Plugin) -> Result<ExitCode> {
                 };
                 show(listing, report).await
             }
-            PluginCommand::Kill { order: KillFlags { ids, pod, hang_up, .. }, output } => {
+            PluginCommand::History(flags) => {
+                let scope = plugin.scope(flags.pod.as_deref(), Some(cluster.namespace()))?;
+                finish(&history::report(cluster, &nodes_to_ask(cluster, wanted).await?, scope, flags).await?)
+            }
+            PluginCommand::Kill { order: order @ KillFlags { ids, pod, .. }, output } => {
                 // An id is enough to name a session, so only -n narrows it.
                 let scope = plugin.scope(pod.as_deref(), ids.is_empty().then(|| cluster.namespace()))?;
-                finish(&end_sessions(cluster, wanted, &scope, ids, *hang_up, *output).await?)
+                finish(&end_sessions(cluster, wanted, &scope, order, *output).await?)
             }
             PluginCommand::Doctor { output } => {
                 finish(&report::doctor(cluster.doctor(&nodes_to_ask(cluster, wanted).await?).await, *output))
@@ -96,15 +101,14 @@ async fn end_sessions(
     cluster: &Cluster,
     wanted: &[String],
     scope: &Scope,
-    ids: &[u64],
-    hang_up: bool,
+    KillFlags { ids, hang_up, reason, .. }: &KillFlags,
     format: PluginFormat,
 ) -> Result<Printout> {
     let nodes = nodes_in(cluster, wanted, scope).await?;
     // The exec that kills the sessions begins after this list is made, so --all never kills that exec.
     let listed = cluster.sessions(&nodes, false).await;
     let plan = kill::plan(&listed.answers, ids, |session| scope.holds(session))?;
-    let mut killed = cluster.kill(&nodes, &plan, hang_up).await;
+    let mut killed = cluster.kill(&nodes, &plan, *hang_up, reason.as_deref()).await;
     killed.failures.extend(listed.failures);
     let mut report = report::killed(killed, format);
     let place = scope.namespace.as_ref().map(|namespace| format!(" in {namespace}")).unwrap_or_default();

@@ -162,6 +162,7 @@ impl<L: Leg> Closing<L> {
             reason,
             by_rule,
             exit_code: peers.codec.exit_code().or(failure_reported.then_some(status::CUT_EXIT_CODE)),
+            runtime_failure: peers.codec.runtime_failure(),
             command_ended: peers.command_end == CommandEnd::Reported,
             failure_reported,
             goodbye_sent: peers.goodbye_sent,

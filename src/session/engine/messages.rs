@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use crate::model::cause::Mishap;
 use crate::model::{Reason, State, Tag, Waiting};
 use crate::policy::Rule;
 use crate::wire::Error;
@@ -11,6 +12,8 @@ use crate::wire::Error;
 pub enum Control {
     /// End the session, and tell the client why.
     End(Reason),
+    /// The operator's words, to tell the client if the session is then killed.
+    KillReason(Box<str>),
     /// The session's policy rule from now on, which may be none.
     Rule(Option<Arc<Rule>>),
     Search(Search),
@@ -87,6 +90,8 @@ pub struct Outcome {
     pub by_rule: bool,
     /// The code in the status that we passed on or wrote.
     pub exit_code: Option<u8>,
+    /// What the runtime's status reported in place of an exit code.
+    pub runtime_failure: Option<Mishap>,
     /// The runtime said that the command is over. If not, the process may still be running.
     pub command_ended: bool,
     /// We wrote a failure where the client would have seen none.
@@ -103,6 +108,7 @@ impl Outcome {
             reason,
             by_rule: false,
             exit_code: None,
+            runtime_failure: None,
             command_ended: false,
             failure_reported: false,
             goodbye_sent: false,

@@ -98,6 +98,7 @@ pub struct Engine<L> {
     sampler: Sampler,
     account: Account,
     events: Vec<Event>,
+    kill_reason: Option<Box<str>>,
 }
 
 impl<L: Leg> Engine<L> {
@@ -119,6 +120,7 @@ impl<L: Leg> Engine<L> {
             sampler: Sampler::default(),
             account,
             events: Vec::from_iter(dialect.version.is_none().then_some(Event::Unparsed(unknown))),
+            kill_reason: None,
             settings,
         }
     }
@@ -152,6 +154,7 @@ impl<L: Leg> Engine<L> {
                 }
                 self.cut(reason, self.settings.half_close, now);
             }
+            Control::KillReason(words) => self.kill_reason = Some(words),
             // A session that is ending keeps the rule that it ended under.
             Control::Rule(_) if self.lifecycle.cut().is_some() || self.situation(now).left_upstream() => {}
             Control::Rule(rule) => {
@@ -249,7 +252,10 @@ impl<L: Leg> Engine<L> {
                 self.events.push(self.closing.leave_upstream(&mut self.peers, &mut self.gate, cut, cx, now));
             }
             Step::TellClient(reason) => {
-                let why = self.deadlines.timeouts.cite(reason.message(), reason);
+                let why = match &self.kill_reason {
+                    Some(words) if reason == Reason::Killed => format!("{}: {words}", reason.message()),
+                    Some(_) | None => self.deadlines.timeouts.cite(reason.message(), reason),
+                };
                 self.closing.tell_client(&mut self.peers, reason, &why);
             }
             Step::FinishClient => self.closing.finish_client(&mut self.peers),

@@ -10,6 +10,7 @@ mod window;
 use super::dialect::Dialect;
 use super::websocket::{self, Mask, Opcode};
 use super::{Error, spdy, status};
+use crate::model::cause::Mishap;
 use crate::model::{Kind, Tag, Target, WindowSize};
 use channels::Channels;
 use streams::Streams;
@@ -194,6 +195,10 @@ impl Codec {
     /// The command's own exit code, where the protocol carries one.
     pub fn exit_code(&self) -> Option<u8> {
         status::exit_code(&self.status).filter(|_| self.dialect.has_json_status())
+    }
+
+    pub fn runtime_failure(&self) -> Option<Mishap> {
+        status::runtime_failure(&self.status)
     }
 
     /// The answer to the client's ping at the start of `bytes`.

@@ -62,7 +62,7 @@ class Operator:
     The lab gains that registry and a scheduler.
     """
 
-    def __init__(self, lab: Lab, binary: Path) -> None:
+    def __init__(self, lab: Lab, binary: Path, *controllers: str) -> None:
         self.lab, self.home = lab, lab.dir / "operator"
         self.bin = self.home / ".local/bin"
         self.bin.mkdir(parents=True)
@@ -85,7 +85,7 @@ class Operator:
         registry = Path(os.environ["LAB_TOOLS"]) / "registry/usr/bin/docker-registry"
         lab.spawn("control", "registry", registry, "serve", lab.dir / "registry.yaml")
         self.relay_registry("node")
-        start_controllers(lab, "--controllers=daemonset,garbagecollector")
+        start_controllers(lab, ",".join(["--controllers=daemonset,garbagecollector", *controllers]))
         self.type(manual("Install")[0])
         (self.chart,) = self.home.glob("dist/*.tgz")
 
