@@ -64,12 +64,18 @@ policy:
 # `SYS_PTRACE`, `KILL` and `DAC_READ_SEARCH`, and lifts AppArmor.
 hangUp: false
 
+# Reports each abnormal end as an Event on its pod. It adds a service account that may create Events, and
+# nothing else.
+events: true
+
 # The node's folders that the pod mounts.
 hostPaths:
   # The `--state-dir` of `hangup setup`.
   state: /var/lib/hangup
   # Holds the admin socket. Old and new pods meet here, and `hangup sessions` on the host looks here.
   run: /run/hangup
+  # Holds the history of sessions, which is 128 MiB at most.
+  history: /var/log/hangup/history
   # Read-only folders, which must hold the kubelet's serving certificate and key. With `trust: setup`, add
   # the folder of the cluster's CA file and the pod follows its rotation; but not on a control plane node,
   # where that folder holds the CA's key.

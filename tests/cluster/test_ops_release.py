@@ -41,6 +41,7 @@ def grants(pod):
     mounts = [mount for mount in container["volumeMounts"] if hosts[mount["name"]]]
     return {
         *(name for name in ("hostNetwork", "hostPID", "automountServiceAccountToken") if spec[name]),
+        *(["events"] if "token" in hosts else []),
         *security["capabilities"]["add"],
         *(["unconfined"] if "unconfined" in json.dumps(pod).lower() else []),
         *(f"{'read' if mount['readOnly'] else 'write'} {hosts[mount['name']]}" for mount in mounts),
@@ -82,7 +83,7 @@ def test_the_workflow_passes_actionlint():
 def test_the_defaults_take_few_grants_and_only_the_redirect_may_leave_a_node_stock(layout, route):
     (pod,) = pods(f"layout={layout}", "image.tag=mine")
     folders = {"write /var/lib/hangup", "write /run/hangup", "read /var/lib/kubelet/pki"}
-    assert grants(pod) == {"hostNetwork", "NET_ADMIN", *folders}
+    assert grants(pod) == {"hostNetwork", "NET_ADMIN", "events", "write /var/log/hangup/history", *folders}
     assert CONTROL_PLANE not in json.dumps(pod["spec"]["affinity"])
     assert pod["spec"]["containers"][0]["readinessProbe"]["exec"]["command"][-1] == route
 
@@ -100,7 +101,7 @@ def test_values_from_before_the_takeover_turn_it_on(tmp_path):
     for values in ("trust=auto", "layout=nodeAddress,backstop=false"):
         (pod,) = pods(values, chart=reused)
         assert takeover(pod) == "on"
-        assert [pod] == pods(values, then)
+        assert [pod] == pods(values, then, "events=false")
     assert takeover(*pods("takeover=false", chart=reused)) == "off"
 
 
@@ -114,12 +115,12 @@ def test_net_admin_is_granted_exactly_when_something_needs_it(need):
 def test_auto_takes_only_the_grants_that_the_manual_explains():
     (pod,) = pods("trust=auto")
     reads = {"read /etc/kubernetes", "read /var/lib/kubelet", "read /var/lib/kubelet/pki"}
-    writes = {"write /etc/kubernetes/pki", "write /run/hangup"}
-    assert grants(pod) == {"hostNetwork", "hostPID", "NET_ADMIN", *reads, *writes}
+    writes = {"write /var/log/hangup/history", "write /etc/kubernetes/pki", "write /run/hangup"}
+    assert grants(pod) == {"hostNetwork", "hostPID", "NET_ADMIN", "events", *reads, *writes}
     manual = (ROOT / "docs/operations.md").read_text()
     assert not [grant for grant in grants(pod) if f"`{grant.split()[-1]}`" not in manual]
     (pod,) = pods("trust=auto", "autoTrust.file=/srv/ca/client.crt")
-    assert {it for it in grants(pod) if "write" in it} == {"write /srv/ca", "write /run/hangup"}
+    assert {it for it in grants(pod) if "write" in it} == writes ^ {"write /srv/ca", "write /etc/kubernetes/pki"}
 
 
 def test_a_policy_changes_no_pod_and_hanging_up_is_granted_only_when_asked():

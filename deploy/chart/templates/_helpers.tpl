@@ -41,3 +41,8 @@ labels:
 {{- define "hangup.takeover" -}}
 {{- ternary "off" "on" (eq (toString .Values.takeover) "false") }}
 {{- end }}
+
+{{/* 0.2.0's values do not name the folder. */}}
+{{- define "hangup.history" -}}
+{{- .Values.hostPaths.history | default "/var/log/hangup/history" | clean }}
+{{- end }}

@@ -54,6 +54,7 @@ empty folder.
 {{- end }}
 {{- /* The admin socket. */}}
 {{- $_ := set $mounts (clean $values.hostPaths.run) (dict "writable" true) }}
+{{- $_ := set $mounts (include "hangup.history" (first .)) (dict "writable" true) }}
 {{- toJson $mounts }}
 {{- end }}
 

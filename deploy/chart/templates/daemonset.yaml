@@ -89,7 +89,7 @@ spec:
       # auto reads the kubelet's command line, and looks for an apiserver's.
       hostPID: {{ or $auto $ptrace }}
       automountServiceAccountToken: {{ has "pods" $checks }}
-      {{- if has "pods" $checks }}
+      {{- if or .Values.events (has "pods" $checks) }}
       serviceAccountName: {{ include "hangup.name" . }}
       {{- end }}
       terminationGracePeriodSeconds: {{ $grace }}
@@ -180,9 +180,13 @@ spec:
               value: {{ quote $audit.cniDir }}
             - name: HANGUP_KUBELET_DIR
               value: {{ quote $audit.kubeletDir }}
+            {{- end }}
             - name: HANGUP_NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            {{- end }}
+            - name: HANGUP_HISTORY_DIR
+              value: {{ include "hangup.history" . | quote }}
+            - name: HANGUP_EVENTS
+              value: {{ ternary "off" "on" (not .Values.events) | quote }}
             {{- with .Values.extraEnv }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
@@ -220,6 +224,9 @@ spec:
               add: {{ toJson $capabilities }}
           volumeMounts:
             - {name: policy, mountPath: /etc/hangup, readOnly: true}
+            {{- if .Values.events }}
+            - {name: token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
+            {{- end }}
             - {name: probe, mountPath: /probe}
             {{- range $index, $path := keys $mounts | sortAlpha }}
             {{- $mount := get $mounts $path }}
@@ -241,6 +248,16 @@ spec:
         - {name: empty, emptyDir: {}}
         {{- end }}
         - {name: probe, emptyDir: {medium: Memory}}
+        {{- if .Values.events }}
+        # An automounted token would be good for a year, and its pod would wait for the CA's ConfigMap.
+        - name: token
+          projected:
+            defaultMode: 256
+            sources:
+              - serviceAccountToken: {path: token, expirationSeconds: 3600}
+              - configMap: {name: kube-root-ca.crt, optional: true}
+              - downwardAPI: {items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]}
+        {{- end }}
         - name: policy
           configMap: {name: {{ include "hangup.name" . }}-policy}
         {{- range $index, $path := keys $mounts | sortAlpha }}

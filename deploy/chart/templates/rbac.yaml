@@ -1,4 +1,5 @@
-{{- if and .Values.nodeAudit.enabled (has "pods" .Values.nodeAudit.checks) }}
+{{- $listsPods := and .Values.nodeAudit.enabled (has "pods" .Values.nodeAudit.checks) }}
+{{- if or .Values.events $listsPods }}
 {{- $name := printf "%s-%s" (include "hangup.name" .) .Release.Namespace }}
 apiVersion: v1
 kind: ServiceAccount
@@ -10,8 +11,13 @@ kind: ClusterRole
 metadata:
   {{- include "hangup.clusterMetadata" . | nindent 2 }}
 rules:
+  {{- if .Values.events }}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
+  {{- end }}
+  {{- if $listsPods }}
   - {apiGroups: [""], resources: [pods], verbs: [list]}
   - {apiGroups: [""], resources: [nodes], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
