@@ -23,6 +23,7 @@ mod host;
 mod identity;
 mod kubeconfig;
 mod load;
+mod logs;
 mod model;
 mod net;
 mod nftables;

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::protocol::{CommandStatus, Ended};
-use crate::model::{KillNote, Kind, text};
+use crate::model::{KillNote, Kind, Reason, text};
 use crate::session::{Registered, Registry};
 
 /// A terminal can be tagged only while its session is open, so the search comes before the cut.
@@ -28,6 +28,10 @@ pub async fn kill(
     let killed_by = shown(note.killed_by).or_else(|| Some(format!("uid {uid} on the node")));
     let note = Arc::new(KillNote { killed_by, kill_reason: shown(note.kill_reason) });
     let sessions = Vec::from_iter(registry.entries().into_iter().filter(|entry| chosen(entry.session.id)));
+    let logs = Vec::from_iter(registry.logs().into_iter().filter(|log| chosen(log.id)));
+    let why = [Some(Reason::Killed.message()), note.kill_reason.as_deref()].into_iter().flatten();
+    let why = Vec::from_iter(why).join(": ");
+    logs.iter().for_each(|log| log.end(&why));
     let execs = || sessions.iter().filter_map(|entry| entry.custody.as_ref());
     if hang_up {
         execs().for_each(|command| command.ask_to_hang_up());
@@ -35,7 +39,8 @@ pub async fn kill(
     until(TIME_TO_FIND, || execs().all(|command| !command.is_searching())).await;
     sessions.iter().for_each(|entry| entry.session.kill(&note));
     until(TIME_TO_STOP, || execs().all(|command| command.verdict().is_some())).await;
-    sessions.iter().map(|entry| Ended { id: entry.session.id, command: command(entry) }).collect()
+    let ended = sessions.iter().map(|entry| Ended { id: entry.session.id, command: command(entry) });
+    ended.chain(logs.iter().map(|log| Ended { id: log.id, command: None })).collect()
 }
 
 fn command(Registered { session, custody }: &Registered) -> Option<CommandStatus> {

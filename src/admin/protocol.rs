@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::KillNote;
-use crate::session::Handle;
+use crate::model::{Guard, KillNote, Waiting};
+use crate::session::{Handle, LogHandle};
 
 pub const VERSION: u32 = 1;
 pub const MAX_REQUEST: u64 = 256 << 10;
@@ -53,7 +53,7 @@ pub enum Response {
 #[derive(Serialize, Deserialize)]
 pub struct Ended {
     pub id: u64,
-    /// Absent for a port-forward.
+    /// Absent for a port-forward and a followed log.
     pub command: Option<CommandStatus>,
 }
 
@@ -154,6 +154,8 @@ pub struct Session {
 }
 
 impl Session {
+    pub const LOG_KIND: &str = "logs";
+
     /// `pod` is `NAME` or `NAMESPACE/NAME`.
     pub fn is_in_pod(&self, pod: &str) -> bool {
         match pod.split_once('/') {
@@ -190,6 +192,37 @@ impl Session {
             process_draining,
             rule: session.rule_name(),
             command: Some(crate::model::text::printable(&target.command.join(" "))),
+        }
+    }
+
+    /// Its states are its own, so that no release's audit takes a log for a session that holds a stream.
+    pub fn of_log(log: &LogHandle, process_draining: bool) -> Self {
+        let (about, progress) = (&log.about, *log.progress());
+        Self {
+            id: log.id,
+            namespace: about.target.namespace.clone(),
+            pod: about.target.pod.clone(),
+            container: about.target.container.clone(),
+            kind: Self::LOG_KIND.into(),
+            protocol: "http".into(),
+            tty: false,
+            caller: about.caller.name().map(Into::into),
+            auth: about.caller.auth().into(),
+            peer: about.peer,
+            via: about.via.label().into(),
+            claimed_address: about.claims.address.clone(),
+            claimed_user_agent: about.claims.user_agent.clone(),
+            translated: false,
+            guard: Guard::None.label().into(),
+            state: if progress.resuming { "resuming" } else { "following" }.into(),
+            waiting: if progress.blocked { Waiting::ClientRead } else { Waiting::Payload }.label().into(),
+            age_seconds: log.opened.elapsed().as_millis() as f64 / 1000.0,
+            idle_seconds: progress.last_payload.elapsed().as_millis() as f64 / 1000.0,
+            bytes_in: 0,
+            bytes_out: progress.bytes_out,
+            process_draining,
+            rule: None,
+            command: Some(String::new()),
         }
     }
 }

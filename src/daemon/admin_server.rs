@@ -74,9 +74,13 @@ impl AdminServer {
             _ if ![0, geteuid().as_raw()].contains(&uid) => {
                 Response::Error("only root and the proxy's own user may ask".into())
             }
-            Ok(Request::Sessions) => Response::Sessions(
-                self.registry.entries().iter().map(|entry| Session::new(&entry.session, draining)).collect(),
-            ),
+            Ok(Request::Sessions) => {
+                let (sessions, logs) = (self.registry.entries(), self.registry.logs());
+                let sessions = sessions.iter().map(|entry| Session::new(&entry.session, draining));
+                Response::Sessions(
+                    sessions.chain(logs.iter().map(|log| Session::of_log(log, draining))).collect(),
+                )
+            }
             Ok(Request::Kill { ids, hang_up, note }) => {
                 let ids: HashSet<_> = ids.into_iter().collect();
                 tracing::info!(sessions = ids.len(), hang_up, uid, "killing sessions on request");

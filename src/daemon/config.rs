@@ -52,6 +52,9 @@ pub struct Config {
     /// End WebSocket v5 and the port-forward tunnel here, and speak SPDY onwards
     #[arg(long, env = "HANGUP_TRANSLATE", default_value = "on")]
     translate: OnOff,
+    /// When the kubelet restarts, go on with each followed log where it stopped
+    #[arg(long, env = "HANGUP_RESUME_LOGS", default_value = "on")]
+    pub resume_logs: OnOff,
     /// A runtime's report that the pod reset one connection, on which kubectl ends the whole port-forward
     #[arg(long, env = "HANGUP_FORWARD_RESETS", default_value = "withhold")]
     forward_resets: ResetsFlag,

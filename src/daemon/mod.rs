@@ -176,6 +176,7 @@ async fn serve(
             handshake_timeout: config.deadlines.handshake_timeout.0,
             settings: config.settings(),
             limits: config.proxy_limits,
+            resume_logs: config.resume_logs == OnOff::On,
             guards,
         };
         let proxy = Proxy::new(settings, identity.clone(), registry.clone());

@@ -28,6 +28,8 @@ pub fn add(others: &[Session], own: &Registry, draining: bool) {
         oldest = oldest.max(session.age_seconds);
         in_drain += usize::from(session.process_draining);
     }
+    let logs = others.iter().filter(|session| session.kind == Session::LOG_KIND).count();
+    catalog::FOLLOWED_LOGS.gauge([]).increment(logs as f64);
     catalog::OLDEST_SESSION.gauge([]).set(oldest);
     catalog::DRAINING_SESSIONS.gauge([]).set(in_drain as f64);
 }

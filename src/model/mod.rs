@@ -8,6 +8,7 @@ pub mod flag_values;
 mod obstacle;
 mod reason;
 mod refusal;
+mod resume;
 mod target;
 mod tcp;
 pub mod text;
@@ -20,6 +21,7 @@ pub use fate::{Fate, Verdict};
 pub use obstacle::{Obstacle, StockCause};
 pub use reason::Reason;
 pub use refusal::Refusal;
+pub use resume::ResumeOutcome;
 pub use target::{Kind, Target};
 pub use tcp::TcpHealth;
 

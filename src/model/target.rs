@@ -107,6 +107,13 @@ impl Target {
         let command = command.split_terminator(' ').take(Self::MAX_ARGUMENTS).map(printable).collect();
         Some(Self { command, ..Self::parse_decoded(&format!("/exec/{container}"), "") })
     }
+
+    /// `/containerLogs` names its container as `/exec` does. `None` for any other path.
+    pub fn parse_logs(path: &str) -> Option<Self> {
+        let path = percent_decode_str(path).decode_utf8_lossy();
+        let container = path.trim_start_matches('/').strip_prefix("containerLogs/")?;
+        Some(Self { kind: Kind::Other, ..Self::parse_decoded(&format!("/exec/{container}"), "") })
+    }
 }
 
 /// kubectl runs `sh -c "tar cf - PATH | tail -c+N"`.

@@ -10,6 +10,7 @@ use http::header::{CONTENT_TYPE, RETRY_AFTER, X_CONTENT_TYPE_OPTIONS};
 use http::{HeaderValue, Response, StatusCode};
 use hyper::body::{Frame, Incoming, SizeHint};
 use serde_json::json;
+use tokio::sync::mpsc;
 
 use crate::model::{Refusal, text};
 use crate::telemetry::catalog;
@@ -27,12 +28,20 @@ enum BodySource {
     Empty,
     Text(Bytes),
     Peer(Incoming),
-    Failed(hyper::Error),
+    Task(mpsc::Receiver<Bytes>),
+    Failed(BodyError),
 }
+
+type BodyError = Box<dyn Error + Send + Sync>;
 
 impl Body {
     pub fn relaying(incoming: Incoming) -> Self {
         Self { source: BodySource::Peer(incoming), guards: Vec::new() }
+    }
+
+    /// An empty piece ends the body. If the sender goes without one, as in a panic, the body fails.
+    pub fn fed_by(pieces: mpsc::Receiver<Bytes>) -> Self {
+        Self { source: BodySource::Task(pieces), guards: Vec::new() }
     }
 
     pub fn holding(mut self, guard: impl Send + Sync + 'static) -> Self {
@@ -52,34 +61,40 @@ impl From<Bytes> for Body {
 
 impl hyper::body::Body for Body {
     type Data = Bytes;
-    type Error = hyper::Error;
+    type Error = BodyError;
 
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, hyper::Error>>> {
-        if let BodySource::Peer(incoming) = &mut self.source {
-            let error = match ready!(Pin::new(incoming).poll_frame(cx)) {
-                Some(Err(error)) => error,
-                frame => return Poll::Ready(frame),
-            };
-            // hyper drops what it has buffered when a body fails, so give it a turn to flush first.
-            self.source = BodySource::Failed(error);
-            cx.waker().wake_by_ref();
-            return Poll::Pending;
-        }
-        Poll::Ready(match std::mem::take(&mut self.source) {
-            BodySource::Text(text) => Some(Ok(Frame::data(text))),
-            BodySource::Failed(error) => Some(Err(error)),
-            BodySource::Empty | BodySource::Peer(_) => None,
-        })
+    ) -> Poll<Option<Result<Frame<Bytes>, BodyError>>> {
+        let error = match &mut self.source {
+            BodySource::Peer(incoming) => match ready!(Pin::new(incoming).poll_frame(cx)).transpose() {
+                Ok(frame) => return Poll::Ready(frame.map(Ok)),
+                Err(error) => error.into(),
+            },
+            BodySource::Task(pieces) => match ready!(pieces.poll_recv(cx)) {
+                Some(piece) => return Poll::Ready((!piece.is_empty()).then(|| Ok(Frame::data(piece)))),
+                None => "the body was cut".into(),
+            },
+            source => {
+                return Poll::Ready(match std::mem::take(source) {
+                    BodySource::Text(text) => Some(Ok(Frame::data(text))),
+                    BodySource::Failed(error) => Some(Err(error)),
+                    BodySource::Empty | BodySource::Peer(_) | BodySource::Task(_) => None,
+                });
+            }
+        };
+        // hyper drops what it has buffered when a body fails, so give it a turn to flush first.
+        self.source = BodySource::Failed(error);
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 
     fn is_end_stream(&self) -> bool {
         match &self.source {
             BodySource::Empty => true,
             BodySource::Peer(incoming) => incoming.is_end_stream(),
-            BodySource::Text(_) | BodySource::Failed(_) => false,
+            BodySource::Text(_) | BodySource::Task(_) | BodySource::Failed(_) => false,
         }
     }
 
@@ -88,7 +103,7 @@ impl hyper::body::Body for Body {
             BodySource::Empty => SizeHint::with_exact(0),
             BodySource::Text(text) => SizeHint::with_exact(text.len() as u64),
             BodySource::Peer(incoming) => incoming.size_hint(),
-            BodySource::Failed(_) => SizeHint::default(),
+            BodySource::Task(_) | BodySource::Failed(_) => SizeHint::default(),
         }
     }
 }

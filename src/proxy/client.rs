@@ -27,6 +27,8 @@ pub struct Client {
     pub socket: Socket,
     pub activity: Mutex<ConnectionActivity>,
     pub accepted: Mutex<Option<Box<Accepted>>>,
+    /// Held by each followed log that has been cut, and whose last line the client does not take.
+    pub unread_logs: Arc<()>,
 }
 
 /// A session whose upstream has answered 101. The session starts once our 101 is written to the client.
@@ -98,6 +100,10 @@ impl Client {
             return Some(Disconnect::Drop("dead_peer"));
         }
         let mut activity = lock(&self.activity);
+        let unread_logs = Arc::strong_count(&self.unread_logs) - 1;
+        if proxy.draining.is_cancelled() && (1..=unread_logs).contains(&activity.in_flight) {
+            return Some(Disconnect::Drop("http"));
+        }
         // HTTP/2 has traffic between requests, and a response that is still being read is not idleness.
         if activity.in_flight > 0 || health.unsent > 0 {
             activity.idle_since = Instant::now();

@@ -85,7 +85,17 @@ async fn accept_tls(
         proxy.limits.header_bytes.min(if verified || large_head.is_some() { usize::MAX } else { SMALL_HEAD });
     let stream = TargetExtractor::new(stream, multiplexed, header_bytes);
     let (activity, accepted) = (ConnectionActivity::since(started).into(), None.into());
-    let client = Client { peer, presented, slot, multiplexed, header_bytes, socket, activity, accepted };
+    let client = Client {
+        peer,
+        presented,
+        slot,
+        multiplexed,
+        header_bytes,
+        socket,
+        activity,
+        accepted,
+        unread_logs: Arc::default(),
+    };
     Ok((Arc::new(client), TokioIo::new(stream), large_head))
 }
 

@@ -36,7 +36,7 @@ pub fn service(
     })
 }
 
-async fn respond(proxy: &Proxy, client: &Client, request: Request<Incoming>) -> Response<Body> {
+async fn respond(proxy: &Arc<Proxy>, client: &Arc<Client>, request: Request<Incoming>) -> Response<Body> {
     let (mut head, body) = request.into_parts();
     target::receive(&mut head);
     let upgrade = head::requested_upgrade(&head);

@@ -1,10 +1,12 @@
 //! Carries all of the kubelet's traffic, and hands each upgraded connection to a session.
 
+mod ask;
 mod audit_line;
 mod body;
 mod capacity;
 mod client;
 mod connection;
+mod followed_log;
 mod forward;
 pub(crate) mod head;
 mod lapse;
@@ -61,6 +63,7 @@ pub struct ProxyConfig {
     pub handshake_timeout: Option<Duration>,
     pub settings: Settings,
     pub limits: ProxyLimits,
+    pub resume_logs: bool,
     pub guards: Arc<Guards>,
 }
 
@@ -72,6 +75,7 @@ impl ProxyConfig {
             handshake_timeout: Some(KUBELET_TIMEOUT),
             settings: Settings::default(),
             limits: ProxyLimits::default(),
+            resume_logs: true,
             guards: Arc::new(Guards::start(false, Pacing::AsFallback)),
         }
     }
@@ -129,10 +133,14 @@ pub struct Proxy {
     /// Requests that await the kubelet's answer, on connections that have no `Proof`.
     unproven_requests: Arc<Capacity>,
     redirected: bool,
+    resume_logs: bool,
+    /// The kubelet is known to write no timestamp in the middle of a line.
+    stamps_once_a_line: AtomicBool,
     unread_errors: Arc<Semaphore>,
     large_heads: Semaphore,
     tasks: TaskTracker,
     draining: CancellationToken,
+    cutting_logs: CancellationToken,
     aborting: CancellationToken,
     bypassed: AtomicBool,
     bypass_changed: Notify,
@@ -153,10 +161,13 @@ impl Proxy {
             requests: Arc::new(Semaphore::new(config.limits.requests)),
             unproven_requests: Capacity::new(config.limits.requests),
             redirected: config.upstream_mark.is_some(),
+            resume_logs: config.resume_logs,
+            stamps_once_a_line: AtomicBool::new(false),
             unread_errors: Arc::new(Semaphore::new(UNREAD_ERRORS)),
             large_heads: Semaphore::new(LARGE_HEADS),
             tasks: TaskTracker::new(),
             draining: CancellationToken::new(),
+            cutting_logs: CancellationToken::new(),
             aborting: CancellationToken::new(),
             bypassed: AtomicBool::new(false),
             bypass_changed: Notify::new(),
@@ -201,6 +212,12 @@ impl Proxy {
         tokio::select! {
             () = done() => return,
             () = deadline => {}
+        }
+        // A followed log needs its connection for its last line.
+        let has_logs = !self.registry.logs().is_empty();
+        self.cutting_logs.cancel();
+        if has_logs {
+            let _ = tokio::time::timeout(FINAL_STATUS_TIME, self.tasks.wait()).await;
         }
         self.aborting.cancel();
         // Once the connections are gone, no new session can start and escape the shutdown.

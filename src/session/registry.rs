@@ -9,6 +9,7 @@ use tokio::sync::Notify;
 use super::custody::{Custody, Signaller};
 use super::engine::{Budget, Control};
 use super::handle::{Handle, Handshake};
+use super::log_handle::LogHandle;
 use crate::model::flag_values::{MAX_COUNT, count};
 use crate::model::{About, Guard, Kind, Protocol, Reason, State, Target, Waiting, lock};
 use crate::policy::{Rule, Rules};
@@ -74,6 +75,8 @@ struct SessionTable {
     admitted: usize,
     by_pod: HashMap<String, usize>,
     open: BTreeMap<u64, Registered>,
+    /// `--max-requests` bounds these.
+    logs: BTreeMap<u64, Arc<LogHandle>>,
     last_id: u64,
     rules: Arc<Rules>,
 }
@@ -89,6 +92,12 @@ pub struct Registered {
 pub struct Admission {
     pub(super) registry: Arc<Registry>,
     pub(super) about: Arc<About>,
+}
+
+/// A followed log's place among the sessions, given up when dropped.
+pub struct LogListing {
+    registry: Arc<Registry>,
+    pub log: Arc<LogHandle>,
 }
 
 impl Registry {
@@ -193,6 +202,7 @@ impl Registry {
             catalog::SESSION_GUARDS.gauge([guard.label()]).set(count as f64);
         }
         catalog::ACTIVE_SESSIONS.gauge([]).set(sessions.len() as f64);
+        catalog::FOLLOWED_LOGS.gauge([]).set(lock(&self.table).logs.len() as f64);
         catalog::MAX_SESSIONS.gauge([]).set(self.limits.sessions as f64);
         catalog::OLDEST_SESSION
             .gauge([])
@@ -224,6 +234,24 @@ impl Registry {
     /// Oldest first.
     pub fn entries(&self) -> Vec<Registered> {
         lock(&self.table).open.values().cloned().collect()
+    }
+
+    pub fn list_log(self: &Arc<Self>, about: Arc<About>) -> LogListing {
+        let mut table = lock(&self.table);
+        table.last_id += 1;
+        let log = Arc::new(LogHandle::new(table.last_id, about));
+        table.logs.insert(log.id, log.clone());
+        LogListing { registry: self.clone(), log }
+    }
+
+    pub fn logs(&self) -> Vec<Arc<LogHandle>> {
+        lock(&self.table).logs.values().cloned().collect()
+    }
+}
+
+impl Drop for LogListing {
+    fn drop(&mut self) {
+        lock(&self.registry.table).logs.remove(&self.log.id);
     }
 }
 

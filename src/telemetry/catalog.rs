@@ -2,7 +2,8 @@
 
 use super::{LabelSet, Metric, MetricFamily, Shape};
 use crate::model::{
-    Fate, Guard, GuardLabel, Kind, Protocol, Reason, Refusal, State, StockCause, TakeoverOutcome, Translation,
+    Fate, Guard, GuardLabel, Kind, Protocol, Reason, Refusal, ResumeOutcome, State, StockCause,
+    TakeoverOutcome, Translation,
 };
 
 const KIND: LabelSet = ("kind", Kind::LABELS);
@@ -88,6 +89,10 @@ catalog! {
         "Sessions ended with so much input unconfirmed that the kubelet may be blocked.");
     UNPARSED_STREAMS: 0 = Counter("hangup_unparsed_streams_total", [],
         "Streams relayed unread, with socket-level deadlines only.");
+
+    FOLLOWED_LOGS: 0 = Gauge("hangup_followed_logs", [], "Logs that are being followed now. The metrics of sessions leave them out.");
+    LOG_RESUMES: 1 = Counter("hangup_log_resumes_total", [("outcome", ResumeOutcome::LABELS)],
+        "Followed logs whose response from the kubelet broke. With any outcome but resumed, the log ended with a line that says why.");
 
     REQUESTS: 1 = Counter("hangup_requests_total", [("code", STATUS_CLASSES)], "HTTP responses, by class.");
     UPGRADES_REFUSED: 2 = Counter("hangup_upgrades_refused_total",

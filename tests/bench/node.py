@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -28,6 +29,12 @@ MIB = 1 << 20
 TRANSFER_MIB = 500
 FILE_MIB = 200
 KUBELET_SETTLE_SECONDS = 10
+# Lines of 100 bytes. Their file stays below the 10 MiB at which the kubelet rotates it.
+LOG_LINES = 60_000
+LOG_FIGURE = "log line, CPU µs"
+NO_RESUME = "no resume"
+# The most that a followed log may cost, as a share of its cost with --resume-logs off.
+RESUME_TARGET = 1.15
 
 # The most that hangup and the kubelet may cost together, as a share of what the kubelet costs alone.
 TARGETS = {
@@ -219,6 +226,27 @@ def crowded(node: Node) -> Figures:
         return {"node: far upload in a crowd, ms": median(millis() for _ in range(3))}
 
 
+def followed_log(node: Node) -> Figures:
+    """The container has ended, so the kubelet sends its lines as fast as they are taken."""
+    if not node.lab.kubectl("get", "pod", "log", "--ignore-not-found").stdout:
+        script = f"yes $(printf %099d 0) | head -n {LOG_LINES}"
+        flags = ["--image=localhost/busybox:lab", "--image-pull-policy=Never", "--restart=Never"]
+        place = '--overrides={"spec": {"nodeName": "node1"}}'
+        node.lab.kubectl("run", "log", *flags, place, "--command", "--", "sh", "-c", script)
+        node.lab.kubectl("wait", "pod/log", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=120s")
+    # The apiserver keeps its connection for logs, and with it the path of an earlier round.
+    node.lab.drop_connections()
+    node.kubectl("logs", "--follow", "--tail=1", "log")
+    reads = node.settings.scaled(5)
+    with node.metered(LOG_FIGURE, cpu_seconds, reads * LOG_LINES / 1e6) as figures:
+        for _ in range(reads):
+            if len(node.kubectl("logs", "--follow", "log")) != 100 * LOG_LINES:
+                raise Failure("a followed log was not whole")
+    if node.hangup and node.hangup.metrics()("hangup_requests_total", code="2xx") <= reads:
+        raise Failure("a followed log went round hangup")
+    return figures
+
+
 # Each with its usual number of rounds.
 MEASURES: dict[str, tuple[Callable[[Node], Figures], int]] = {
     "node-down": (down, 9),
@@ -226,6 +254,7 @@ MEASURES: dict[str, tuple[Callable[[Node], Figures], int]] = {
     "node-key": (keystroke, 9),
     "node-exec": (short_exec, 5),
     "node-cp": (copy, 9),
+    "node-log": (followed_log, 9),
     "node-idle": (idle, 1),
     "node-crowd": (crowded, 3),
 }
@@ -239,7 +268,10 @@ def measure(
         print(f"Kubernetes {lab.version}, containerd {lab.containerd}, {settings.protocol}", flush=True)
         for name in names:
             take, usual_rounds = MEASURES[name]
-            for turn, peer in in_turns([STOCK, *builds], rounds or usual_rounds):
+            peers = [STOCK, *builds]
+            if take is followed_log:
+                peers.append(replace(builds[0], name=NO_RESUME, flags=f"{builds[0].flags} --resume-logs=off"))
+            for turn, peer in in_turns(peers, rounds or usual_rounds):
                 if take is idle:
                     # A kubelet would reuse the memory that earlier sessions made it take.
                     lab.kill("kubelet")
@@ -264,3 +296,7 @@ def show(builds: list[Peer], results: Results) -> None:
         if stock and (ours := taken.get(builds[0].name)):
             row += f"   {builds[0].name}{spread(ours, stock, TARGETS.get(figure))}"
         print(row)
+        if figure == f"node: {LOG_FIGURE}" and (off := taken.get(NO_RESUME)):
+            on = taken[builds[0].name]
+            ratio = f"{median(on) / median(off):.2f}{spread(on, off, RESUME_TARGET)}"
+            print(f"  with --resume-logs off: {number(median(off))}; on to off: {ratio}")

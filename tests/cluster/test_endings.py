@@ -119,11 +119,13 @@ class TestAServiceDiesMidCommand:
         assert hangup.close_reasons().keys() == {"completed"}
         report(f"kubelet gets SIG{signal}: all {len(runs)} finish with their own output and exit code")
 
-    def test_a_followed_log_fails_with_the_kubelet(self, lab, serve):
+    def test_a_log_with_no_line_yet_fails_with_the_kubelet(self, lab, serve):
         hangup = serve(lab)
         logs = direct.Http1(direct.apiserver(lab).connect(lab))
         with ThreadPoolExecutor() as background, ExitStack() as restart:
-            following = background.submit(logs.request, "/containerLogs/default/box/main?follow=true")
+            following = background.submit(
+                logs.request, "/containerLogs/default/box/main?follow=true&tailLines=0"
+            )
             eventually(lambda: hangup.metrics()("hangup_requests_total", code="2xx"))
             lab.kill("kubelet")
             restart.callback(lab.start, "kubelet")

@@ -4,7 +4,6 @@ import pytest
 
 from support import LeakMeter, concurrently, eventually
 from support.clients import SPDY, WEBSOCKET
-from support.runs import Run
 from support.wire import V5_CLIENTS, translations
 
 DEAF = "echo ready; exec sleep 2000"
@@ -49,22 +48,16 @@ def test_killed_clients_with_blocked_stdin_strand_nothing(wire, report):
 )
 def test_a_service_that_dies_mid_command_gives_255_and_a_reason(wire, report, service, signal, takeover):
     lab, pod, hangup = wire.stock, wire.pod(), wire.serve(f"--takeover={takeover}")
-    script = "echo ready | tee /proc/1/fd/1; exec sleep 2000"
+    script = "echo ready; exec sleep 2000"
     stock = WEBSOCKET.exec(lab, pod, script)
     ours = [client.exec(wire.ours, pod, script) for client in V5_CLIENTS]
-    logs = [
-        Run(WEBSOCKET.start(path, "logs", "-f", pod)) for path in (wire.ours, lab) if service == "kubelet"
-    ]
-    for run in [stock, *ours, *logs]:
+    for run in [stock, *ours]:
         run.expect(b"ready")
 
     lab.kill(service, signal)
     try:
         codes = [run.finish(30) for run in ours]
         report(f"wire: {service} gets SIG{signal}: exits {codes} with hangup; stock {stock.finish(30)}")
-        if logs:
-            with_hangup, without = (run.finish(30) for run in logs)
-            report(f"wire: {service} gets SIG{signal}: logs -f exits {with_hangup}; stock {without}")
     finally:
         lab.start(service)
         eventually(lambda: SPDY.exec(lab, "box", "true").finish(60) == 0, what="exec to work")

@@ -45,6 +45,7 @@ async fn at_the_timeout_sessions_fail_logs_abort_and_a_stuck_reader_holds_nothin
     join!(quiet.client.assert_cut(WHY), stuck.kubelet.flood(Stdout));
     assert_waited(began, 1000);
     for (_, body) in &mut logs {
+        assert!(text(&body.chunk().await.unwrap()).ends_with(&format!("{WHY}\n")));
         assert_eq!(body.chunk().await, Err(Aborted));
     }
     assert!(rig.hangup.exit().await.success());

@@ -11,6 +11,7 @@ mod history;
 mod identity;
 mod idle;
 mod limits;
+mod logs;
 mod malformed;
 mod output;
 mod pacing;

@@ -8,6 +8,7 @@ use h2::Reason;
 use crate::support::*;
 
 const LOGS: &str = "/containerLogs/default/box/main?follow=true";
+const LOGS_SO_FAR: &str = "/containerLogs/default/box/main";
 /// Unlike logs, this may share an HTTP/2 connection to the kubelet.
 const METRICS: &str = "/metrics/cadvisor?all";
 
@@ -141,7 +142,7 @@ async fn an_aborted_response_reaches_the_client_as_an_abort() {
     on_both_legs(&[], async |rig, version| {
         let shared =
             [Reason::INTERNAL_ERROR, Reason::CANCEL, Reason::NO_ERROR].map(|reason| (METRICS, reason));
-        for (target, reason) in shared.into_iter().chain([(LOGS, Reason::INTERNAL_ERROR)]) {
+        for (target, reason) in shared.into_iter().chain([(LOGS_SO_FAR, Reason::INTERNAL_ERROR)]) {
             let client = rig.client(version, None).await;
             let call = client.get(target).await;
             let mut log = rig.kubelet.request().await.stream().await;
@@ -160,7 +161,7 @@ async fn lines_that_come_just_before_an_abort_are_delivered() {
     let rig = Rig::start_with(Pki::new(), Version::Http1, |command| command).await;
     for version in Version::BOTH {
         let client = rig.client(version, None).await;
-        let call = client.get(LOGS).await;
+        let call = client.get(LOGS_SO_FAR).await;
         let mut log = rig.kubelet.request().await.stream().await;
         let (_, mut body) = call.response().await;
         log.send(b"last words\n").await;

@@ -237,6 +237,8 @@ class Pump:
     def _read(self) -> bool:
         transfer, before = self._transfer, self._received
         data = self._end.read()
+        if isinstance(self._command, Log) and b"hangup: this log is incomplete" in data:
+            raise Wrong(f"the log was cut after {before} bytes")
         self._received += len(data)
         if self._received > transfer.output or not self._command.expects(data, before):
             raise Corrupt(f"the output is corrupt between bytes {before} and {self._received}")

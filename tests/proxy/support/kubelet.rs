@@ -150,8 +150,13 @@ async fn next_request(connection: Arc<Connection>, origin: Origin) -> Option<()>
     if request.head.all("user-agent") != ["hangup"] {
         return request.origin.requests.clone().send(request).ok();
     }
-    // hangup's own check of trust. It may hang up at any moment.
-    let status = if request.caller() == "CN=hangup:trust-check" { 403 } else { 401 };
+    // hangup's own checks, of the kubelet's age and of trust. It may hang up at any moment.
+    let status = match (request.head.target(), request.caller().as_str()) {
+        ("/metrics/slis", "CN=of-an-old-kubelet, O=testers") => 404,
+        ("/metrics/slis", _) => 200,
+        (_, "CN=hangup:trust-check") => 403,
+        _ => 401,
+    };
     request.hijack().try_write(format!("HTTP/1.1 {status} X\r\n\r\n").as_bytes()).await.ok()
 }
 
