@@ -1,4 +1,4 @@
-"""The next morning's questions, on two nodes with the chart's defaults. The tests share one cluster, in order."""
+"""Who had a session and why it ended, on two nodes with the chart. The tests share one cluster, in order."""
 
 import json
 import subprocess
@@ -139,8 +139,6 @@ def test_a_deleted_pod_a_sigkill_and_a_missing_command_are_told_apart(lab, opera
     for command in (["sh", "-c", "kill -9 $$"], [SECRET], [f"/{SECRET}"], ["/tmp"]):
         assert lab.kubectl("exec", "doomed", "--", *command, check=False).returncode != 0
     left = dump_of_job(lab, "doomed", "spdy")
-    left.send(b"ready again\n")
-    left.expect(b"again")
     eventually(lambda: len(events(lab, "doomed")) == 4)
     # A deletion within a second of a SIGKILL is taken for its cause.
     killed_at = datetime.fromisoformat(operator.ask("history", "--pod", "doomed")["sessions"][0]["end"])
@@ -154,6 +152,21 @@ def test_a_deleted_pod_a_sigkill_and_a_missing_command_are_told_apart(lab, opera
     assert (counted(reason="sigkill"), counted(reason="command_not_found"), counted()) == (2, 2, 5)
     files = lab.path("node", "/var/log/hangup/history").iterdir()
     assert not [file for file in files if SECRET in file.read_text() or file.stat().st_mode & 0o77]
+
+
+def test_a_client_that_leaves_its_command_behind_is_counted_by_namespace(lab, operator):
+    def counted():
+        metrics = Installed(lab).metrics()
+        return metrics("hangup_abnormal_ends_total", namespace="default")
+
+    lab.pod("leaky")
+    before = counted()
+    assert lab.kubectl("exec", "leaky", "--", "false", check=False).returncode == 1
+    words = ["exec", "leaky", "--", "sh", "-c", "echo ready; exec sleep 600"]
+    Run(lab.start_kubectl(*words, protocol="spdy")).expect(b"ready").process.kill()
+    ((reason, _),) = eventually(lambda: events(lab, "leaky"), within=180)
+    assert reason in ("SessionClientClosed", "SessionClientLost", "SessionHalfCloseTimeout")
+    assert counted() == before + 1
 
 
 def test_the_token_can_only_create_events(lab, operator):

@@ -120,7 +120,8 @@ def test_auto_takes_only_the_grants_that_the_manual_explains():
     manual = (ROOT / "docs/operations.md").read_text()
     assert not [grant for grant in grants(pod) if f"`{grant.split()[-1]}`" not in manual]
     (pod,) = pods("trust=auto", "autoTrust.file=/srv/ca/client.crt")
-    assert {it for it in grants(pod) if "write" in it} == writes ^ {"write /srv/ca", "write /etc/kubernetes/pki"}
+    writes = writes - {"write /etc/kubernetes/pki"} | {"write /srv/ca"}
+    assert {it for it in grants(pod) if "write" in it} == writes
 
 
 def test_a_policy_changes_no_pod_and_hanging_up_is_granted_only_when_asked():
