@@ -41,9 +41,10 @@ fn sets_two_runs_side_by_side_on_a_page_that_loads_nothing() {
 
 #[test]
 fn opens_with_the_verdict_and_sets_two_runs_side_by_side() {
-    assert!(printed(&[WITHOUT], &[]).starts_with("This cluster breaks 2 of 4 promises.\n"));
+    let verdict = "the kubelet leaks, and idle shells stay open.";
+    assert!(printed(&[WITHOUT], &[]).starts_with(&format!("On this cluster, {verdict}\n")));
     let page = printed(&[WITHOUT, WITH], &["--html", "-"]);
-    assert!(page.contains("<h1><span>without hangup: the cluster breaks 2 of 4 promises.</span>"));
+    assert!(page.contains(&format!("<h1><span>without hangup: {verdict}</span>")));
     let text = printed(&[WITHOUT, WITH], &[]);
     let in_order = |start: &str, left: &str, right: &str| {
         let line = text.lines().find(|line| line.trim_start().starts_with(start)).expect(start);
@@ -91,6 +92,54 @@ fn calls_a_promise_kept_only_when_the_run_has_shown_it() {
     }
 }
 
+/// A run behind hangup in which so many readers lost output in `slow-download` and `slower-download`.
+fn downloads(path: &str, damaged: &[u64]) -> Value {
+    let mut run: Value = serde_json::from_str(WITH).unwrap();
+    run["kubectl_path"] = json!(path);
+    run["hangup_deadlines"] = json!("version=1 upgrade=30s half-close=30s blind-stall=5m idle=4h");
+    for (index, (name, &damaged)) in ["slow-download", "slower-download"].iter().zip(damaged).enumerate() {
+        let outcome = &mut run["scenarios"][index];
+        (outcome["name"], outcome["damaged"]) = (json!(name), json!(damaged));
+        outcome["verdict"] = json!(if damaged > 0 { "lost_output" } else { "ok" });
+    }
+    run
+}
+
+#[test]
+fn output_is_called_safe_only_where_the_hardest_case_held() {
+    for (path, detour, damaged, standing, cure) in [
+        ("websocket", false, &[0, 0][..], "kept", false),
+        ("spdy", false, &[0, 0], "kept", false),
+        ("spdy", false, &[0], "partly kept", false),
+        ("websocket", true, &[0, 0], "partly kept", false),
+        ("websocket", false, &[0, 1], "BROKEN", false),
+        ("translated", false, &[0, 0], "partly kept", true),
+        ("translated", false, &[0, 6], "partly kept", true),
+        ("translated", true, &[0, 6], "BROKEN", true),
+        ("translated", false, &[1, 6], "BROKEN", true),
+    ] {
+        let mut run = downloads(path, damaged);
+        run["detour"] = json!(detour);
+        let text = printed(&[&run.to_string()], &[]);
+        assert!(text.contains(&format!("No lost output    {standing}:")), "{path} {damaged:?}\n{text}");
+        assert_eq!(text.contains("--feature-gates="), cure, "{text}");
+        assert_eq!(text.contains("No kubelet leak   kept"), !detour, "{text}");
+    }
+}
+
+#[test]
+fn a_deadline_that_the_run_did_not_wait_for_is_shown_with_its_value() {
+    for verdict in ["inconclusive", "skipped"] {
+        let mut run = downloads("spdy", &[]);
+        let idle = &mut run["scenarios"][4];
+        (idle["verdict"], idle["deadline"]) = (json!(verdict), json!("4h"));
+        idle["wait_longer"] = json!("--idle-timeout 4h");
+        let page = printed(&[&run.to_string()], &["--html", "-"]);
+        assert!(page.contains(">configured</b> hangup closes an idle shell after 4h."), "{page}");
+        assert!(!page.contains("inconclusive") && !page.contains("close on time"), "{page}");
+    }
+}
+
 /// Both are `hangup load blocked-stdin blocked-stdin blocked-stdin silent-upgrade idle-pings echo --pod box
 /// --settle 25s --idle-timeout 15s --keystrokes 200` in the lab. hangup ran with `--dead-peer-timeout 3s
 /// --blind-stall-timeout 5s --upgrade-timeout 10s --idle-timeout-tty 15s`.
@@ -111,6 +160,8 @@ fn text_in_a_saved_run_stays_text() {
     }
     run["scenarios"][4]["verdict"] = json!("inconclusive");
     run["scenarios"][4]["wait_longer"] = hostile.clone();
+    run["scenarios"][4]["deadline"] = hostile.clone();
+    run["versions"] = json!({"apiserver": hostile, "runtime": hostile, "hangup": hostile});
     run["not_tried"] = json!([{"fault": hostile, "reason": hostile}]);
     let (page, table) = (printed(&[&run.to_string()], &["--html", "-"]), printed(&[&run.to_string()], &[]));
     assert!(page.contains("&lt;b onclick=&quot;x") && !page.contains("<b onclick") && !page.contains('\x1b'));

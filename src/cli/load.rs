@@ -45,9 +45,9 @@ pub struct LoadArgs {
     /// What to run, in this order
     #[arg(value_name = "SCENARIO", required = true, value_parser = scenario_names())]
     scenarios: Vec<String>,
-    /// What the clients speak
-    #[arg(long, value_enum, default_value = "spdy")]
-    protocol: Protocol,
+    /// What the clients speak [default: what kubectl would on that cluster; spdy to a kubelet]
+    #[arg(long, value_enum)]
+    protocol: Option<Protocol>,
     /// Offer WebSocket v5 to a kubelet too, so that hangup translates it
     #[arg(long)]
     always_v5: bool,
@@ -108,10 +108,11 @@ async fn run_scenarios(args: LoadArgs) -> Result<bool> {
         scenarios,
         sizes,
         style: ClientStyle {
-            protocol: args.protocol,
+            protocol: args.protocol.unwrap_or(Protocol::Spdy),
             ping_interval: args.ping_interval,
             always_v5: args.always_v5,
         },
+        follows_kubectl: args.protocol.is_none(),
         metrics: !args.no_metrics,
         own_pod: matches!(target, LoadTarget::OwnPod(_)),
         label: args.output.label.clone().or_else(|| args.target.label()),
@@ -146,7 +147,7 @@ async fn perform(target: LoadTarget, request: &RunOptions, dry_run: bool) -> Res
 }
 
 fn scenario_names() -> PossibleValuesParser {
-    let all = PossibleValue::new(FAULTS).help("The next eight, which each look for one fault");
+    let all = PossibleValue::new(FAULTS).help("The next nine, which each look for one fault");
     PossibleValuesParser::new(
         [all].into_iter().chain(Scenario::value_variants().iter().filter_map(Scenario::to_possible_value)),
     )

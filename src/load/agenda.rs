@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::client::ClientStyle;
+use super::results::{ClusterVersions, KubectlPath};
 use super::scenario::{Scenario, ScenarioPlan, Sizes};
 use crate::model::deadlines::AnnouncedDeadlines;
 use crate::model::duration;
@@ -26,6 +27,8 @@ pub struct RunOptions {
     pub scenarios: Vec<Scenario>,
     pub sizes: Sizes,
     pub style: ClientStyle,
+    /// The user has chosen no protocol, so kubectl's replaces that of `style` once it is known.
+    pub follows_kubectl: bool,
     /// Whether to read the kubelet's metrics.
     pub metrics: bool,
     /// Whether the run makes its own pod. It then keeps its waits short.
@@ -36,11 +39,20 @@ pub struct RunOptions {
 /// What the node has said about itself.
 #[derive(Default)]
 pub struct Survey {
+    pub versions: ClusterVersions,
+    pub kubectl: Option<KubectlPath>,
     /// `None` if no hangup stands in front of the kubelet.
     pub hangup: Option<AnnouncedDeadlines>,
     pub kubelet_idle: Option<Duration>,
     /// The run's own pod has failed to open the port that is never read.
     pub deaf_port_closed: bool,
+}
+
+impl Survey {
+    /// The idle timeout that a terminal should meet.
+    pub fn idle_timeout(&self) -> Option<Duration> {
+        self.hangup.map_or(self.kubelet_idle, |hangup| hangup.idle).filter(|limit| !limit.is_zero())
+    }
 }
 
 /// The stages, which run one after another.
@@ -64,13 +76,19 @@ pub struct AgendaStep {
 #[derive(Debug, PartialEq, Eq)]
 pub struct PendingDeadline {
     pub waited: Duration,
-    /// Whose deadline it is, and how long.
-    pub why: String,
+    pub deadline: Duration,
+    /// Whose deadline it is, and for what.
+    pub name: &'static str,
     /// The flag that waits long enough.
     pub wait_longer: String,
 }
 
 impl RunOptions {
+    pub fn style_for(&self, survey: &Survey) -> ClientStyle {
+        let kubectl = survey.kubectl.filter(|_| self.follows_kubectl);
+        ClientStyle { protocol: kubectl.map_or(self.style.protocol, KubectlPath::protocol), ..self.style }
+    }
+
     pub fn agenda(&self, survey: &Survey) -> Agenda {
         let mut stages = Vec::new();
         for &scenario in &self.scenarios {
@@ -96,10 +114,10 @@ impl RunOptions {
         Duration::from_secs(3600 + 2 * seconds.sum::<f64>() as u64)
     }
 
-    /// `silent-upgrade` does nothing but wait, and the two that may join it need no gauge to find their fault.
+    /// `silent-upgrade` does nothing but wait, and those that may join it need no gauge to find their fault.
     fn may_join(&self, scenario: Scenario, steps: &[AgendaStep]) -> bool {
         let has = |scenario| steps.iter().any(|step| step.plan.scenario == scenario);
-        let judges_itself = matches!(scenario, Scenario::SlowDownload | Scenario::IdlePings);
+        let judges_itself = scenario.reads_slowly() || scenario == Scenario::IdlePings;
         self.own_pod && judges_itself && has(Scenario::SilentUpgrade) && !has(scenario)
     }
 
@@ -112,22 +130,23 @@ impl RunOptions {
         }
         let (mut sizes, mut idle_outlasted) = (self.sizes, None);
         if scenario == Scenario::IdlePings && sizes.idle_timeout.is_none() {
-            let (owner, limit) = match survey.hangup {
-                Some(hangup) => ("hangup", hangup.idle.ok_or("hangup's idle timeout is off")?),
-                None => ("the kubelet", survey.kubelet_idle.unwrap_or_default()),
+            let (name, limit) = match survey.hangup {
+                Some(hangup) => ("hangup's idle timeout", hangup.idle.ok_or("hangup's idle timeout is off")?),
+                None => ("the kubelet's idle timeout", survey.kubelet_idle.unwrap_or_default()),
             };
             let usable = !limit.is_zero() && (self.own_pod || limit <= THOROUGH_IDLE);
             sizes.idle_timeout = usable.then_some(limit);
             idle_outlasted = (self.own_pod && limit > QUICK_DEADLINE).then(|| PendingDeadline {
                 waited: QUICK_DEADLINE,
-                why: format!("{owner} announces an idle timeout of {}", duration::format(limit)),
+                deadline: limit,
+                name,
                 wait_longer: format!("--idle-timeout {}", duration::format(limit)),
             });
         }
         if self.own_pod && scenario == Scenario::ExecLoop {
             sizes.sessions.get_or_insert(QUICK_EXECS);
         }
-        let mut plan = scenario.plan(self.style.protocol, sizes)?;
+        let mut plan = scenario.plan(self.style_for(survey).protocol, sizes)?;
         plan.idle_wait = idle_outlasted.as_ref().map_or(plan.idle_wait, |pending| pending.waited);
 
         let cure = survey.hangup.and_then(|hangup| cure(scenario, hangup));
@@ -142,7 +161,8 @@ impl RunOptions {
             cure.filter(|(deadline, grace)| plan.settle < *deadline + *grace).map(|(deadline, grace)| {
                 PendingDeadline {
                     waited: plan.settle,
-                    why: format!("hangup's deadline for them is {}", duration::format(deadline)),
+                    deadline,
+                    name: "hangup's deadline for them",
                     wait_longer: format!("--settle {}m", (deadline + grace).as_secs().div_ceil(60)),
                 }
             });
@@ -210,6 +230,7 @@ mod tests {
                 ping_interval: Duration::from_secs(5),
                 always_v5: false,
             },
+            follows_kubectl: true,
             metrics: true,
             own_pod,
             label: None,
@@ -250,9 +271,12 @@ mod tests {
         let (request, defaults) = (faults(false), behind("blind-stall=5m idle=4h"));
         assert!(advice(&request, &defaults).is_empty());
         let stages = request.agenda(&defaults).0;
-        assert!(matches!(stages[..], [_, _, _, _, _, _, _, AgendaStage::NotTried(Scenario::IdlePings, _)]));
+        assert!(matches!(
+            stages[..],
+            [_, _, _, _, _, _, _, _, AgendaStage::NotTried(Scenario::IdlePings, _)]
+        ));
         assert!(
-            matches!(&faults(true).agenda(&defaults).0[5..], [AgendaStage::Together(steps)] if steps.len() == 3)
+            matches!(&faults(true).agenda(&defaults).0[5..], [AgendaStage::Together(steps)] if steps.len() == 4)
         );
     }
 }

@@ -16,4 +16,5 @@ pub mod scenario;
 pub mod sim;
 pub mod size;
 pub mod stream;
+mod survey;
 mod verdict;

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::stream::Protocol;
 use crate::model::labels;
 
 /// Raised only when a field changes its meaning or goes away.
@@ -11,10 +12,18 @@ pub const VERSION: u32 = 1;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct LoadRun {
     pub version: u32,
+    /// The release that made the run. The node's is in `versions`.
     pub hangup_version: String,
     pub label: String,
     pub started: jiff::Timestamp,
     pub target: String,
+    #[serde(default)]
+    pub versions: ClusterVersions,
+    /// `None` for a run that did not go through an apiserver.
+    pub kubectl_path: Option<KubectlPath>,
+    /// The clients went another way than kubectl would, which may have been an easier one.
+    #[serde(default)]
+    pub detour: bool,
     /// The deadlines of the hangup that the run found in front of the kubelet.
     pub hangup_deadlines: Option<String>,
     pub interrupted: bool,
@@ -25,6 +34,26 @@ pub struct LoadRun {
     #[serde(default)]
     pub not_tried: Vec<NotTried>,
     pub samples: Vec<Sample>,
+}
+
+/// `None` is a version that the run could not learn, or a node without hangup.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct ClusterVersions {
+    pub apiserver: Option<String>,
+    pub kubelet: Option<String>,
+    pub runtime: Option<String>,
+    pub hangup: Option<String>,
+}
+
+labels! {
+    /// What `kubectl exec` speaks on a cluster.
+    #[derive(Serialize, Deserialize)]
+    #[serde(rename_all = "lowercase")]
+    KubectlPath {
+        Spdy = "SPDY",
+        Translated = "WebSocket, which Kubernetes translates",
+        WebSocket = "WebSocket, which reaches hangup",
+    }
 }
 
 /// The pod that the run made.
@@ -50,6 +79,10 @@ pub struct ScenarioResult {
     pub detail: String,
     /// The flag that waits long enough, where the wait ended before the node's deadline did.
     pub wait_longer: Option<String>,
+    /// That deadline, as the node announces it.
+    pub deadline: Option<String>,
+    /// The bytes a second at which slow readers read.
+    pub read_rate: Option<u64>,
     /// Seconds into the run.
     pub from_s: f64,
     pub to_s: f64,
@@ -153,6 +186,28 @@ impl LoadRun {
         let clean = self.scenarios.iter().all(|outcome| !outcome.verdict.fails() || excused(outcome));
         let shown = self.scenarios.iter().any(|outcome| outcome.verdict == LoadVerdict::Ok);
         clean && shown && !self.interrupted && self.cleanup_error.is_none()
+    }
+}
+
+impl KubectlPath {
+    pub fn protocol(self) -> Protocol {
+        match self {
+            Self::Spdy => Protocol::Spdy,
+            Self::Translated | Self::WebSocket => Protocol::WebSocket,
+        }
+    }
+}
+
+impl ScenarioResult {
+    /// The deadline that the run did not wait for, if the scenario found nothing else.
+    pub fn configured(&self) -> Option<&str> {
+        let open = matches!(self.verdict, LoadVerdict::Inconclusive | LoadVerdict::Skipped);
+        self.deadline.as_deref().filter(|_| open)
+    }
+
+    /// The verdict as people read it.
+    pub fn label(&self) -> &'static str {
+        if self.configured().is_some() { "configured" } else { self.verdict.label() }
     }
 }
 

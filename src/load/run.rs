@@ -2,19 +2,21 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use futures_util::future::join_all;
 use tokio::time::{Instant, sleep};
 
 use super::agenda::{Agenda, AgendaStage, AgendaStep, QUICK_SETTLE, RunOptions, Survey};
-use super::client::TargetPod;
+use super::client::{ClientStyle, TargetPod};
 use super::gauges::Gauges;
 pub use super::gauges::Noise;
 use super::interrupt::Interrupt;
 use super::program::{MARK, PodProgram};
 use super::progress::LoadProgress;
-use super::results::{Gauge, LoadRun, LoadVerdict, NotTried, ScenarioResult, VERSION};
+use super::report;
+use super::results::{Gauge, KubectlPath, LoadRun, LoadVerdict, NotTried, ScenarioResult, VERSION};
 use super::scenario::{Scenario, Trial, UNREACHABLE_FAULTS, run_clients};
+use super::survey;
 use super::verdict::{self, FDS_PER_SESSION};
 use crate::model::{duration, text};
 
@@ -34,7 +36,8 @@ pub struct Runner<'a> {
 impl Runner<'_> {
     /// Says what would be done. It starts nothing in the pod, and so does not learn of a hangup.
     pub async fn dry_run(&self) {
-        let survey = Survey { kubelet_idle: self.kubelet_idle().await, ..Survey::default() };
+        let kubelet_idle = survey::kubelet_idle(&self.pod, self.request).await;
+        let survey = Survey { kubelet_idle, ..Survey::default() };
         self.announce(&self.request.agenda(&survey), &survey);
     }
 
@@ -47,6 +50,7 @@ impl Runner<'_> {
         let agenda = self.request.agenda(&survey);
         self.announce(&agenda, &survey);
 
+        let (style, idle_timeout) = (self.request.style_for(&survey), survey.idle_timeout());
         let all_faults = Scenario::FAULTS.iter().all(|fault| self.request.scenarios.contains(fault));
         let unreachable = UNREACHABLE_FAULTS.iter().filter(|_| all_faults);
         let presence = if survey.hangup.is_some() { "with hangup" } else { "without hangup" };
@@ -56,6 +60,9 @@ impl Runner<'_> {
             label: self.request.label.clone().unwrap_or(presence.into()),
             started,
             target: self.pod.describe(),
+            versions: survey.versions,
+            kubectl_path: survey.kubectl,
+            detour: survey.kubectl.map(KubectlPath::protocol) != Some(style.protocol),
             hangup_deadlines: survey.hangup.map(|deadlines| deadlines.to_string()),
             interrupted: false,
             cleanup_error: None,
@@ -70,28 +77,30 @@ impl Runner<'_> {
         for stage in agenda.0 {
             let from_s = clock();
             let outcomes = match stage {
-                AgendaStage::NotTried(scenario, why) => vec![ScenarioResult {
-                    name: scenario.name(),
-                    protocol: self.request.style.protocol.label().into(),
-                    detail: why.into(),
-                    ..ScenarioResult::default()
-                }],
+                AgendaStage::NotTried(scenario, why) => {
+                    let deadline =
+                        idle_timeout.filter(|_| scenario == Scenario::IdlePings).map(duration::format);
+                    vec![ScenarioResult {
+                        name: scenario.name(),
+                        protocol: style.protocol.label().into(),
+                        detail: why.into(),
+                        wait_longer: deadline.as_ref().map(|limit| format!("--idle-timeout {limit}")),
+                        deadline,
+                        ..ScenarioResult::default()
+                    }]
+                }
                 AgendaStage::Together(steps) => {
                     let outcomes = self.attempt(&steps, &mut gauges, interrupt).await?;
                     run.interrupted = outcomes[0].verdict == LoadVerdict::Interrupted;
                     let recovery = outcomes[0].verdict.fails().then(|| RECOVERY.min(steps[0].plan.settle));
-                    self.tidy(&mut run, gauges.as_mut().zip(recovery), interrupt).await;
+                    self.tidy(&mut run, style, gauges.as_mut().zip(recovery), interrupt).await;
                     outcomes
                 }
             };
             let to_s = clock();
             for outcome in outcomes {
                 let (number, total) = (run.scenarios.len() + 1, self.request.scenarios.len());
-                self.progress.note(&format!(
-                    "[{number}/{total}] {}: {}",
-                    outcome.name,
-                    outcome.verdict.label()
-                ));
+                self.progress.note(&format!("[{number}/{total}] {}: {}", outcome.name, outcome.label()));
                 run.scenarios.push(ScenarioResult { from_s, to_s, ..outcome });
             }
             if run.interrupted || run.cleanup_error.is_some() {
@@ -114,44 +123,18 @@ impl Runner<'_> {
 
     /// Checks that the scenarios can run, and asks the node for its deadlines.
     async fn survey(&self, gauges: &mut Option<Gauges<'_>>) -> Result<Survey> {
-        let RunOptions { own_pod, style, sizes, .. } = *self.request;
-        let missing =
-            self.output(PodProgram::MissingTools).await.context("running `env` and `sh` in the pod")?;
-        let missing = missing.split_whitespace().collect::<Vec<_>>().join(", ");
-        ensure!(missing.is_empty(), "the pod lacks {}; use a busybox image", text::printable(&missing));
+        let survey = survey::take(&self.pod, self.request).await?;
         if let Some(gauges) = gauges {
             gauges.sample().await.context("leaks cannot be judged (--no-metrics runs without that)")?;
         }
-        let hangup = match self.pod.hangup_deadlines(style).await {
-            // A run in the user's pod outwaits hangup's deadlines anyway. A run in its own pod must know them.
-            Err(_) if !own_pod => None,
-            answer => answer.context("asking whether hangup is on the node")?,
-        };
-        let deaf_port_closed = match sizes.deaf_port.filter(|_| own_pod) {
-            Some(port) => self.output(PodProgram::Listeners { port }).await?.is_empty(),
-            None => false,
-        };
-        Ok(Survey { hangup, kubelet_idle: self.kubelet_idle().await, deaf_port_closed })
-    }
-
-    async fn kubelet_idle(&self) -> Option<Duration> {
-        let RunOptions { scenarios, sizes, .. } = self.request;
-        if sizes.idle_timeout.is_some() || !scenarios.contains(&Scenario::IdlePings) {
-            return None;
-        }
-        self.pod.idle_timeout().await.ok()
+        Ok(survey)
     }
 
     fn announce(&self, agenda: &Agenda, survey: &Survey) {
         let note = |line: &str| self.progress.note(line);
-        note(&format!("Target: {}, over {}", self.pod.describe(), self.request.style.protocol.label()));
-        if let Some(told) = survey.hangup {
-            let [blocked, idle] =
-                [told.blind_stall, told.idle].map(|limit| limit.map_or("off".into(), duration::format));
-            let part =
-                if told.taken_over { "takes sessions over from the kubelet" } else { "is in the path" };
-            note(&format!("hangup {part}. Its deadlines: blocked input {blocked}, idle terminals {idle}."));
-        }
+        note(&format!("Target: {}", self.pod.describe()));
+        let setup = report::setup(&survey.versions, survey.kubectl, survey.hangup);
+        setup.iter().for_each(|line| note(line));
         agenda.describe(self.request.metrics).iter().for_each(|line| note(line));
         if !self.request.own_pod {
             note(&format!("Its processes carry {MARK}={} and are killed afterwards.", self.pod.run));
@@ -194,6 +177,7 @@ impl Runner<'_> {
                 fds: gauges.and_then(|gauges| gauges.fds),
                 goroutines: gauges.and_then(|gauges| gauges.goroutines),
                 latency: trial.latency(),
+                read_rate: step.plan.scenario.reads_slowly().then_some(step.plan.read_rate),
                 ..ScenarioResult::default()
             };
             (outcome.verdict, outcome.detail) = match &measured {
@@ -240,12 +224,13 @@ impl Runner<'_> {
     async fn tidy(
         &self,
         run: &mut LoadRun,
+        style: ClientStyle,
         recovery: Option<(&mut Gauges<'_>, Duration)>,
         interrupt: &mut Interrupt,
     ) {
         let recovery = recovery.filter(|_| !run.interrupted);
         let work = async {
-            let swept = self.sweep().await;
+            let swept = self.sweep(style).await;
             if let Some((gauges, patience)) = recovery {
                 // The verdict is in; the next baseline reports a kubelet that does not answer.
                 let _ = gauges.settle(patience, &LoadProgress::SILENT).await;
@@ -266,18 +251,14 @@ impl Runner<'_> {
     }
 
     /// Kills our processes until none is found.
-    async fn sweep(&self) -> Result<()> {
+    async fn sweep(&self, style: ClientStyle) -> Result<()> {
         self.progress.begin("cleaning up".into(), 1);
         for _ in 0..MAX_SWEEPS {
-            if self.output(PodProgram::Sweep).await?.trim() == "0" {
+            if self.pod.output(style, PodProgram::Sweep).await?.trim() == "0" {
                 return Ok(());
             }
         }
         bail!("some were still there after {MAX_SWEEPS} rounds of SIGKILL")
-    }
-
-    async fn output(&self, program: PodProgram) -> Result<String> {
-        self.pod.exec(self.request.style, program).await?.output().await
     }
 }
 

@@ -52,9 +52,10 @@ pub fn judge(mut outcome: ScenarioResult, step: &AgendaStep) -> ScenarioResult {
         let error = outcome.first_error.as_deref().unwrap_or("no reason given");
         findings.push((LoadVerdict::Failed, format!("{failed} of {sessions} failed: {error}")));
     }
-    if let Some((what, PendingDeadline { waited, why, wait_longer })) = pending {
-        let waited = duration::format(*waited);
-        let detail = format!("{what} within {waited}, but {why}; {wait_longer} waits long enough");
+    if let Some((what, PendingDeadline { waited, deadline, name, wait_longer })) = pending {
+        let [waited, deadline] = [*waited, *deadline].map(duration::format);
+        let detail = format!("{name} is {deadline}; {what} in the {waited} that the run waited");
+        outcome.deadline = Some(deadline);
         findings.push((LoadVerdict::Inconclusive, detail));
         outcome.wait_longer = Some(wait_longer.clone());
     }
@@ -68,7 +69,9 @@ pub fn judge(mut outcome: ScenarioResult, step: &AgendaStep) -> ScenarioResult {
         return ScenarioResult { verdict: *verdict, detail, ..outcome };
     }
     let mut detail = format!("{sessions} session{}", if sessions == 1 { "" } else { "s" });
-    if bytes > 0 {
+    if outcome.read_rate.is_some() {
+        detail += &format!(", {} whole", size::format(bytes));
+    } else if bytes > 0 {
         let rate = (bytes as f64 / outcome.work_s) as u64;
         detail += &format!(", {} whole at {}/s", size::format(bytes), size::format(rate));
     }
@@ -114,7 +117,8 @@ mod tests {
     fn a_pending_deadline_excuses_open_fds_and_nothing_else() {
         let pending = PendingDeadline {
             waited: Duration::from_secs(15),
-            why: "why".into(),
+            deadline: Duration::from_secs(300),
+            name: "the deadline",
             wait_longer: "--flag".into(),
         };
         let step = AgendaStep { settle_outlasted: Some(pending), ..step() };
@@ -125,6 +129,7 @@ mod tests {
             let outcome =
                 judge(ScenarioResult { fds: gauge(after), counts, ..ScenarioResult::default() }, &step);
             assert_eq!((outcome.verdict, outcome.wait_longer.is_some()), (verdict, after == 42));
+            assert_eq!(outcome.configured(), (verdict == LoadVerdict::Inconclusive).then_some("5m"));
         }
     }
 

@@ -9,6 +9,8 @@ use super::duration;
 
 /// An upgrade that carries this header gets it back, filled in, with the 101.
 pub const HEADER: &str = "hangup-deadlines";
+/// The same 101 names hangup's release in this header, from 0.3.0 on.
+pub const VERSION_HEADER: &str = "hangup-version";
 
 /// `None` is a deadline that ends nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

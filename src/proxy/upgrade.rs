@@ -70,6 +70,8 @@ pub async fn forward(
             told.taken_over = *guard == Guard::Takeover;
             if let Ok(value) = HeaderValue::try_from(told.to_string()) {
                 response.headers_mut().insert(deadlines::HEADER, value);
+                let version = HeaderValue::from_static(env!("CARGO_PKG_VERSION"));
+                response.headers_mut().insert(deadlines::VERSION_HEADER, version);
             }
         }
         Ok(answer(client, protocol, admitted, reply))

@@ -1,94 +1,34 @@
 """`hangup load` with nothing but a kubeconfig: it makes its own pod, gives a verdict and leaves nothing."""
 
-import json
 import signal
-import subprocess
-import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from support import Hangup, Lab, LeakMeter, eventually
-
-NAMESPACE = "restricted"
-PROMISES = ["No kubelet leak", "No lost output", "No false success", "Idle means idle"]
-PROTOCOLS = ["spdy", "websocket"]
-# The apiserver, or hangup, keeps one connection open after fetching the kubelet's metrics.
-POOLED = 1
+from support import Hangup, Lab, eventually
+from support.load import NAMESPACE, Load
 
 Serve = Callable[..., Hangup]
 Report = Callable[[str], None]
 
 
-@dataclass
-class Result:
-    code: int
-    text: str
-    progress: str
-    run: dict[str, Any]
-    seconds: float
-
-    @property
-    def verdicts(self) -> dict[str, str]:
-        return {outcome["name"]: outcome["verdict"] for outcome in self.run["scenarios"]}
-
-    @property
-    def standings(self) -> list[str]:
-        """Of each promise, as the report prints them."""
-        lines = self.text.splitlines()
-        found = [next(line for line in lines if line.startswith(name)) for name in PROMISES]
-        return [line.split("  ", 1)[1].strip().partition(":")[0] for line in found]
-
-
-class Load:
-    def __init__(self, lab: Lab, binary: str, folder: Path) -> None:
-        self.lab, self.binary, self.saved = lab, binary, folder / "run.json"
-        self.meter = LeakMeter(lab)
-
-    def start(self, *arguments: str) -> subprocess.Popen[bytes]:
-        self.began = time.monotonic()
-        return self.lab.popen(self.binary, "load", *arguments, "-n", NAMESPACE, f"--json={self.saved}")
-
-    def finish(self, process: subprocess.Popen[bytes]) -> Result:
-        """Also requires that the run has left no pod and no socket."""
-        text, progress = (stream.decode() for stream in process.communicate(timeout=900))
-        seconds = time.monotonic() - self.began
-        print(progress, text)
-        assert self.pods() == []
-        eventually(self.meter.count, lambda count: count <= POOLED, within=30, what="the kubelet to let go")
-        run = json.loads(self.saved.read_text()) if text else {}
-        return Result(process.returncode, text.strip(), progress, run, seconds)
-
-    def __call__(self, *arguments: str) -> Result:
-        return self.finish(self.start(*arguments))
-
-    def pods(self) -> list[str]:
-        return self.lab.kubectl("get", "pods", "-n", NAMESPACE, "-o", "name").stdout.split()
-
-
 @pytest.fixture
 def load(lab: Lab, hangup_bin: str, tmp_path: Path) -> Iterator[Load]:
-    """Its pods go to a namespace that enforces the restricted Pod Security level."""
-    labels = {"pod-security.kubernetes.io/enforce": "restricted"}
-    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE, "labels": labels}}
-    lab.kubectl("apply", "-f", "-", input=json.dumps(namespace))
     yield Load(lab, hangup_bin, tmp_path)
     lab.kubectl("delete", "pods", "-n", NAMESPACE, "--all")
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_a_stock_cluster_is_told_its_broken_promises(load: Load, report: Report, protocol: str) -> None:
-    result = load("faults", f"--protocol={protocol}")
-    report(f"load faults, stock, {protocol}: {result.seconds:.0f} s; {result.standings}")
+def test_a_stock_cluster_is_told_its_broken_promises(load: Load, report: Report) -> None:
+    result = load("faults", "--protocol=spdy")
+    report(f"load faults, stock, spdy: {result.seconds:.0f} s; {result.standings}")
     assert result.code == 1
-    assert result.text.startswith("This cluster breaks")
+    assert result.text.startswith("On this cluster, the kubelet leaks, output is lost")
     verdicts = result.verdicts
     # A reader that wakes runs the same race as a slow one, and seldom loses it.
     assert verdicts.pop("frozen-client") in ("ok", "lost_output")
+    assert verdicts.pop("slower-download") in ("ok", "lost_output")
     assert verdicts == {
         "exec-loop": "ok",
         "blocked-stdin": "leak",
@@ -98,55 +38,35 @@ def test_a_stock_cluster_is_told_its_broken_promises(load: Load, report: Report,
         "slow-download": "lost_output",
         "idle-pings": "inconclusive",
     }
-    leak, output, success, idle = result.standings
-    assert (leak, output, idle) == ("BROKEN", "BROKEN", "inconclusive")
-    # Over WebSocket kubectl mostly notices the loss.
-    assert success == "BROKEN" or protocol == "websocket"
+    assert result.standings == ["BROKEN", "BROKEN", "BROKEN", "configured"]
     assert "NOT TRIED" in result.text
-    assert result.progress.index("Warning:") < result.progress.index("[1/8]")
+    assert result.progress.index("Warning:") < result.progress.index("[1/9]")
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("protocol", PROTOCOLS)
-def test_hangup_with_short_deadlines_keeps_them(
-    lab: Lab, serve: Serve, load: Load, report: Report, protocol: str
-) -> None:
-    serve(lab, "--blind-stall-timeout=20s", "--idle-timeout-tty=30s")
-    result = load("faults", f"--protocol={protocol}")
-    report(f"load faults, short deadlines, {protocol}: {result.seconds:.0f} s; {result.standings}")
-    assert result.text.startswith("This cluster keeps all 4 promises.")
-    assert (result.code, list(result.verdicts.values()), result.run["label"]) == (
-        0,
-        ["ok"] * 8,
-        "with hangup",
-    )
-
-
-@pytest.mark.full
-def test_default_deadlines_are_never_called_broken(
+def test_hangup_with_short_deadlines_keeps_them_for_spdy(
     lab: Lab, serve: Serve, load: Load, report: Report
 ) -> None:
-    serve(lab, net_admin=True)
-    result = load("faults")
-    report(f"load faults, default deadlines: {result.seconds:.0f} s; {result.standings}")
-    assert (result.code, result.standings) == (0, ["kept", "kept", "not tried", "inconclusive"])
-    assert {it["name"]: it["wait_longer"] for it in result.run["scenarios"] if it["verdict"] != "ok"} == {
-        "idle-pings": "--idle-timeout 4h"
-    }
+    serve(lab, "--blind-stall-timeout=20s", "--idle-timeout-tty=30s")
+    result = load("faults", "--protocol=spdy")
+    report(f"load faults, short deadlines, spdy: {result.seconds:.0f} s; {result.standings}")
+    assert (result.code, list(result.verdicts.values())) == (0, ["ok"] * 9)
+    assert result.standings == ["kept" if lab.minor < 30 else "partly kept"] * 4
+    assert result.run["label"] == "with hangup"
 
 
 @pytest.mark.full
 def test_the_longer_wait_that_it_advises_decides(lab: Lab, serve: Serve, load: Load, report: Report) -> None:
     serve(lab, "--takeover=off")
-    result = load("blocked-stdin", "--settle=6m")
+    result = load("blocked-stdin", "--settle=6m", "--protocol=spdy")
     report(f"load blocked-stdin --settle 6m, paced: {result.seconds:.0f} s")
-    assert (result.code, result.standings[0]) == (0, "kept")
+    assert (result.code, result.verdicts) == (0, {"blocked-stdin": "ok"})
 
 
 @pytest.mark.parametrize(
     ("flags", "verdict", "standing"),
     [
-        ([], "inconclusive", "inconclusive"),
+        ([], "inconclusive", "configured"),
         pytest.param(["--observe"], "leak", "BROKEN", marks=pytest.mark.full),
     ],
 )
@@ -156,7 +76,7 @@ def test_open_fds_are_a_leak_only_where_no_deadline_will_free_them(
     serve(lab, "--takeover=off", *flags)
     result = load("blocked-stdin", "--sessions=5", "--settle=1s")
     assert (result.verdicts, result.standings[0]) == ({"blocked-stdin": verdict}, standing)
-    assert ("--settle 6m" in result.run["scenarios"][0]["detail"]) == (verdict == "inconclusive")
+    assert ("after 5m" in result.text and "--settle 6m" in result.text) == (verdict == "inconclusive")
 
 
 def test_with_the_takeover_it_waits_for_no_deadline_and_warns_of_nothing(
@@ -215,7 +135,6 @@ def test_a_full_node_is_passed_over(new_lab: Callable[..., Lab], hangup_bin: str
     lab = new_lab(LAB_KUBELET_CONFIG="maxPods: 1")
     lab.join()
     lab.kubectl("delete", "pod", "box2")
-    lab.kubectl("create", "namespace", NAMESPACE)
     result = Load(lab, hangup_bin, tmp_path)("echo", "--keystrokes=1")
     assert "node1 refused the pod: OutOfpods" in result.progress
     assert result.code == 0

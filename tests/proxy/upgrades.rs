@@ -71,7 +71,9 @@ async fn tells_its_deadlines_only_when_asked_and_after_the_kubelets_101() {
         let kubelet = rig.kubelet.request().await.hijack();
         let refusal = "HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n";
         kubelet.write(if accepted { ask.acceptance() } else { refusal.into() }).await;
-        assert_eq!(client.response().await.all("hangup-deadlines"), told);
+        let response = client.response().await;
+        assert_eq!(response.all("hangup-deadlines"), told);
+        assert_eq!(response.all("hangup-version"), &[env!("CARGO_PKG_VERSION")][..told.len()]);
     }
 }
 

@@ -5,7 +5,7 @@ mod pod;
 mod session;
 
 pub use endpoint::{Credentials, Dialer};
-pub use pod::{PodAddress, TargetPod};
+pub use pod::{FoundHangup, PodAddress, RefusedUpgrade, TargetPod};
 pub use session::{ClientSession, ClientStyle};
 
 /// How long any one step may take before its session counts as failed.

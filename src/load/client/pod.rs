@@ -15,16 +15,31 @@ use tokio::time::timeout;
 
 use super::{ClientSession, ClientStyle, Dialer, STEP_TIMEOUT};
 use crate::load::program::PodProgram;
+use crate::load::results::ClusterVersions;
 use crate::load::stream::http::HttpReply;
 use crate::load::stream::{ChannelCodec, ChannelLink, Protocol, StreamTypes};
 use crate::model::deadlines::{self, AnnouncedDeadlines};
 use crate::model::{duration, random, text};
 use crate::wire::codec::Side;
 use crate::wire::dialect::channel::{RESIZE, STDERR, STDIN, STDOUT};
-use crate::wire::dialect::{PORT_FORWARD, V4, V5};
+use crate::wire::dialect::{PORT_FORWARD, TUNNEL_PREFIX, V4, V5};
 
 const AGENT: &str = concat!("hangup-load/", env!("CARGO_PKG_VERSION"));
 const UNREADABLE: &str = "cannot read the node's Hangup-Deadlines; use the hangup release that the node runs";
+/// The only release that announces its deadlines and not its version.
+const UNNAMED_RELEASE: &str = "0.2.0";
+
+/// An answer after which kubectl gives up on WebSocket and tries SPDY.
+#[derive(Debug, thiserror::Error)]
+#[error("the upgrade was refused: {0}")]
+pub struct RefusedUpgrade(String);
+
+/// What a hangup in front of the kubelet says about itself.
+pub struct FoundHangup {
+    pub version: String,
+    /// For a terminal in this pod.
+    pub deadlines: AnnouncedDeadlines,
+}
 
 /// Kubernetes names, which need no escaping in a URL.
 pub struct PodAddress {
@@ -116,22 +131,41 @@ impl TargetPod {
             .map_err(|why| anyhow!(why))
     }
 
-    /// The deadlines for a terminal in this pod, or `None` if no hangup stands in front of its kubelet.
-    pub async fn hangup_deadlines(&self, style: ClientStyle) -> Result<Option<AnnouncedDeadlines>> {
-        let probe = async |protocol| -> Result<Option<AnnouncedDeadlines>> {
-            // An apiserver passes the node's 101 on only where it does not translate, so this asks for version 4.
-            let request =
-                Request::builder().uri(self.exec_uri(PodProgram::Probe)).header(deadlines::HEADER, "1");
-            let (response, link) = self.upgrade(request, protocol, V4, StreamTypes::EXEC).await?;
-            open(link, ClientStyle { protocol, ..style }, PodProgram::Probe).await?.output().await?;
-            let Some(header) = response.headers().get(deadlines::HEADER) else { return Ok(None) };
-            let told = header.to_str().ok().and_then(AnnouncedDeadlines::parse);
-            told.map(Some).context(UNREADABLE)
-        };
-        match probe(Protocol::Spdy).await {
-            Err(_) if style.protocol == Protocol::WebSocket => probe(Protocol::WebSocket).await,
-            answer => answer,
-        }
+    pub fn behind_apiserver(&self) -> bool {
+        self.node.is_some()
+    }
+
+    /// The versions that the apiserver will tell us. Those of the node need the right to get it.
+    pub async fn versions(&self) -> ClusterVersions {
+        let Some(node) = &self.node else { return ClusterVersions::default() };
+        let apiserver = self.json("/version").await.unwrap_or_default();
+        let node = self.json(&format!("/api/v1/nodes/{node}")).await.unwrap_or_default();
+        let [apiserver, kubelet, runtime] = [
+            &apiserver["gitVersion"],
+            &node["status"]["nodeInfo"]["kubeletVersion"],
+            &node["status"]["nodeInfo"]["containerRuntimeVersion"],
+        ]
+        .map(|version| version.as_str().map(text::printable));
+        ClusterVersions { apiserver, kubelet, runtime, hangup: None }
+    }
+
+    /// Runs `true` on a terminal. `None` means that the 101 did not come from a hangup.
+    pub async fn probe(&self, style: ClientStyle, subprotocol: &str) -> Result<Option<FoundHangup>> {
+        let request = Request::builder().uri(self.exec_uri(PodProgram::Probe)).header(deadlines::HEADER, "1");
+        let (response, link) = self.upgrade(request, style.protocol, subprotocol, StreamTypes::EXEC).await?;
+        open(link, style, PodProgram::Probe).await?.output().await?;
+        let header =
+            |name| response.headers().get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+        let Some(told) = header(deadlines::HEADER) else { return Ok(None) };
+        Ok(Some(FoundHangup {
+            version: text::printable(header(deadlines::VERSION_HEADER).as_deref().unwrap_or(UNNAMED_RELEASE)),
+            deadlines: AnnouncedDeadlines::parse(&told).context(UNREADABLE)?,
+        }))
+    }
+
+    /// What a short command prints.
+    pub async fn output(&self, style: ClientStyle, program: PodProgram) -> Result<String> {
+        self.exec(style, program).await?.output().await
     }
 
     pub async fn exec(&self, style: ClientStyle, program: PodProgram) -> Result<ClientSession> {
@@ -173,13 +207,23 @@ impl TargetPod {
             Some(_) => format!("{}/portforward?ports={port}", self.api_path()),
             None => format!("/portForward/{}/{}?port={port}", self.namespace, self.name),
         };
-        let subprotocol = match style.protocol {
-            Protocol::Spdy => PORT_FORWARD,
-            Protocol::WebSocket => V4,
+        let upgrade = async |protocol: Protocol, subprotocol: &str| {
+            self.upgrade(Request::builder().uri(&uri), protocol, subprotocol, StreamTypes::PORT_FORWARD).await
         };
-        let (_, link) = self
-            .upgrade(Request::builder().uri(uri), style.protocol, subprotocol, StreamTypes::PORT_FORWARD)
-            .await?;
+        let (_, link) = match style.protocol {
+            Protocol::Spdy => upgrade(Protocol::Spdy, PORT_FORWARD).await?,
+            // No runtime speaks the tunnel.
+            Protocol::WebSocket if self.node.is_none() => upgrade(Protocol::WebSocket, V4).await?,
+            Protocol::WebSocket => {
+                match upgrade(Protocol::WebSocket, &format!("{TUNNEL_PREFIX}{PORT_FORWARD}")).await {
+                    Err(error) if error.is::<RefusedUpgrade>() => {
+                        upgrade(Protocol::Spdy, PORT_FORWARD).await?
+                    }
+                    answer => answer?,
+                }
+            }
+        };
+        let style = ClientStyle { protocol: link.codec.protocol, ..style };
         let mut session = ClientSession::new(link, style);
         for channel in [1, 0] {
             session.open(channel, &[("port", &port.to_string()), ("requestid", "0")]).await?;
@@ -208,9 +252,18 @@ impl TargetPod {
         };
         match self.send(request.header(CONNECTION, "Upgrade")).await? {
             HttpReply::Upgraded(response, io) => {
-                Ok((response, ChannelLink::new(io, ChannelCodec::new(protocol, Side::Client, streams))))
+                let chosen = response.headers().get(SEC_WEBSOCKET_PROTOCOL);
+                if protocol == Protocol::WebSocket && chosen.is_none_or(|chosen| chosen != subprotocol) {
+                    bail!(RefusedUpgrade(format!("the server does not speak {subprotocol}")));
+                }
+                let codec = if subprotocol.starts_with(TUNNEL_PREFIX) {
+                    ChannelCodec::tunnelled(streams)
+                } else {
+                    ChannelCodec::new(protocol, Side::Client, streams)
+                };
+                Ok((response, ChannelLink::new(io, codec)))
             }
-            HttpReply::Plain(response) => bail!("the upgrade was refused: {}", refusal(&response)),
+            HttpReply::Plain(response) => bail!(RefusedUpgrade(refusal(&response))),
         }
     }
 

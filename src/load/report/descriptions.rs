@@ -32,6 +32,10 @@ pub fn description(name: &str) -> &'static str {
         Scenario::SlowDownload => {
             "Clients read a command's output slowly, as over a poor link. Each should get every byte."
         }
+        Scenario::SlowerDownload => {
+            "Clients read five times more slowly still, as into a busy disk or a slow pipe. \
+             Each should get every byte."
+        }
         Scenario::IdlePings => {
             "Terminals are left open with nothing but kubectl's pings. \
              The idle timeout should close them, though stock Kubernetes takes pings for activity."

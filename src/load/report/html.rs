@@ -1,8 +1,8 @@
 //! One page for one or two runs. It loads nothing and runs no script.
 
 use super::descriptions::description;
-use super::promises::{Promise, PromiseStatus, caveats, headline};
-use super::{Row, by_scenario, circumstances, figures, markup, not_tried, plot};
+use super::promises::{CURE, CURES, Promise, PromiseStatus, caveats, headline, needs_cure};
+use super::{Row, by_scenario, circumstances, figures, markup, not_tried, plot, setup_of};
 use crate::load::results::{LoadRun, LoadVerdict, ScenarioResult};
 
 const STYLE: &str = include_str!("page.css");
@@ -20,7 +20,16 @@ pub fn page(runs: &[LoadRun]) -> String {
     let caveats: String = runs.iter().filter_map(caveat).collect();
     let promise =
         |promise: &Promise| row(runs, promise.label(), "", runs.iter().map(|run| finding(*promise, run)));
-    let promises = table(runs, "Promise", Promise::ALL.iter().map(promise));
+    let setups = Vec::from_iter(runs.iter().map(|run| markup(&setup_of(run).join(" "))));
+    let known = setups.iter().any(|setup| !setup.is_empty());
+    let setups = known.then(|| row(runs, "Tested on", "", setups.into_iter()));
+    let promises = table(runs, "Promise", Promise::ALL.iter().map(promise).chain(setups));
+    let cure = if runs.last().is_some_and(needs_cure) {
+        let ways = CURES.map(|(how, setting)| format!("<p>{how}<br><code>{setting}</code></p>\n")).concat();
+        format!("<aside>\n<p>{CURE}</p>\n{ways}</aside>\n")
+    } else {
+        String::new()
+    };
 
     let rows = by_scenario(runs);
     let scenario =
@@ -58,7 +67,7 @@ pub fn page(runs: &[LoadRun]) -> String {
 <p class="kicker">kubectl exec and port-forward, tested by <code>hangup load</code></p>
 <h1>{headlines}</h1>
 {caveats}{promises}
-<h2>What was tried</h2>
+{cure}<h2>What was tried</h2>
 {scenarios}
 {faults}
 <h2>Measurements</h2>
@@ -98,7 +107,8 @@ fn finding(promise: Promise, run: &LoadRun) -> String {
     let class = match finding.standing {
         PromiseStatus::Kept => "good",
         PromiseStatus::Broken => "bad",
-        PromiseStatus::Inconclusive | PromiseStatus::NotTried => "",
+        PromiseStatus::Partly => "partly",
+        PromiseStatus::Configured | PromiseStatus::Inconclusive | PromiseStatus::NotTried => "",
     };
     format!("<b class=\"{class}\">{}</b> {}", finding.standing.label(), prose(&finding.meaning))
 }
@@ -113,7 +123,7 @@ fn result(outcome: Option<&ScenarioResult>) -> String {
         LoadVerdict::Inconclusive | LoadVerdict::Interrupted | LoadVerdict::Skipped => "",
     };
     let figures = Vec::from_iter(figures(outcome).iter().map(|figure| markup(figure).replace(' ', "&nbsp;")));
-    let (verdict, detail) = (outcome.verdict.label(), markup(&outcome.detail));
+    let (verdict, detail) = (outcome.label(), markup(&outcome.detail));
     format!("<b class=\"{class}\">{verdict}</b> {detail}<small>{}</small>", figures.join(" · "))
 }
 

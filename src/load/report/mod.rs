@@ -12,7 +12,10 @@ pub use html::page;
 pub use plot::fds as fd_plot;
 pub use text::text;
 
-use super::results::{Gauge, LoadRun, NotTried, ScenarioResult};
+use super::results::{ClusterVersions, Gauge, KubectlPath, LoadRun, NotTried, ScenarioResult};
+use super::size;
+use crate::model::deadlines::AnnouncedDeadlines;
+use crate::model::duration;
 
 /// A scenario's name, and its outcome in each run.
 type Row<'a> = (&'a str, Vec<Option<&'a ScenarioResult>>);
@@ -49,12 +52,43 @@ fn figures(outcome: &ScenarioResult) -> Vec<String> {
     let change = |name, gauge: Gauge| format!("{name} {} → {}", gauge.before, gauge.after);
     let figures = [
         (outcome.counts.sessions > 0).then(|| outcome.protocol.clone()),
+        outcome.read_rate.map(|rate| format!("read at {}/s", size::format(rate))),
         outcome.fds.map(|fds| change("fds", fds)),
         outcome.goroutines.map(|goroutines| change("goroutines", goroutines)),
         outcome.latency.as_ref().map(|latency| format!("p50 {}ms", millis(latency.p50_ms))),
         outcome.latency.as_ref().map(|latency| format!("p99 {}ms", millis(latency.p99_ms))),
     ];
     figures.into_iter().flatten().collect()
+}
+
+/// What the cluster runs and how it is set up, in sentences. It is empty if none of that is known.
+pub fn setup(
+    versions: &ClusterVersions,
+    kubectl: Option<KubectlPath>,
+    hangup: Option<AnnouncedDeadlines>,
+) -> Vec<String> {
+    let ClusterVersions { apiserver, kubelet, runtime, hangup: release } = versions;
+    let unknown = apiserver.as_ref().map(|_| "an unknown runtime".into());
+    let parts = [
+        apiserver.as_ref().map(|version| format!("Kubernetes {version}")),
+        kubelet.as_ref().filter(|_| kubelet != apiserver).map(|version| format!("kubelet {version}")),
+        runtime.as_ref().map(|version| version.replace("://", " ")).or(unknown),
+        release.as_ref().map(|version| format!("hangup {version}")),
+    ];
+    let software = parts.into_iter().flatten().reduce(|all, next| format!("{all}, {next}"));
+    let hangup = hangup.map(|told| {
+        let [blocked, idle] =
+            [told.blind_stall, told.idle].map(|limit| limit.map_or("off".into(), duration::format));
+        let part = if told.taken_over { "takes sessions over from the kubelet" } else { "is in the path" };
+        format!("hangup {part}. Its deadlines as configured: blocked input {blocked}, idle terminals {idle}.")
+    });
+    let kubectl = kubectl.map(|path| format!("kubectl speaks {}.", path.label()));
+    [software.map(|list| list + "."), kubectl, hangup].into_iter().flatten().collect()
+}
+
+fn setup_of(run: &LoadRun) -> Vec<String> {
+    let hangup = run.hangup_deadlines.as_deref().and_then(AnnouncedDeadlines::parse);
+    setup(&run.versions, run.kubectl_path, hangup)
 }
 
 /// Where and when a run took place, and what it left behind.

@@ -1,8 +1,20 @@
 //! The verdict: which promises a run found broken, and what that means for the cluster's users.
 
-use crate::load::results::{Gauge, LoadRun, LoadVerdict, ScenarioResult};
+use crate::load::results::{Gauge, KubectlPath, LoadRun, LoadVerdict, ScenarioResult};
 use crate::load::scenario::Scenario;
+use crate::load::size;
 use crate::model::labels;
+
+/// What the report says where [`needs_cure`] holds, and the settings that follow it.
+pub const CURE: &str = "The apiserver translates kubectl's WebSocket, and can drop the end of a download \
+                        after hangup has delivered it. Either setting cures that.";
+pub const CURES: [(&str, &str); 2] = [
+    (
+        "For every user, start the apiserver with",
+        "--feature-gates=TranslateStreamCloseWebsocketRequests=false,PortForwardWebsockets=false",
+    ),
+    ("For one user, run kubectl with", "KUBECTL_REMOTE_COMMAND_WEBSOCKETS=false"),
+];
 
 labels! {
     Promise {
@@ -17,6 +29,10 @@ labels! {
     PromiseStatus {
         Broken = "BROKEN",
         Kept = "kept",
+        /// It held in some cases, and a harder one either failed or was not tried.
+        Partly = "partly kept",
+        /// It rests on a deadline that the run did not wait for.
+        Configured = "configured",
         Inconclusive = "inconclusive",
         NotTried = "not tried",
     }
@@ -31,36 +47,55 @@ pub struct PromiseResult {
 
 impl Promise {
     pub fn judge(self, run: &LoadRun) -> PromiseResult {
-        let finding = |standing, meaning: &str| PromiseResult { standing, meaning: meaning.into() };
+        let (standing, meaning) = self.standing(run);
+        let tallies = run.scenarios.iter().filter(|_| self == Self::NoLostOutput).filter_map(tally);
+        let sentences = Vec::from_iter(tallies.chain([meaning]));
+        PromiseResult { standing, meaning: sentences.join(" ") }
+    }
+
+    fn standing(self, run: &LoadRun) -> (PromiseStatus, String) {
         if run.scenarios.iter().any(|outcome| self.is_broken_by(outcome)) {
-            return finding(PromiseStatus::Broken, self.when_broken());
+            return if self == Self::NoLostOutput && only_the_slowest_lost(run) {
+                (PromiseStatus::Partly, "hangup cannot prevent that on this path; the cure is below.".into())
+            } else {
+                (PromiseStatus::Broken, self.when_broken().into())
+            };
         }
         let tests: Vec<_> = run.scenarios.iter().filter(|outcome| self.is_tested_by(outcome)).collect();
         let open = |outcome: &&&ScenarioResult| {
-            matches!(
-                outcome.verdict,
-                LoadVerdict::Inconclusive | LoadVerdict::Failed | LoadVerdict::Interrupted
-            )
+            let verdicts = [LoadVerdict::Inconclusive, LoadVerdict::Failed, LoadVerdict::Interrupted];
+            verdicts.contains(&outcome.verdict) && outcome.configured().is_none()
         };
-        match tests.iter().find(open) {
-            Some(ScenarioResult { wait_longer: Some(flag), .. }) => {
-                let what = match self {
-                    Self::IdleMeansIdle => {
-                        "Idle shells were still open, but the idle timeout had not run out"
-                    }
-                    _ => "Sockets were still open, but hangup's deadline had not run out",
-                };
-                finding(PromiseStatus::Inconclusive, &format!("{what}. To wait for it, add `{flag}`."))
-            }
-            Some(ScenarioResult { name, .. }) => {
-                finding(PromiseStatus::Inconclusive, &format!("See {name} below."))
-            }
-            None if tests.is_empty() => finding(PromiseStatus::NotTried, self.when_not_tried()),
-            // A failed cleanup ends a run in the user's pod.
-            None if run.interrupted || (run.cleanup_error.is_some() && run.own_pod.is_none()) => {
-                finding(PromiseStatus::Inconclusive, "It held as far as the run got.")
-            }
-            None => finding(PromiseStatus::Kept, self.when_kept()),
+        if let Some(ScenarioResult { name, .. }) = tests.iter().find(open) {
+            return (PromiseStatus::Inconclusive, format!("See {name} below."));
+        }
+        if let Some(meaning) = tests.iter().find_map(|outcome| self.when_configured(run, outcome)) {
+            return (PromiseStatus::Configured, meaning);
+        }
+        if tests.is_empty() {
+            return (PromiseStatus::NotTried, self.when_not_tried().into());
+        }
+        // A failed cleanup ends a run in the user's pod.
+        if run.interrupted || (run.cleanup_error.is_some() && run.own_pod.is_none()) {
+            return (PromiseStatus::Inconclusive, "It held as far as the run got.".into());
+        }
+        match self.harder_case(run) {
+            Some(but) => (PromiseStatus::Partly, format!("{} {but}", self.when_kept())),
+            None => (PromiseStatus::Kept, self.when_kept().into()),
+        }
+    }
+
+    /// Why a promise that held in the run may still not hold for the cluster's users.
+    fn harder_case(self, run: &LoadRun) -> Option<&'static str> {
+        if took_a_detour(run) {
+            Some("But kubectl takes another path. To try that one, leave out `--protocol` and `--kubelet`.")
+        } else if self != Self::NoLostOutput {
+            None
+        } else if run.kubectl_path == Some(KubectlPath::Translated) {
+            Some("But Kubernetes' translator can still lose the output of a reader that is slower or pauses.")
+        } else {
+            (!was_ok(run, Scenario::SlowerDownload))
+                .then_some("But slower-download, which is harder, did not run.")
         }
     }
 
@@ -75,14 +110,11 @@ impl Promise {
 
     /// Healthy work keeps every promise on any cluster, so only a scenario with the fault counts for one.
     fn is_tested_by(self, outcome: &ScenarioResult) -> bool {
-        let Some(scenario) =
-            Scenario::named(&outcome.name).filter(|_| outcome.verdict != LoadVerdict::Skipped)
-        else {
-            return false;
-        };
+        let skipped = outcome.verdict == LoadVerdict::Skipped && outcome.configured().is_none();
+        let Some(scenario) = Scenario::named(&outcome.name).filter(|_| !skipped) else { return false };
         match self {
             Self::NoLeak => outcome.fds.is_some() && (scenario.only_finds_leaks() || scenario.strands()),
-            Self::NoLostOutput => scenario == Scenario::SlowDownload,
+            Self::NoLostOutput => scenario.reads_slowly(),
             Self::NoFalseSuccess => outcome.counts.reported_cuts > 0,
             Self::IdleMeansIdle => scenario == Scenario::IdlePings,
         }
@@ -117,6 +149,42 @@ impl Promise {
         }
     }
 
+    fn when_configured(self, run: &LoadRun, outcome: &ScenarioResult) -> Option<String> {
+        let (deadline, flag) = (outcome.configured()?, outcome.wait_longer.as_ref()?);
+        let setting = match self {
+            Self::IdleMeansIdle if run.hangup_deadlines.is_none() => {
+                format!(
+                    "The kubelet's idle timeout is {deadline}, but kubectl's pings keep a stock node's shells open"
+                )
+            }
+            Self::IdleMeansIdle => format!("hangup closes an idle shell after {deadline}"),
+            _ => format!("hangup frees the kubelet's sockets after {deadline}"),
+        };
+        Some(format!("{setting}. The run did not wait that long; `{flag}` does."))
+    }
+
+    /// The promise's part of the headline.
+    fn gist(self, run: &LoadRun) -> Option<&'static str> {
+        let standing = self.standing(run).0;
+        let (broken, held) = match self {
+            Self::NoLeak => ("the kubelet leaks", "the kubelet leaks nothing"),
+            Self::NoLostOutput if standing != PromiseStatus::Partly => {
+                ("output is lost", "no output is lost")
+            }
+            Self::NoLostOutput if only_the_slowest_lost(run) => {
+                return Some("only very slow readers lose output");
+            }
+            Self::NoLostOutput => return Some("the downloads that were tried arrived whole"),
+            Self::NoFalseSuccess => ("a cut session can exit 0", "a cut session says so"),
+            Self::IdleMeansIdle => ("idle shells stay open", "idle shells close on time"),
+        };
+        match standing {
+            PromiseStatus::Broken => Some(broken),
+            PromiseStatus::Kept | PromiseStatus::Partly => Some(held),
+            PromiseStatus::Configured | PromiseStatus::Inconclusive | PromiseStatus::NotTried => None,
+        }
+    }
+
     fn when_not_tried(self) -> &'static str {
         match self {
             Self::NoLeak => "This needs a scenario such as blocked-stdin, and the kubelet's metrics.",
@@ -129,20 +197,62 @@ impl Promise {
     }
 }
 
+/// What became of one scenario's slow readers.
+fn tally(outcome: &ScenarioResult) -> Option<String> {
+    let (rate, counts) = (size::format(outcome.read_rate?), outcome.counts);
+    match counts.damaged {
+        0 if outcome.verdict != LoadVerdict::Ok => None,
+        0 => Some(format!("At {rate}/s, {0} of {0} downloads arrived whole.", counts.sessions)),
+        damaged => Some(format!("At {rate}/s, {damaged} of {} were cut short.", counts.sessions)),
+    }
+}
+
+fn was_ok(run: &LoadRun, scenario: Scenario) -> bool {
+    run.scenarios.iter().any(|outcome| outcome.name == scenario.name() && outcome.verdict == LoadVerdict::Ok)
+}
+
+fn is_simulated(run: &LoadRun) -> bool {
+    run.target.starts_with("default/simulated/")
+}
+
+/// No kubectl leads to the simulated kubelet.
+fn took_a_detour(run: &LoadRun) -> bool {
+    run.detour && !is_simulated(run)
+}
+
+fn behind_a_translator(run: &LoadRun) -> bool {
+    run.kubectl_path == Some(KubectlPath::Translated) && run.hangup_deadlines.is_some()
+}
+
+/// Whether the run lost output only where hangup is known not to help.
+fn only_the_slowest_lost(run: &LoadRun) -> bool {
+    let lost = Vec::from_iter(run.scenarios.iter().filter(|outcome| outcome.counts.damaged > 0));
+    let slowest =
+        !lost.is_empty() && lost.iter().all(|outcome| outcome.name == Scenario::SlowerDownload.name());
+    slowest && behind_a_translator(run) && !run.detour && was_ok(run, Scenario::SlowDownload)
+}
+
+/// Whether hangup is on the node, and the apiserver's translator keeps it from saving all output.
+pub fn needs_cure(run: &LoadRun) -> bool {
+    let standing = Promise::NoLostOutput.standing(run).0;
+    behind_a_translator(run) && matches!(standing, PromiseStatus::Broken | PromiseStatus::Partly)
+}
+
 /// The verdict in one sentence. Among several runs it begins with the run's label.
 pub fn headline(run: &LoadRun, among: &[LoadRun]) -> String {
-    let count =
-        |standing| Promise::ALL.iter().filter(|promise| promise.judge(run).standing == standing).count();
-    let all = Promise::ALL.len();
-    let place = if run.target.starts_with("default/simulated/") { "simulated kubelet" } else { "cluster" };
-    let subject =
-        if among.len() > 1 { format!("{}: the {place}", run.label) } else { format!("This {place}") };
-    match (count(PromiseStatus::Broken), count(PromiseStatus::Kept)) {
-        (0, kept) if kept == all => format!("{subject} keeps all {all} promises."),
-        (0, 0) => format!("{subject} gets no verdict: no promise was shown broken or kept."),
-        (0, kept) => format!("{subject} broke no promise, and was shown to keep {kept} of {all}."),
-        (broken, _) => format!("{subject} breaks {broken} of {all} promises."),
-    }
+    let opening = match (among.len() > 1, is_simulated(run)) {
+        (true, true) => format!("{}: on the simulated kubelet,", run.label),
+        (true, false) => format!("{}:", run.label),
+        (false, true) => "On this simulated kubelet,".into(),
+        (false, false) => "On this cluster,".into(),
+    };
+    let findings = match &Vec::from_iter(Promise::ALL.iter().filter_map(|promise| promise.gist(run)))[..] {
+        [] => return format!("{opening} no promise was shown broken or kept."),
+        [only] => only.to_string(),
+        [first @ .., last] => format!("{}, and {last}", first.join(", ")),
+    };
+    let detour = if took_a_detour(run) { " (not on kubectl's path)" } else { "" };
+    format!("{opening} {findings}{detour}.")
 }
 
 /// What else went wrong in the run, if anything did.

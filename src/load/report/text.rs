@@ -3,8 +3,8 @@
 use comfy_table::{ColumnConstraint, Table, Width, presets};
 
 use super::descriptions::description;
-use super::promises::{Promise, caveats, headline};
-use super::{by_scenario, circumstances, figures, not_tried};
+use super::promises::{CURE, CURES, Promise, caveats, headline, needs_cure};
+use super::{by_scenario, circumstances, figures, not_tried, setup_of};
 use crate::load::results::{LoadRun, ScenarioResult};
 use crate::model::text::escaped;
 
@@ -39,6 +39,14 @@ pub fn text(runs: &[LoadRun], columns: u16) -> String {
             findings.map(|finding| vec![format!("{}: {}", finding.standing.label(), finding.meaning)]);
         out += &row(promise.label(), cells.collect());
     }
+    if runs.iter().any(|run| !setup_of(run).is_empty()) {
+        out += &format!("\n{}", row("TESTED ON", runs.iter().map(setup_of).collect()));
+    }
+    if runs.last().is_some_and(needs_cure) {
+        out += &format!("\n{}", paragraph(CURE));
+        // A setting is never wrapped, so that it can be copied.
+        out.extend(CURES.map(|(how, setting)| format!("{how}\n  {setting}\n")));
+    }
     out += &heading("SCENARIO");
     let scenario = |(name, outcomes): (&str, Vec<Option<&ScenarioResult>>)| {
         row(name, vec![vec![description(name).into()]]) + &row("", outcomes.into_iter().map(result).collect())
@@ -54,7 +62,7 @@ pub fn text(runs: &[LoadRun], columns: u16) -> String {
 fn result(outcome: Option<&ScenarioResult>) -> Vec<String> {
     let Some(outcome) = outcome else { return vec!["not in this run".into()] };
     let figures = Some(figures(outcome).join(", ")).filter(|line| !line.is_empty());
-    [format!("{}: {}", outcome.verdict.label(), outcome.detail)].into_iter().chain(figures).collect()
+    [format!("{}: {}", outcome.label(), outcome.detail)].into_iter().chain(figures).collect()
 }
 
 /// Sets texts side by side, each wrapped to its width.

@@ -20,7 +20,7 @@ pub async fn run_clients(trial: &Trial<'_>) {
         Scenario::HalfClose => trial.together(|_| faults::half_close(trial)).await,
         Scenario::FrozenClient => trial.together(|index| faults::freeze(trial, index % 2 == 1)).await,
         Scenario::SilentUpgrade => trial.together(|_| faults::upgrade_silently(trial)).await,
-        Scenario::SlowDownload => faults::slow_downloads(trial).await,
+        Scenario::SlowDownload | Scenario::SlowerDownload => faults::slow_downloads(trial).await,
         Scenario::IdlePings => trial.together(|_| faults::idle(trial)).await,
         Scenario::Churn => trial.open_loop(|_, due| workloads::timed_exec(trial, due)).await,
         Scenario::Download => trial.together(|_| workloads::download(trial)).await,

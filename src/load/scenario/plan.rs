@@ -11,6 +11,8 @@ use crate::model::duration;
 
 /// How late an idle timeout may be, besides a quarter of itself.
 const IDLE_GRACE: Duration = Duration::from_secs(3);
+/// By default this makes 200 kB/s, at which an apiserver's send buffer outlasts hangup's wait for it.
+const SLOWER_BY: u64 = 5;
 
 /// The faults that no client can provoke, and why.
 pub const UNREACHABLE_FAULTS: [(&str, &str); 2] = [
@@ -40,6 +42,8 @@ pub enum Scenario {
     SilentUpgrade,
     /// Slow readers that check a SHA-256
     SlowDownload,
+    /// The same at a fifth of the speed
+    SlowerDownload,
     /// Terminals that carry nothing but pings
     IdlePings,
     /// Short execs at a set rate, timed from when each was due
@@ -77,7 +81,7 @@ pub struct ScenarioPlan {
 }
 
 impl Scenario {
-    pub const FAULTS: [Self; 8] = [
+    pub const FAULTS: [Self; 9] = [
         Self::ExecLoop,
         Self::BlockedStdin,
         Self::BlockedForward,
@@ -85,6 +89,7 @@ impl Scenario {
         Self::FrozenClient,
         Self::SilentUpgrade,
         Self::SlowDownload,
+        Self::SlowerDownload,
         Self::IdlePings,
     ];
 
@@ -101,6 +106,10 @@ impl Scenario {
         matches!(self, Self::BlockedStdin | Self::BlockedForward | Self::HalfClose | Self::SilentUpgrade)
     }
 
+    pub fn reads_slowly(self) -> bool {
+        matches!(self, Self::SlowDownload | Self::SlowerDownload)
+    }
+
     /// Whether the scenario leaves sessions that a stock kubelet keeps until their pod is deleted.
     pub fn strands(self) -> bool {
         matches!(self, Self::BlockedStdin | Self::BlockedForward | Self::Soak)
@@ -115,6 +124,7 @@ impl Scenario {
             Self::HalfClose | Self::SilentUpgrade | Self::IdlePings => (10, 0, 0, 60),
             Self::FrozenClient => (10, 64 << 20, 10, 60),
             Self::SlowDownload => (10, 20_000_000, 0, 60),
+            Self::SlowerDownload => (10, 6_000_000, 0, 60),
             Self::Churn => (0, 0, 30, 60),
             Self::Download | Self::Upload => (1, 256 << 20, 0, 60),
             Self::Echo => (1, 0, 0, 60),
@@ -142,6 +152,8 @@ impl Scenario {
                 .idle_timeout
                 .ok_or("the node announces no idle timeout short enough to wait for; give --idle-timeout")?;
             plan.idle_wait = plan.duration + plan.duration / 4 + IDLE_GRACE;
+        } else if self == Self::SlowerDownload {
+            plan.read_rate = plan.read_rate.div_ceil(SLOWER_BY);
         } else if self == Self::BlockedForward {
             plan.port =
                 sizes.deaf_port.ok_or("it needs --deaf-port, a port of the pod that is never read")?;
@@ -154,7 +166,9 @@ impl ScenarioPlan {
     /// The bytes or keys of one session, where they show progress better than sessions do.
     pub fn units(&self) -> Option<u64> {
         match self.scenario {
-            Scenario::SlowDownload | Scenario::Download | Scenario::Upload => Some(self.size),
+            Scenario::SlowDownload | Scenario::SlowerDownload | Scenario::Download | Scenario::Upload => {
+                Some(self.size)
+            }
             Scenario::Echo => Some(self.keystrokes),
             _ => None,
         }
@@ -180,7 +194,7 @@ impl ScenarioPlan {
             Scenario::HalfClose => format!("start {n} `sleep`s and half-close their connections"),
             Scenario::FrozenClient => format!("ask {n} times for {size} and stop reading for {time}"),
             Scenario::SilentUpgrade => format!("upgrade {n} connections and say nothing"),
-            Scenario::SlowDownload => {
+            Scenario::SlowDownload | Scenario::SlowerDownload => {
                 format!("read {size} at {}/s in {n} sessions", size::format(self.read_rate))
             }
             Scenario::IdlePings if self.idle_wait < self.duration => {

@@ -22,7 +22,7 @@ pub struct Sizes {
     /// How much each session moves, such as 20MB or 1GiB
     #[arg(long, value_name = "BYTES", value_parser = size::parse)]
     pub size: Option<u64>,
-    /// How much slow-download reads in a second
+    /// How much slow-download reads in a second; slower-download reads a fifth of that
     #[arg(long, value_name = "BYTES", value_parser = size::parse)]
     pub read_rate: Option<u64>,
     /// How many keys each session of echo types

@@ -48,6 +48,8 @@ pub struct ChannelCodec {
     pings: u32,
     /// The channel of the latest WebSocket message, which a continuation belongs to.
     channel: u8,
+    /// Set where SPDY travels inside WebSocket messages. It holds at most one message and one unfinished frame.
+    tunnel: Option<BytesMut>,
 }
 
 impl ChannelCodec {
@@ -62,7 +64,13 @@ impl ChannelCodec {
             deflater: headers::Writer::default(),
             pings: 0,
             channel: 0,
+            tunnel: None,
         }
+    }
+
+    /// The client's end of kubectl's port-forward from 1.31 on.
+    pub fn tunnelled(names: StreamTypes) -> Self {
+        Self { tunnel: Some(BytesMut::new()), ..Self::new(Protocol::Spdy, Side::Client, names) }
     }
 
     /// Asks for a SPDY stream.
@@ -71,20 +79,22 @@ impl ChannelCodec {
         self.ids[usize::from(channel)] = id;
         let block =
             self.deflater.write(&[&[("streamtype", self.names.0[usize::from(channel)])], extra].concat());
-        spdy::syn_stream(&mut self.outgoing, id, &block);
+        self.frame(|out| spdy::syn_stream(out, id, &block));
     }
 
     pub fn data(&mut self, channel: u8, payload: &[u8]) {
+        let id = self.ids[usize::from(channel)];
         match self.protocol {
-            Protocol::Spdy => spdy::data(&mut self.outgoing, self.ids[usize::from(channel)], false, payload),
+            Protocol::Spdy => self.frame(|out| spdy::data(out, id, false, payload)),
             Protocol::WebSocket => self.message(Opcode::Binary, &[&[channel], payload]),
         }
     }
 
     pub fn ping(&mut self) {
         self.pings += 1;
+        let id = self.pings * 2 - 1;
         match self.protocol {
-            Protocol::Spdy => spdy::ping(&mut self.outgoing, self.pings * 2 - 1),
+            Protocol::Spdy => self.frame(|out| spdy::ping(out, id)),
             Protocol::WebSocket => self.message(Opcode::Ping, &[]),
         }
     }
@@ -92,7 +102,7 @@ impl ChannelCodec {
     pub fn goodbye(&mut self) {
         let last = self.last_stream();
         match self.protocol {
-            Protocol::Spdy => spdy::goaway(&mut self.outgoing, last),
+            Protocol::Spdy => self.frame(|out| spdy::goaway(out, last)),
             Protocol::WebSocket => self.message(Opcode::Close, &[&websocket::CLOSE_NORMAL.to_be_bytes()]),
         }
     }
@@ -100,8 +110,19 @@ impl ChannelCodec {
     /// Takes one frame off the front of `incoming`, if all of it is there.
     pub fn decode(&mut self, incoming: &mut BytesMut) -> Result<Option<LinkEvent>> {
         match self.protocol {
+            Protocol::Spdy if self.tunnel.is_some() => self.decode_tunnel(incoming),
             Protocol::Spdy => self.decode_spdy(incoming),
             Protocol::WebSocket => self.decode_websocket(incoming),
+        }
+    }
+
+    fn decode_tunnel(&mut self, incoming: &mut BytesMut) -> Result<Option<LinkEvent>> {
+        let mut unwrapped = self.tunnel.replace(BytesMut::new()).unwrap_or_default();
+        let event = self.decode_spdy(&mut unwrapped);
+        self.tunnel = Some(unwrapped);
+        match event? {
+            None => self.decode_websocket(incoming),
+            event => Ok(event),
         }
     }
 
@@ -130,7 +151,7 @@ impl ChannelCodec {
             // A client's pings are odd and a server's even.
             Frame::Ping(id) if (id % 2 == 1) == (self.side == Side::Client) => LinkEvent::Pong,
             Frame::Ping(id) => {
-                spdy::ping(&mut self.outgoing, id);
+                self.frame(|out| spdy::ping(out, id));
                 LinkEvent::Other
             }
             Frame::GoAway => LinkEvent::Goodbye,
@@ -154,6 +175,10 @@ impl ChannelCodec {
         if let Some(mask) = head.mask {
             websocket::apply_mask(&mut payload, mask, 0);
         }
+        if let (Some(unwrapped), Opcode::Binary | Opcode::Continuation) = (&mut self.tunnel, head.opcode) {
+            unwrapped.extend_from_slice(&payload);
+            return Ok(Some(LinkEvent::Other));
+        }
         Ok(Some(match head.opcode {
             Opcode::Binary if !payload.is_empty() => {
                 self.channel = payload.get_u8();
@@ -168,6 +193,16 @@ impl ChannelCodec {
             Opcode::Close => LinkEvent::Goodbye,
             Opcode::Binary | Opcode::Text => LinkEvent::Other,
         }))
+    }
+
+    /// Queues the SPDY frame that `write` makes.
+    fn frame(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        if self.tunnel.is_none() {
+            return write(&mut self.outgoing);
+        }
+        let mut frame = Vec::new();
+        write(&mut frame);
+        self.message(Opcode::Binary, &[&frame]);
     }
 
     fn message(&mut self, opcode: Opcode, parts: &[&[u8]]) {
