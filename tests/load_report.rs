@@ -123,6 +123,7 @@ fn output_is_called_safe_only_where_the_hardest_case_held() {
         let text = printed(&[&run.to_string()], &[]);
         assert!(text.contains(&format!("No lost output    {standing}:")), "{path} {damaged:?}\n{text}");
         assert_eq!(text.contains("--feature-gates="), cure, "{text}");
+        assert_eq!(text.contains("Of 7 short downloads, none"), damaged == [1, 6], "{text}");
         assert_eq!(text.contains("No kubelet leak   kept"), !detour, "{text}");
     }
 }
@@ -135,7 +136,7 @@ fn a_deadline_that_the_run_did_not_wait_for_is_shown_with_its_value() {
         (idle["verdict"], idle["deadline"]) = (json!(verdict), json!("4h"));
         idle["wait_longer"] = json!("--idle-timeout 4h");
         let page = printed(&[&run.to_string()], &["--html", "-"]);
-        assert!(page.contains(">configured</b> hangup closes an idle shell after 4h."), "{page}");
+        assert!(page.contains(">configured</b> hangup is set to close an idle shell after 4h."), "{page}");
         assert!(!page.contains("inconclusive") && !page.contains("close on time"), "{page}");
     }
 }

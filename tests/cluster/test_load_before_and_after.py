@@ -48,7 +48,7 @@ def test_the_page_shows_what_an_install_cures_and_what_it_leaves(
     page = lab.control(hangup_bin, "load", "report", *saved, "--html=-").stdout
     release = lab.control(hangup_bin, "--version").stdout.strip()
     assert re.search(rf"Kubernetes v{lab.version}\S*, containerd v?{lab.containerd}\S+, {release}\.", page)
-    assert "hangup closes an idle shell after 4h" in page
+    assert "hangup is set to close an idle shell after 4h" in page
     assert GATES in page
     assert "inconclusive" not in page
 

@@ -48,8 +48,12 @@ pub struct PromiseResult {
 impl Promise {
     pub fn judge(self, run: &LoadRun) -> PromiseResult {
         let (standing, meaning) = self.standing(run);
-        let tallies = run.scenarios.iter().filter(|_| self == Self::NoLostOutput).filter_map(tally);
-        let sentences = Vec::from_iter(tallies.chain([meaning]));
+        let mut sentences = match self {
+            Self::NoLostOutput => Vec::from_iter(run.scenarios.iter().filter_map(tally)),
+            Self::NoFalseSuccess => Vec::from_iter(exit_codes(run)),
+            Self::NoLeak | Self::IdleMeansIdle => Vec::new(),
+        };
+        sentences.push(meaning);
         PromiseResult { standing, meaning: sentences.join(" ") }
     }
 
@@ -157,8 +161,8 @@ impl Promise {
                     "The kubelet's idle timeout is {deadline}, but kubectl's pings keep a stock node's shells open"
                 )
             }
-            Self::IdleMeansIdle => format!("hangup closes an idle shell after {deadline}"),
-            _ => format!("hangup frees the kubelet's sockets after {deadline}"),
+            Self::IdleMeansIdle => format!("hangup is set to close an idle shell after {deadline}"),
+            _ => format!("hangup is set to free the kubelet's sockets after {deadline}"),
         };
         Some(format!("{setting}. The run did not wait that long; `{flag}` does."))
     }
@@ -190,7 +194,7 @@ impl Promise {
             Self::NoLeak => "This needs a scenario such as blocked-stdin, and the kubelet's metrics.",
             Self::NoLostOutput => "This needs the scenario slow-download.",
             Self::NoFalseSuccess => {
-                "This needs a session that the node cuts, and a client cannot make it do that."
+                "The real test is a session that the node cuts, and a client cannot make it do that."
             }
             Self::IdleMeansIdle => "This needs the scenario idle-pings, and an idle timeout to wait for.",
         }
@@ -205,6 +209,16 @@ fn tally(outcome: &ScenarioResult) -> Option<String> {
         0 => Some(format!("At {rate}/s, {0} of {0} downloads arrived whole.", counts.sessions)),
         damaged => Some(format!("At {rate}/s, {damaged} of {} were cut short.", counts.sessions)),
     }
+}
+
+/// What kubectl would make of the downloads that were cut short. Older runs did not always count that.
+fn exit_codes(run: &LoadRun) -> Option<String> {
+    let counts = run.scenarios.iter().map(|outcome| outcome.counts).filter(|counts| counts.damaged > 0);
+    let (short, hidden) = counts
+        .map(|counts| (counts.damaged, counts.hidden_cuts))
+        .reduce(|all, next| (all.0.saturating_add(next.0), all.1.saturating_add(next.1)))?;
+    let hidden = if hidden == 0 { "none".into() } else { hidden.to_string() };
+    run.kubectl_path.map(|_| format!("Of {short} short downloads, {hidden} looked like a success."))
 }
 
 fn was_ok(run: &LoadRun, scenario: Scenario) -> bool {
