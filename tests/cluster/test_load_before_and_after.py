@@ -63,6 +63,7 @@ def test_the_feature_gates_that_it_advises_cure_the_rest(new_lab, serve, hangup_
     assert before.standings[0] == "BROKEN"
 
     serve(lab, net_admin=True)
+    lab.drop_connections()
     after = load("blocked-forward", "silent-upgrade", "slow-download", "slower-download")
     assert (after.code, after.run["kubectl_path"], after.standings[:2]) == (0, "websocket", ["kept", "kept"])
     assert GATES not in after.text
