@@ -17,7 +17,7 @@ NODE_IP = "10.250.0.2"
 NODE2_IP = "10.250.0.3"
 CLONE_NEWNET = 0x40000000
 
-Host = Literal["control", "node", "node2"]
+Host = Literal["control", "node", "node2", "node3"]
 Protocol = Literal["spdy", "websocket"]
 Word = str | int | Path
 
@@ -68,7 +68,7 @@ class Lab:
         self.script("up", timeout=900)
 
     def join(self) -> None:
-        """Adds the host node2, with the pod box2."""
+        """Adds the host node2, with the pod box2. A second call adds node3 and box3."""
         self.script("join")
 
     def down(self) -> None:
