@@ -9,10 +9,12 @@ use crate::telemetry::catalog;
 pub fn add(others: &[Session], own: &Registry, draining: bool) {
     let known = |labels: &[&'static str], text: &str| labels.iter().copied().find(|label| *label == text);
     let stalls = [Waiting::ClientRead, Waiting::RuntimeRead].map(Waiting::label);
-    let own = own.entries();
+    let (own_logs, own) = (own.logs().len(), own.entries());
     let mut oldest = own.first().map_or(0.0, |entry| entry.session.opened.elapsed().as_secs_f64());
-    let mut in_drain = if draining { own.len() } else { 0 };
+    let mut in_drain = if draining { own.len() + own_logs } else { 0 };
     for session in others {
+        in_drain += usize::from(session.process_draining);
+        // A followed log has a kind of its own, and is in none of the other gauges.
         let Some(kind) = known(Kind::LABELS, &session.kind) else { continue };
         let Some(protocol) = known(Protocol::LABELS, &session.protocol) else { continue };
         let Some(state) = known(State::LABELS, &session.state) else { continue };
@@ -26,7 +28,6 @@ pub fn add(others: &[Session], own: &Registry, draining: bool) {
             catalog::STALLED_SESSIONS.gauge([waiting]).increment(1);
         }
         oldest = oldest.max(session.age_seconds);
-        in_drain += usize::from(session.process_draining);
     }
     let logs = others.iter().filter(|session| session.kind == Session::LOG_KIND).count();
     catalog::FOLLOWED_LOGS.gauge([]).increment(logs as f64);

@@ -37,7 +37,7 @@ catalog! {
     SESSIONS: 3 = Gauge("hangup_sessions", [KIND, PROTOCOL, ("state", State::LABELS)],
         "Sessions now, also those of this node's draining processes. Every state after open is half-closed.");
     ACTIVE_SESSIONS: 0 = Gauge("hangup_active_sessions", [], "This process's sessions now, of every kind and in every state.");
-    DRAINING_SESSIONS: 0 = Gauge("hangup_draining_sessions", [], "Sessions that keep a draining process on this node running.");
+    DRAINING_SESSIONS: 0 = Gauge("hangup_draining_sessions", [], "Sessions and followed logs that keep a draining process on this node running.");
     MAX_SESSIONS: 0 = Gauge("hangup_max_sessions", [], "The value of --max-sessions.");
     STALLED_SESSIONS: 1 = Gauge("hangup_stalled_sessions", [("waiting", &["client_read", "runtime_read"])],
         "Sessions in which bytes wait and none has moved for 10 seconds.");
