@@ -93,7 +93,11 @@ fn set_up(facts: &Facts) -> Option<&Files> {
 /// The path of the file proves nothing: on kubeadm the apiserver's has the same.
 fn sign_of_control_plane(facts: &Facts) -> Option<String> {
     let file = facts.ca_file.iter().flatten();
-    let key = file.filter_map(|file| file.neighbours.iter().find(|other| is_key(other, file))).next();
+    let key_beside = |file: &CaFile| {
+        let is_sign = |other: &&PathBuf| is_key(other, file) && !is_microk8s_leftover(other, file, facts);
+        file.neighbours.iter().find(is_sign).cloned()
+    };
+    let key = file.filter_map(key_beside).next();
     let process = facts.programs.iter().find(|program| program.may_read_file && holds_apiserver(program));
     let manifest = facts.manifests.iter().flatten().find(|(path, text)| {
         path.file_stem().is_some_and(|name| name == "kube-apiserver") || text.contains("--etcd-servers")
@@ -106,6 +110,16 @@ fn sign_of_control_plane(facts: &Facts) -> Option<String> {
 fn is_key(other: &Path, file: &CaFile) -> bool {
     let own = file.path.with_extension("key");
     other.file_name() == own.file_name() || CONTROL_PLANE_KEYS.iter().any(|name| other.ends_with(name))
+}
+
+/// A MicroK8s node keeps the key of its first CA when it joins a cluster as a worker. It gets the cluster's CA under
+/// another name, which only workers have, and no key for it.
+fn is_microk8s_leftover(key: &Path, file: &CaFile, facts: &Facts) -> bool {
+    let is_worker = |program: &SeenProgram| program.name == "kubelite" && !holds_apiserver(program);
+    key.ends_with("certs/ca.key")
+        && file.path.ends_with("certs/ca.remote.crt")
+        && !file.linked
+        && facts.programs.iter().any(is_worker)
 }
 
 fn holds_apiserver(program: &SeenProgram) -> bool {

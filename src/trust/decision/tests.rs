@@ -52,6 +52,7 @@ const MICROK8S: Distribution = Distribution {
     processes: &["kubelite --start-control-plane=false"],
     on_host: false,
     ca_file: "/var/snap/microk8s/current/certs/ca.remote.crt",
+    beside: &["ca.crt", "ca.key", "kubelet.key", "server.key", "serviceaccount.key"],
     ..KUBEADM
 };
 
@@ -176,6 +177,11 @@ fn any_one_sign_of_a_control_plane_refuses_even_a_vouched_file() {
         ("Talos", Distribution { processes: &["kubelet", "kube-apiserver"], ..TALOS }),
         ("microk8s", Distribution { processes: &["kubelite --start-control-plane=true"], ..MICROK8S }),
         ("microk8s, by default", Distribution { processes: &["kubelite"], ..MICROK8S }),
+        ("microk8s, with kubelite down", Distribution { processes: &["kubelet"], ..MICROK8S }),
+        (
+            "microk8s's own CA",
+            Distribution { ca_file: "/var/snap/microk8s/current/certs/ca.crt", ..MICROK8S },
+        ),
         ("hyperkube", Distribution { processes: &["kubelet", "hyperkube apiserver"], ..KUBEADM }),
     ] {
         assert_eq!(outcomes(&node.facts()), ["control_plane"; 2], "{name}");
