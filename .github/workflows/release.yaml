@@ -14,7 +14,7 @@ permissions:
 jobs:
   release:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 75
     env:
       REPOSITORY: ${{ vars.IMAGE_REPOSITORY }}
     steps:
@@ -31,6 +31,8 @@ jobs:
           sudo apt-get install -y buildah
       - name: Check that the tag names this version
         run: grep -qxF "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
+      - name: Run the tests that need no cluster
+        run: cargo test --locked
       - name: Log in to the registry
         env:
           REGISTRY_USER: ${{ secrets.REGISTRY_USER }}

@@ -95,7 +95,11 @@ def test_the_image_holds_only_the_binary_and_every_file_has_a_checksum(operator)
         ((layer,),) = (it["Layers"] for it in json.load(image.extractfile("manifest.json")))
         with tarfile.open(fileobj=image.extractfile(layer)) as contents:
             names = {member.name for member in contents if member.isfile()}
-    assert names == {"usr/local/bin/hangup", "usr/share/doc/hangup/LICENSE"}
+    assert names == {
+        "usr/local/bin/hangup",
+        *(f"usr/share/doc/hangup/{it}" for it in ("LICENSE", "NOTICE.glibc")),
+    }
+    assert "LESSER GENERAL PUBLIC" in (operator.home / ".local/share/doc/hangup/NOTICE.glibc").read_text()
     assert {"hangup-serve.1", "kubectl-hangup.1"} <= set(os.listdir(operator.home / ".local/share/man/man1"))
 
 
