@@ -5,6 +5,7 @@ use super::place::Place;
 use crate::admin::client::Answers;
 use crate::admin::protocol::{Handling, ProcessStatus};
 use crate::model::GuardLabel;
+use crate::redirect::STOOD_DOWN;
 use crate::setup::firewall::{self, FirewallRule};
 
 const PROXY: DoctorCheck = DoctorCheck("proxy");
@@ -112,6 +113,11 @@ fn readiness(process: &ProcessStatus, node: &NodeFacts) -> Diagnosis {
         None => PROXY.ok(format!("ready on {listen}")),
         Some(why) => {
             let fix = match &process.refused {
+                _ if why.starts_with(STOOD_DOWN) => {
+                    "look in `nft list ruleset`, `iptables-save` and `ip rule` for a rule that matches sockets, \
+                     their owners or marks, and exempt the kubelet's port from it; the redirect comes back by \
+                     itself, or at once when hangup restarts"
+                }
                 _ if node.has_failures => "fix the failures above; it becomes ready by itself",
                 Some(refused) => &refused.fix,
                 None => {

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, Nla as _};
 use netlink_packet_sock_diag::inet::nlas::Nla;
 use netlink_packet_sock_diag::inet::{ExtensionFlags, InetResponse, SocketId, StateFlags};
-use netlink_packet_sock_diag::{SockDiagDestroy, TCP_ESTABLISHED, TCP_LISTEN};
+use netlink_packet_sock_diag::{SockDiagDestroy, TCP_ESTABLISHED, TCP_LISTEN, TCP_SYN_RECV};
 
-use crate::net::diag::{NO_COOKIE, exchange, request};
+use crate::net::diag::{NO_COOKIE, exchange, request, with_ends};
 
 const INET_DIAG_CGROUP_ID: u16 = 21;
 
@@ -47,6 +47,8 @@ pub struct SocketInfo {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TcpState {
     Listening,
+    /// A SYN has come, and no ACK yet.
+    HalfOpen,
     Established,
     /// One side or the other has closed.
     Closing,
@@ -90,6 +92,17 @@ pub fn dump() -> io::Result<Vec<SocketInfo>> {
     Ok(sockets)
 }
 
+/// The socket that would get a packet with these ends, which may be a listener. With none it fails.
+pub fn find(local: SocketAddr, remote: SocketAddr) -> io::Result<Option<SocketInfo>> {
+    let (question, mut found) =
+        (request(with_ends(local, remote), StateFlags::all(), ExtensionFlags::INFO), None);
+    exchange(question, NLM_F_ACK, |response, now| {
+        found = socket(response, now);
+        Ok(())
+    })?;
+    Ok(found)
+}
+
 /// Aborts the connection, which wakes a process that is blocked on it. False if it was already gone.
 pub fn destroy(handle: &SocketCookie) -> io::Result<bool> {
     let request = request(handle.0.clone(), StateFlags::all(), ExtensionFlags::empty());
@@ -120,6 +133,7 @@ fn socket(response: &InetResponse, now: Instant) -> Option<SocketInfo> {
     let (header, id) = (&response.header, &response.header.socket_id);
     let state = match header.state {
         TCP_LISTEN => TcpState::Listening,
+        TCP_SYN_RECV => TcpState::HalfOpen,
         TCP_ESTABLISHED => TcpState::Established,
         _ => TcpState::Closing,
     };
@@ -127,8 +141,9 @@ fn socket(response: &InetResponse, now: Instant) -> Option<SocketInfo> {
         Nla::TcpInfo(info) => Some(&info[..]),
         _ => None,
     });
-    // What remains of a closed socket has no statistics.
-    let info = info.or((state == TcpState::Closing).then_some(&[0; RWND_LIMITED + 8]))?;
+    // A half-open socket, and what remains of a closed one, have no statistics.
+    let info =
+        info.or(matches!(state, TcpState::HalfOpen | TcpState::Closing).then_some(&[0; RWND_LIMITED + 8]))?;
     let word = |offset| Some(u32::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
     let long = |offset| Some(u64::from_ne_bytes(*info.get(offset..)?.first_chunk()?));
     let ago = |offset| now.checked_sub(Duration::from_millis(word(offset)?.into()));

@@ -18,7 +18,7 @@ use std::net::SocketAddr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use fate::{Fate, Verdict};
-pub use obstacle::{Obstacle, StockCause};
+pub use obstacle::{Obstacle, StandDownCause, StockCause};
 pub use reason::Reason;
 pub use refusal::Refusal;
 pub use resume::ResumeOutcome;

@@ -13,6 +13,15 @@ labels! {
     }
 }
 
+labels! {
+    /// How steered connections fail to arrive.
+    StandDownCause {
+        Unanswered = "unanswered",
+        Stalled = "stalled",
+        Loop = "loop",
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Obstacle {
     /// hangup has decided to leave the node stock, which does not stop a rollout.

@@ -16,20 +16,24 @@ pub const NO_COOKIE: [u8; 8] = [0xff; 8];
 
 /// The length of the receive queue of the one TCP socket with these ends.
 pub fn unread(local: SocketAddr, remote: SocketAddr) -> io::Result<u64> {
-    let socket_id = SocketId {
-        source_address: local.ip(),
-        source_port: local.port(),
-        destination_address: remote.ip(),
-        destination_port: remote.port(),
-        interface_id: 0,
-        cookie: NO_COOKIE,
-    };
+    let socket_id = with_ends(local, remote);
     let mut unread = 0;
     exchange(request(socket_id, StateFlags::all(), ExtensionFlags::empty()), NLM_F_ACK, |socket, _| {
         unread = socket.header.recv_queue.into();
         Ok(())
     })?;
     Ok(unread)
+}
+
+pub fn with_ends(local: SocketAddr, remote: SocketAddr) -> SocketId {
+    SocketId {
+        source_address: local.ip(),
+        source_port: local.port(),
+        destination_address: remote.ip(),
+        destination_port: remote.port(),
+        interface_id: 0,
+        cookie: NO_COOKIE,
+    }
 }
 
 /// Asks about the TCP sockets of the address family of `socket_id`.

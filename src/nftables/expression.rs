@@ -35,6 +35,13 @@ impl Family {
     }
 }
 
+/// Which of a packet's two addresses, or two ports, is meant.
+#[derive(Clone, Copy)]
+pub enum Party {
+    Sender = 0,
+    Receiver = 1,
+}
+
 /// Conditions, and then what to do with a packet that meets them all.
 #[derive(Clone, Default)]
 pub struct NftRule(pub Attributes);
@@ -68,6 +75,15 @@ impl NftRule {
         self.meta(libc::NFT_META_MARK).masked(&MARK_MASK.to_ne_bytes()).equals(&MARK.to_ne_bytes())
     }
 
+    pub fn bearing_any_mark(self) -> Self {
+        self.meta(libc::NFT_META_MARK).compare(libc::NFT_CMP_NEQ, &[0; 4])
+    }
+
+    pub fn clear_mark(self) -> Self {
+        let fields = Attributes::default().number(2, libc::NFT_META_MARK as u32).number(3, REGISTER);
+        self.constant(REGISTER, &data(&[0; 4])).then("meta", fields)
+    }
+
     /// This and the next two methods mean the interface by which the packet leaves.
     pub fn interface_in(self, set: &str) -> Self {
         self.meta(libc::NFT_META_OIF).lookup(set)
@@ -82,7 +98,7 @@ impl NftRule {
     }
 
     pub fn source_port(self, port: u16) -> Self {
-        self.payload(TRANSPORT_HEADER, 0, 2).equals(&port.to_be_bytes())
+        self.load_source_port().equals(&port.to_be_bytes())
     }
 
     pub fn destination_port(self, port: u16) -> Self {
@@ -91,6 +107,35 @@ impl NftRule {
 
     pub fn destination_port_in(self, set: &str) -> Self {
         self.load_destination_port().lookup(set)
+    }
+
+    pub fn source_port_in(self, set: &str) -> Self {
+        self.load_source_port().lookup(set)
+    }
+
+    pub fn keep_source_port_in(self, set: &str) -> Self {
+        self.load_source_port().change_set(set, SET_UPDATE)
+    }
+
+    pub fn remove_source_port_from(self, set: &str) -> Self {
+        self.load_source_port().change_set(set, SET_DELETE)
+    }
+
+    pub fn source_in(self, family: Family, set: &str) -> Self {
+        self.load_address(family, Party::Sender).lookup(set)
+    }
+
+    /// This and the next two methods mean the party's address and port.
+    pub fn party_in(self, family: Family, party: Party, set: &str) -> Self {
+        self.load_party(family, party).lookup(set)
+    }
+
+    pub fn keep_party_in(self, family: Family, party: Party, set: &str) -> Self {
+        self.load_party(family, party).change_set(set, SET_UPDATE)
+    }
+
+    pub fn remove_party_from(self, family: Family, party: Party, set: &str) -> Self {
+        self.load_party(family, party).change_set(set, SET_DELETE)
     }
 
     /// A SYN that `tproxy` has handed to a listener. No other has a socket yet, and so none has an owner.
@@ -108,6 +153,11 @@ impl NftRule {
         self.payload(TRANSPORT_HEADER, 13, 1).masked(&[SYN | ACK]).equals(&[SYN])
     }
 
+    /// The second packet of a TCP connection.
+    pub fn answering(self) -> Self {
+        self.payload(TRANSPORT_HEADER, 13, 1).masked(&[SYN | ACK]).equals(&[SYN | ACK])
+    }
+
     /// The last TCP segment of a write.
     pub fn pushing(self) -> Self {
         self.payload(TRANSPORT_HEADER, 13, 1).masked(&[PSH]).equals(&[PSH])
@@ -119,14 +169,14 @@ impl NftRule {
     }
 
     /// Leaves the checksum as it is, which nobody checks on the loopback interface.
-    pub fn overwrite_at(self, offset: u32, byte: u8) -> Self {
+    pub fn overwrite_at(self, offset: u32, bytes: &[u8]) -> Self {
         let fields = Attributes::default().number(5, REGISTER).number(2, TRANSPORT_HEADER).number(3, offset);
-        self.constant(REGISTER, &data(&[byte])).then("payload", fields.number(4, 1))
+        self.constant(REGISTER, &data(bytes)).then("payload", fields.number(4, bytes.len() as u32))
     }
 
     /// Sends the first `len` bytes of the packet to the owner of a log group, without batching.
-    pub fn copy_to_log(self, group: u16, len: u32) -> Self {
-        let fields = Attributes::default().bytes(1, &group.to_be_bytes()).number(3, len);
+    pub fn copy_to_log(self, group: u16, prefix: &str, len: u32) -> Self {
+        let fields = Attributes::default().bytes(1, &group.to_be_bytes()).text(2, prefix).number(3, len);
         self.then("log", fields.bytes(4, &1_u16.to_be_bytes()))
     }
 
@@ -140,10 +190,8 @@ impl NftRule {
     }
 
     pub fn destination(self, address: IpAddr) -> Self {
-        let (offset, octets) = (if address.is_ipv4() { 16 } else { 24 }, octets(address));
-        self.family(Family::of(address))
-            .payload(libc::NFT_PAYLOAD_NETWORK_HEADER as u32, offset, octets.len() as u32)
-            .equals(&octets)
+        let family = Family::of(address);
+        self.family(family).load_address(family, Party::Receiver).equals(&octets(address))
     }
 
     pub fn destination_is_local(self) -> Self {
@@ -151,6 +199,13 @@ impl NftRule {
         let lookup =
             Attributes::default().number(1, REGISTER).number(2, address_type).number(3, of_destination);
         self.then("fib", lookup).equals(&ROUTE_TYPE_LOCAL.to_ne_bytes())
+    }
+
+    /// Under the packet's mark, no route leads out to its source.
+    pub fn mark_hides_source(self) -> Self {
+        let (interface, of_source, with_mark) = (1, 0x1, 0x4);
+        let lookup = Attributes::default().number(1, REGISTER).number(2, interface);
+        self.then("fib", lookup.number(3, of_source | with_mark)).equals(&[0; 4])
     }
 
     /// Starts the set's timeout afresh.
@@ -203,6 +258,21 @@ impl NftRule {
         self.payload(TRANSPORT_HEADER, 0, 2).payload_into(libc::NFT_REG32_01 as u32, TRANSPORT_HEADER, 2, 2)
     }
 
+    /// The rule must have checked the family.
+    fn load_address(self, family: Family, party: Party) -> Self {
+        let (source, len) = if family == Family::V4 { (12, 4) } else { (8, 16) };
+        self.payload(libc::NFT_PAYLOAD_NETWORK_HEADER as u32, source + party as u32 * len, len)
+    }
+
+    fn load_party(self, family: Family, party: Party) -> Self {
+        let after_address = if family == Family::V4 { libc::NFT_REG32_01 as u32 } else { SECOND_REGISTER };
+        self.load_address(family, party).payload_into(after_address, TRANSPORT_HEADER, party as u32 * 2, 2)
+    }
+
+    fn load_source_port(self) -> Self {
+        self.payload(TRANSPORT_HEADER, 0, 2)
+    }
+
     fn load_destination_port(self) -> Self {
         self.payload(TRANSPORT_HEADER, 2, 2)
     }
@@ -246,11 +316,11 @@ impl NftRule {
     }
 }
 
-fn data(value: &[u8]) -> Attributes {
+pub(super) fn data(value: &[u8]) -> Attributes {
     Attributes::default().bytes(1, value)
 }
 
-fn octets(address: IpAddr) -> Vec<u8> {
+pub(super) fn octets(address: IpAddr) -> Vec<u8> {
     match address {
         IpAddr::V4(address) => address.octets().into(),
         IpAddr::V6(address) => address.octets().into(),

@@ -7,7 +7,7 @@ mod log;
 mod netlink;
 mod table;
 
-pub use expression::{Family, MARK, NftRule};
+pub use expression::{Family, MARK, NftRule, Party};
 pub use log::LogGroup;
 pub use netlink::{Attributes, Message, Netfilter};
 pub use table::{Key, TABLE_PREFIX, TableName};

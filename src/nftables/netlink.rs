@@ -30,6 +30,7 @@ pub enum Operation {
     NewChain = 3,
     NewRule = 6,
     NewSet = 9,
+    NewElements = 12,
     /// Of a whole set, when no element is named.
     DeleteElements = 14,
 }
@@ -84,7 +85,9 @@ impl Netfilter {
         let mut batch = frame(BATCH_BEGIN, 0, (0, NFTABLES), &[]);
         for (operation, attributes) in messages {
             let flags = match operation {
-                Operation::NewTable | Operation::NewChain | Operation::NewSet => CREATE,
+                Operation::NewTable | Operation::NewChain | Operation::NewSet | Operation::NewElements => {
+                    CREATE
+                }
                 Operation::NewRule => CREATE | APPEND,
                 Operation::DeleteTable | Operation::DeleteElements => 0,
             };

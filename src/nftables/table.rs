@@ -1,9 +1,10 @@
 //! The messages that make and remove one of our tables, and what it holds.
 
 use std::io;
+use std::net::IpAddr;
 use std::time::Duration;
 
-use super::expression::NftRule;
+use super::expression::{Family, NftRule, data, octets};
 use super::netlink::{Attributes, Message, Netfilter, NetlinkListing, Operation};
 
 pub const TABLE_PREFIX: &str = "hangup_";
@@ -11,7 +12,9 @@ pub const TABLE_PREFIX: &str = "hangup_";
 /// Rules can add to such a set without the flag `dynamic`. nft leaves that flag out of its JSON, and a saved
 /// ruleset whose set has other flags than the live one fails to restore as a whole.
 const WITH_TIMEOUT: u32 = 0x10;
-/// What `nft` calls `inet_service` and `iface_index`.
+/// What `nft` calls `ipv4_addr`, `ipv6_addr`, `inet_service` and `iface_index`.
+const IPV4_TYPE: u32 = 7;
+const IPV6_TYPE: u32 = 8;
 const PORT_TYPE: u32 = 13;
 const INTERFACE_TYPE: u32 = 20;
 /// `nft` gives each part of a concatenated type this many bits.
@@ -30,6 +33,8 @@ pub enum Key {
     Port,
     PortPair,
     Interface,
+    Address(Family),
+    AddressAndPort(Family),
 }
 
 impl TableName {
@@ -66,10 +71,22 @@ impl TableName {
             Key::Port => (PORT_TYPE, 2),
             Key::PortPair => (PORT_TYPE << TYPE_BITS | PORT_TYPE, 8),
             Key::Interface => (INTERFACE_TYPE, 4),
+            Key::Address(Family::V4) => (IPV4_TYPE, 4),
+            Key::Address(Family::V6) => (IPV6_TYPE, 16),
+            Key::AddressAndPort(Family::V4) => (IPV4_TYPE << TYPE_BITS | PORT_TYPE, 8),
+            Key::AddressAndPort(Family::V6) => (IPV6_TYPE << TYPE_BITS | PORT_TYPE, 20),
         };
         let set = self.named().text(2, name).number(3, WITH_TIMEOUT).number(4, key_type).number(5, key_len);
         let set = set.nested(9, &Attributes::default().number(1, size)).number(10, id);
         (Operation::NewSet, set.bytes(11, &(timeout.as_millis() as u64).to_be_bytes()))
+    }
+
+    pub fn add_address(self, set: &str, address: IpAddr) -> Message {
+        let element = Attributes::default().nested(1, &data(&octets(address)));
+        (
+            Operation::NewElements,
+            self.named().text(2, set).nested(3, &Attributes::default().nested(1, &element)),
+        )
     }
 
     pub fn empty_set(self, name: &str) -> Message {

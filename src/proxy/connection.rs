@@ -79,6 +79,8 @@ async fn accept_tls(
         .is_ok_and(|identity| identity.caller.name().is_some());
     if verified {
         slot.prove(Proof::Certificate);
+        // Without --redirect nobody listens.
+        let _ = socket.local_address().map(|local| proxy.authenticated.send((peer, local)));
     }
     let large_head = if verified { None } else { proxy.large_heads.try_acquire().ok() };
     let header_bytes =

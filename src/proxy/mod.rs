@@ -25,7 +25,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::{Notify, Semaphore, broadcast};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -51,6 +51,8 @@ const LARGE_HEADS: usize = 64;
 const SMALL_HEAD: usize = 32 << 10;
 /// Error bodies that HTTP/2 clients have yet to take. Past this many, errors go without one.
 const UNREAD_ERRORS: usize = 1024;
+/// Authenticated connections that the redirect has yet to hear of. Past this many, it misses the oldest.
+const UNREAD_CALLERS: usize = 64;
 /// Out of descriptors, accepting again at once would only spin.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(50);
 /// How long clients get to read their session's final status once the drain is over.
@@ -144,6 +146,7 @@ pub struct Proxy {
     aborting: CancellationToken,
     bypassed: AtomicBool,
     bypass_changed: Notify,
+    authenticated: broadcast::Sender<(SocketAddr, SocketAddr)>,
 }
 
 impl Proxy {
@@ -171,6 +174,7 @@ impl Proxy {
             aborting: CancellationToken::new(),
             bypassed: AtomicBool::new(false),
             bypass_changed: Notify::new(),
+            authenticated: broadcast::Sender::new(UNREAD_CALLERS),
         })
     }
 
@@ -244,6 +248,11 @@ impl Proxy {
         tokio::time::sleep(UNWANTED_HANDSHAKE).await;
     }
 
+    /// The caller's address and ours, for each new connection with a trusted certificate.
+    pub fn authenticated(&self) -> broadcast::Receiver<(SocketAddr, SocketAddr)> {
+        self.authenticated.subscribe()
+    }
+
     /// Whether a connection should close once it has been answered.
     fn sends_clients_away(&self) -> bool {
         self.draining.is_cancelled() || self.bypassed.load(Ordering::Relaxed)
@@ -254,6 +263,10 @@ impl Proxy {
         if self.redirected && socket.local_address().is_none_or(|local| local.port() == own_port) {
             socket.reset_on_close();
             return catalog::CONNECTION_ERRORS.counter(["direct"]).increment(1);
+        }
+        if self.redirected {
+            // Only the listener needs to be transparent. Rules for other proxies' sockets now pass this one by.
+            let _ = socket.raw().set_ip_transparent_v4(false);
         }
         let (proxy, slot) = (self.clone(), self.connections.take());
         let shed = slot.shed();

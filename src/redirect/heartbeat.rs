@@ -33,8 +33,9 @@ impl Heartbeat {
         UdpSocket::bind((Ipv4Addr::LOCALHOST, port)).is_ok()
     }
 
-    pub(super) fn set_steering(&self, steering: bool) {
-        self.steering.store(steering, Ordering::Relaxed);
+    /// Returns whether we were steering before.
+    pub(super) fn set_steering(&self, steering: bool) -> bool {
+        self.steering.swap(steering, Ordering::Relaxed)
     }
 
     /// Renews the lease if we are steering. Never blocks.

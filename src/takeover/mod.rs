@@ -81,8 +81,7 @@ impl Takeover {
     fn start() -> io::Result<(Arc<Self>, impl Future<Output = ()>)> {
         let netfilter = Netfilter::open()?;
         SpoilingTable::remove_dead(&netfilter)?;
-        let bind = |found: io::Result<LogGroup>, number| found.or_else(|_| LogGroup::bind(number));
-        let log = LOG_GROUPS.skip(1).fold(LogGroup::bind(LOG_GROUPS.start), bind)?;
+        let log = LogGroup::bind_first_free(LOG_GROUPS)?;
         log.set_queue_size(LOG_QUEUE)?;
         let secret = mark::random_word();
         let table = SpoilingTable::install(netfilter, log.number, secret)?;
@@ -129,8 +128,9 @@ impl Takeover {
         server.set_read_timeout(Some(LOOPBACK_PATIENCE))?;
         server.read_exact(&mut received)?;
         let mut copied = false;
-        self.log
-            .drain(|packet| copied |= mark::read_copy(packet, self.secret).is_some_and(|it| it.0 == ticket));
+        self.log.drain(|_, packet| {
+            copied |= mark::read_copy(packet, self.secret).is_some_and(|it| it.0 == ticket)
+        });
         match (copied, received != request) {
             (true, true) => Ok(()),
             (false, _) => Err(io::Error::other("its rule copied no packet")),
@@ -140,7 +140,7 @@ impl Takeover {
 
     /// Gives each waiting copy to its ticket. Only the first copy with a pending ticket counts.
     fn read_copies(&self, tickets: &mut HashMap<Word, Pending>) {
-        self.log.drain(|packet| {
+        self.log.drain(|_, packet| {
             if let Some((ticket, url)) = mark::read_copy(packet, self.secret)
                 && let Some(pending) = tickets.get_mut(&ticket)
             {

@@ -12,7 +12,7 @@
 //!         tcp flags syn / syn,ack oif @armed update @opened { tcp sport . tcp dport }
 //!         tcp flags psh / psh tcp sport . tcp dport @opened delete @opened { tcp sport . tcp dport } goto spoil }
 //!     chain spoil {
-//!         @th,1280,128 ROTATION log group N @th,1280,8 set 0x20      (one rule for each rotation)
+//!         @th,1280,128 ROTATION log prefix takeover group N @th,1280,8 set 0x20      (one rule for each rotation)
 //!     }
 //! }
 //! ```
@@ -139,9 +139,10 @@ impl SpoilingTable {
         }
         for rotation in mark::rotations(self.secret) {
             let marked = NftRule::default().holding_at(WINDOW, &rotation);
-            messages.push(
-                name.rule("spoil", marked.copy_to_log(name.number, COPY_LEN).overwrite_at(WINDOW, SPOILED)),
-            );
+            messages.push(name.rule(
+                "spoil",
+                marked.copy_to_log(name.number, "takeover", COPY_LEN).overwrite_at(WINDOW, &[SPOILED]),
+            ));
         }
         self.netfilter.commit(&messages)?;
         self.written = name.rules(&self.netfilter)?;

@@ -2,8 +2,8 @@
 
 use super::{LabelSet, Metric, MetricFamily, Shape};
 use crate::model::{
-    Fate, Guard, GuardLabel, Kind, Protocol, Reason, Refusal, ResumeOutcome, State, StockCause,
-    TakeoverOutcome, Translation,
+    Fate, Guard, GuardLabel, Kind, Protocol, Reason, Refusal, ResumeOutcome, StandDownCause, State,
+    StockCause, TakeoverOutcome, Translation,
 };
 
 const KIND: LabelSet = ("kind", Kind::LABELS);
@@ -117,6 +117,8 @@ catalog! {
     REDIRECT_ENABLED: 0 = Gauge("hangup_redirect_enabled", [], "1 with --redirect.");
     REDIRECT_ACTIVE: 0 = Gauge("hangup_redirect_active", [],
         "1 while --redirect steers the kubelet's new connections to this process.");
+    REDIRECT_STOOD_DOWN: 1 = Gauge("hangup_redirect_stood_down", [("cause", StandDownCause::LABELS)],
+        "1 while the redirect has stood down because steered connections do not arrive.");
     OBSERVING: 0 = Gauge("hangup_observing", [], "1 with --observe.");
     REFUSED: 1 = Gauge("hangup_auto_trust_refused", [("cause", StockCause::LABELS)],
         "1 while --auto-trust or --await-setup leaves this node stock on purpose.");
