@@ -25,7 +25,7 @@ super::labels! {
 }
 
 impl Reason {
-    /// What follows `hangup: ` on the user's terminal. A session adds which flag or rule set its idle timeout or its age.
+    /// What follows `hangup: ` on the user's terminal. A session adds which flag or rule set a deadline that a rule can set.
     pub fn message(self) -> &'static str {
         match self {
             Self::Completed => "the session ended",
@@ -40,7 +40,7 @@ impl Reason {
             Self::BlindStallTimeout => {
                 "the client has gone, and the command is not reading its input (--blind-stall-timeout)"
             }
-            Self::StallTimeout => "the session stalled with data waiting (--stall-timeout)",
+            Self::StallTimeout => "the session stalled with data waiting",
             Self::IdleTimeout => "the session was idle for too long",
             Self::MaxAge => "the session has reached its maximum age",
             Self::ProtocolError => "a peer sent a malformed or oversized frame",

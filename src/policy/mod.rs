@@ -2,6 +2,7 @@
 
 mod follow;
 mod parse;
+mod reach;
 
 use std::path::Path;
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub struct Rule {
     pub selector: Selector,
     pub idle_timeout: Option<Duration>,
     pub idle_counts: IdleCounts,
+    pub stall_timeout: Option<Duration>,
     pub max_age: Option<Duration>,
     pub abandoned: Abandoned,
 }
@@ -64,6 +66,12 @@ impl Rules {
         Ok(Self(rules.into_iter().map(Arc::new).collect()))
     }
 
+    /// Reads a policy file or the chart's values, and refuses more than `serve` does: a rule that can never match,
+    /// and one that the chart would not take.
+    pub fn check(bytes: &[u8]) -> anyhow::Result<Self> {
+        Ok(Self(parse::checked_rules(bytes)?.into_iter().map(Arc::new).collect()))
+    }
+
     pub fn all(&self) -> &[Arc<Rule>] {
         &self.0
     }
@@ -89,8 +97,11 @@ impl Selector {
         // Nothing is known of an upgrade on a strange path, so no rule can be meant for it.
         target.kind != Kind::Other
             && fits(&self.namespaces, &target.namespace)
-            && (self.kinds.is_empty() || self.kinds.contains(&target.kind))
-            && self.tty.is_none_or(|tty| tty == target.tty)
+            && self.takes(target.kind, target.tty)
+    }
+
+    fn takes(&self, kind: Kind, tty: bool) -> bool {
+        (self.kinds.is_empty() || self.kinds.contains(&kind)) && self.tty.is_none_or(|wanted| wanted == tty)
     }
 }
 

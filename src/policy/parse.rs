@@ -2,12 +2,14 @@
 
 use std::fmt::Display;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use glob::Pattern;
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 use serde_saphyr::Spanned;
 
-use super::{Abandoned, IdleCounts, Rule, Selector};
+use super::{Abandoned, IdleCounts, Rule, Selector, reach};
 use crate::model::{Kind, duration, text};
 use crate::yaml;
 
@@ -33,6 +35,20 @@ struct File {
     rules: Option<Vec<Spanned<RuleEntry>>>,
 }
 
+/// The chart's values, whose other keys are the chart's to judge.
+#[derive(Deserialize)]
+struct ChartValues {
+    policy: ChartPolicy,
+}
+
+/// The chart has defaults for both.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ChartPolicy {
+    version: Option<Spanned<u32>>,
+    rules: Option<Vec<Spanned<RuleEntry>>>,
+}
+
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct RuleEntry {
@@ -51,6 +67,8 @@ struct RuleEntry {
     #[serde(deserialize_with = "present")]
     idle_counts: Option<Word>,
     #[serde(deserialize_with = "present")]
+    stall_timeout: Option<Word>,
+    #[serde(deserialize_with = "present")]
     max_age: Option<Word>,
     #[serde(deserialize_with = "present")]
     abandoned: Option<Word>,
@@ -62,9 +80,61 @@ fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(value: D) -> Result<O
 }
 
 pub fn rules(bytes: &[u8]) -> Result<Vec<Rule>> {
-    let File { version, rules: entries } = document(bytes)?;
+    let File { version, rules } = document(bytes)?;
+    rules_of(Some(version), &rules.unwrap_or_default())
+}
+
+/// What is refused only here has been in files that earlier releases read, so `serve` must go on taking it.
+pub fn checked_rules(bytes: &[u8]) -> Result<Vec<Rule>> {
+    let typed: Value = document(bytes)?;
+    let is_values = typed.is_object() && ["version", "rules"].iter().all(|key| typed.get(key).is_none());
+    let (version, entries, typed) = if is_values {
+        ensure!(
+            typed["policy"].is_object(),
+            "it has neither `version` and `rules`, nor the chart's `policy`"
+        );
+        let ChartValues { policy } = document(bytes)?;
+        (policy.version, policy.rules, &typed["policy"])
+    } else {
+        let file: File = document(bytes)?;
+        (Some(file.version), file.rules, &typed)
+    };
     let entries = entries.unwrap_or_default();
-    if version.value != VERSION {
+    if let Some(version) = version.as_ref().filter(|_| typed["version"].is_string()) {
+        return Err(at(version, "version: the chart takes it only without quotes"));
+    }
+    let rules = rules_of(version, &entries)?;
+    for (entry, typed) in entries.iter().zip(typed["rules"].as_array().into_iter().flatten()) {
+        for (key, value) in typed.as_object().into_iter().flatten() {
+            let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            if let Some(why) = items.iter().find_map(|item| charts_objection(key, item)) {
+                return Err(at(entry, format!("{key}: the chart would refuse this; {why}")));
+            }
+        }
+    }
+    match reach::first_unreachable(&rules) {
+        Some((index, why)) => {
+            Err(at(&entries[index], format!("rule {} can never match: {why}", rules[index].name)))
+        }
+        None => Ok(rules),
+    }
+}
+
+/// We take any scalar as text. Helm gives it a type first, and the chart's schema goes by that.
+fn charts_objection(key: &str, value: &Value) -> Option<&'static str> {
+    match (key, value.as_str()) {
+        ("tty", Some(_)) => Some("write true or false, without quotes"),
+        ("name" | "namespaces" | "pods", None) => {
+            Some("put quotes around what YAML reads as a number or a boolean")
+        }
+        (_, Some(word)) if word != word.trim() => Some("remove the space inside the quotes"),
+        (_, Some(word)) if word.contains("**") => Some("write * in place of **"),
+        _ => None,
+    }
+}
+
+fn rules_of(version: Option<Spanned<u32>>, entries: &[Spanned<RuleEntry>]) -> Result<Vec<Rule>> {
+    if let Some(version) = version.filter(|version| version.value != VERSION) {
         return Err(at(&version, format!("this hangup reads version {VERSION}, not {}", version.value)));
     }
     if let Some(entry) = entries.get(MAX_RULES) {
@@ -84,18 +154,16 @@ pub fn rules(bytes: &[u8]) -> Result<Vec<Rule>> {
     Ok(rules)
 }
 
-fn document(bytes: &[u8]) -> Result<File> {
+fn document<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
     let Some(text) = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0')) else {
         bail!("it is not UTF-8 text; save it as UTF-8");
     };
-    let documents: Vec<File> =
+    let documents: Vec<Spanned<T>> =
         yaml::strict_documents(text).map_err(|error| anyhow!("{}", text::escaped(&located(&error))))?;
     let mut documents = documents.into_iter();
     match (documents.next(), documents.next()) {
-        (Some(file), None) => Ok(file),
-        (Some(_), Some(second)) => {
-            Err(at(&second.version, "a second document begins; keep one list of rules"))
-        }
+        (Some(file), None) => Ok(file.value),
+        (Some(_), Some(second)) => Err(at(&second, "a second document begins; keep one list of rules")),
         (None, _) => bail!("it is empty; for no rules, write `version: {VERSION}` and `rules: []`"),
     }
 }
@@ -124,6 +192,7 @@ fn rule(entry: &RuleEntry, position: usize) -> Result<Rule> {
         },
         idle_timeout: value("idleTimeout", &entry.idle_timeout, duration::parse)?,
         idle_counts: value("idleCounts", &entry.idle_counts, counts)?.unwrap_or_default(),
+        stall_timeout: value("stallTimeout", &entry.stall_timeout, duration::parse)?,
         max_age: value("maxAge", &entry.max_age, duration::parse)?,
         abandoned: value("abandoned", &entry.abandoned, abandoned)?.unwrap_or_default(),
     })
@@ -231,6 +300,41 @@ mod tests {
             (FILE, "# nothing yet\n", "it is empty"),
         ] {
             let complaint = complaint(&FILE.replace(from, to));
+            assert!(complaint.starts_with(start), "{to}: {complaint}");
+        }
+    }
+
+    #[test]
+    fn a_check_refuses_what_the_chart_would_and_serve_still_reads_it() {
+        for (line, cause) in [
+            ("pods: [123]", "quotes around"),
+            ("pods: [web, no]", "quotes around"),
+            ("name: on", "quotes around"),
+            ("tty: 'true'", "without quotes"),
+            ("pods: ['web ']", "space"),
+            ("pods: ['**']", "in place of"),
+        ] {
+            let text = format!("{FILE}    {line}\n");
+            let complaint = checked_rules(text.as_bytes()).unwrap_err().to_string();
+            assert!(complaint.starts_with("line 3: ") && complaint.contains(cause), "{line}: {complaint}");
+            assert!(rules(text.as_bytes()).is_ok(), "{line}");
+        }
+    }
+
+    #[test]
+    fn a_check_finds_the_rules_among_the_charts_values() {
+        let values = format!("hangUp: true\npolicy:\n  {}", FILE.replace('\n', "\n  "));
+        for text in [values.clone(), values.replace("  version: 1\n", ""), format!("\u{feff}{values}")] {
+            assert_eq!(checked_rules(text.as_bytes()).unwrap(), rules(FILE.as_bytes()).unwrap(), "{text}");
+            assert!(rules(text.as_bytes()).is_err());
+        }
+        for (from, to, start) in [
+            ("15m", "15", "line 6: idleTimeout"),
+            ("rules", "rule", "line 4: "),
+            ("policy", "polcy", "it has neither"),
+            ("  rules", "\trules", "line 3: while scanning"),
+        ] {
+            let complaint = checked_rules(values.replace(from, to).as_bytes()).unwrap_err().to_string();
             assert!(complaint.starts_with(start), "{to}: {complaint}");
         }
     }

@@ -79,7 +79,7 @@ catalog! {
     POLICY_RULES: 0 = Gauge("hangup_policy_rules", [], "Rules in force from --policy.");
     POLICY_RELOAD_FAILING: 0 = Gauge("hangup_policy_reload_failing", [],
         "1 while the --policy file is unusable and the last good one is in force.");
-    POLICY_CUTS: 1 = Counter("hangup_policy_cuts_total", [("reason", &["idle_timeout", "max_age"])],
+    POLICY_CUTS: 1 = Counter("hangup_policy_cuts_total", [("reason", &["idle_timeout", "stall_timeout", "max_age"])],
         "Sessions ended by a deadline that a policy rule set. The audit line names the rule.");
     ABANDONED_COMMANDS: 1 = Counter("hangup_abandoned_commands_total", [("outcome", Fate::LABELS)],
         "Execs whose session ended before their command, by what became of the command.");

@@ -131,23 +131,43 @@ def test_a_policy_changes_no_pod_and_hanging_up_is_granted_only_when_asked():
     assert grants(*pods("hangUp=true")) == grants(*pods()) | more
 
 
-def test_the_chart_refuses_the_rules_that_would_keep_a_pod_from_starting(tmp_path):
-    def binary_accepts(text):
-        (file := tmp_path / "policy.yaml").write_text(text)
-        return subprocess.run([BINARY, "policy", "check", file], capture_output=True).returncode == 0
+def complaint(text):
+    done = subprocess.run([BINARY, "policy", "check", "-"], input=text, capture_output=True, text=True)
+    assert bool(done.returncode) == bool(done.stderr)
+    return done.stderr
 
+
+def test_the_check_and_the_chart_agree_on_a_values_file(tmp_path):
+    good = [
+        "kinds: [port-forward]",
+        "kinds: [portForward]",
+        "stallTimeout: 30s",
+        "stallTimeout: 0",
+        "tty: on",
+    ]
+    good += ["maxAge: +1.h5µs", "pods: ['123', 'no', '[a?]']"]
+    bad = ["pods: [123]", "pods: [no]", "pods: [y]", "pods: [1e3]", "pods: [0x1f]", "pods: ['a ']"]
+    bad += ["pods: ['**']", "tty: 'true'", "stallTimeout: 30", "maxAge: '1h '"]
+    for rule in good + bad:
+        (values := tmp_path / "values.yaml").write_text(f"policy:\n  rules:\n    - {rule}\n")
+        command = [helm(), "template", CHART, f"--set=image.repository={REPOSITORY}", "--kube-version=1.34.0"]
+        rendered = subprocess.run([*command, "-f", values], capture_output=True).returncode == 0
+        assert (rendered, not complaint(values.read_text())) == (rule in good, rule in good), rule
+
+
+def test_the_chart_refuses_the_rules_that_would_keep_a_pod_from_starting():
     good = yaml.safe_load("""
         - {name: a, namespaces: ['*', 'p-[!0-9]?'], pods: [web.1], kinds: [exec, attach, portforward]}
-        - {name: b, idleTimeout: 1h30m, idleCounts: input, maxAge: 0, abandoned: hangUp}
+        - {name: b, pods: [b], idleTimeout: 1h30m, idleCounts: input, maxAge: 0, abandoned: hangUp}
         - {tty: no}
-        - {maxAge: 0}""")
+        - {maxAge: 0, pods: [c]}""")
     (text,) = (each["data"]["policy.yaml"] for each in objects(rules=good) if each["kind"] == "ConfigMap")
-    assert yaml.safe_load(text)["rules"] == good and binary_accepts(text)
+    assert yaml.safe_load(text)["rules"] == good and not complaint(text)
     bad = yaml.safe_load("""[
         {idelTimeout: 1m}, {idleTimeout: 15}, {maxAge: 1d}, {abandoned: hangup}, {name: c},
         {pods: []}, {pods: ['web-[0']}, {pods: ['a**']}, {namespaces: [prod-.*]}, {name: a, tty: true}]""")
     for rules in ([*good, rule] for rule in bad):
-        assert not binary_accepts(json.dumps({"version": 1, "rules": rules})), rules[-1]
+        assert complaint(json.dumps({"version": 1, "rules": rules})), rules[-1]
         assert re.search(r"rules.4", render(rules=rules).stderr), rules[-1]
 
 

@@ -81,6 +81,29 @@ async fn a_bad_file_stops_the_start() {
     eventually("the complaint", async || hangup.stderr().contains("line 3: idleTimeout").then_some(())).await;
 }
 
+#[tokio::test]
+async fn a_hidden_rule_fails_the_check_and_not_the_start() {
+    let file = file("- {name: all, namespaces: ['*'], maxAge: 1h}\n- {name: calm, pods: [db-*], maxAge: 0}");
+    let output = check(&file, &[]);
+    let complaint = "line 4: rule calm can never match: rule all takes all its sessions first";
+    assert!(output.status.code() == Some(1) && text(&output.stderr).contains(complaint), "{output:?}");
+    let rig = start(&file, &[]).await;
+    rig.open(Ask::exec(Wire::SPDY).pod("db-1")).await.finish(0).await;
+    assert_fields(&rig.closed("db-1").await, json!({"rule": "all"}));
+}
+
+#[test]
+fn check_reads_the_charts_values_from_stdin() {
+    let values = NamedTempFile::new().unwrap();
+    std::fs::write(&values, "trust: auto\npolicy:\n  rules: [{kinds: [attach], stallTimeout: 30s}]").unwrap();
+    let output = Command::new(env!("CARGO_BIN_EXE_hangup"))
+        .args(["policy", "check", "-", "-n", "ci", "--kind", "attach"])
+        .stdin(values.reopen().unwrap())
+        .output()
+        .unwrap();
+    assert!(output.status.success() && text(&output.stdout).contains("  stallTimeout: 30s\n"), "{output:?}");
+}
+
 #[test]
 fn check_says_which_rule_a_session_would_get() {
     let file = file(

@@ -119,7 +119,8 @@ impl Deadlines {
 
         // Bytes wait in either direction.
         let since = [input_waiting_since, output_waiting_since].into_iter().flatten().min();
-        add(activity.quiet_for(since, settings.stall), Reason::StallTimeout, cut_or_observe(settings.stall));
+        let timeout = self.timeouts.stall();
+        add(activity.quiet_for(since, timeout), Reason::StallTimeout, cut_or_observe(timeout));
 
         // No payload moves. Once the command has ended, nobody can be expected to type while its output arrives.
         let last_use = match self.timeouts.idle_counts() {

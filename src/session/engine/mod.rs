@@ -159,6 +159,7 @@ impl<L: Leg> Engine<L> {
             Control::Rule(_) if self.lifecycle.cut().is_some() || self.situation(now).left_upstream() => {}
             Control::Rule(rule) => {
                 self.deadlines.set_rule(rule.clone(), now);
+                self.sampler.hurry(now);
                 self.events.push(Event::RuleTaken(rule));
             }
             Control::Search(search) => self.gate.tagger.search = search,
@@ -214,8 +215,8 @@ impl<L: Leg> Engine<L> {
 
     /// Takes every step that is due. Returns when the next one is.
     fn decide(&mut self, cx: &mut Context<'_>, now: Instant) -> Option<Instant> {
-        let (input_held, idle) = (self.gate.holds(Side::Client), self.deadlines.timeouts.idle());
-        let next_sample = self.sampler.update(&mut self.peers, input_held, &self.settings, idle, now);
+        let (input_held, timeouts) = (self.gate.holds(Side::Client), &self.deadlines.timeouts);
+        let next_sample = self.sampler.update(&mut self.peers, input_held, &self.settings, timeouts, now);
         self.gate.update(&self.situation(now), &mut self.peers, &mut self.events);
         let (situation, next_deadline) = loop {
             let situation = self.situation(now);

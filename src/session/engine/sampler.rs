@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::leg::Leg;
 use super::peers::Peers;
 use super::settings::Settings;
+use super::timeouts::Timeouts;
 use crate::wire::codec::Side;
 
 #[derive(Default)]
@@ -13,13 +14,18 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Returns when the next sample is due. `idle` is this session's idle timeout.
+    /// A new rule may have a shorter timeout than the last sample is old.
+    pub fn hurry(&mut self, now: Instant) {
+        self.next = self.next.map(|_| now);
+    }
+
+    /// Returns when the next sample is due.
     pub fn update<L: Leg>(
         &mut self,
         peers: &mut Peers<L>,
         input_held: bool,
         settings: &Settings,
-        idle: Option<Duration>,
+        timeouts: &Timeouts,
         now: Instant,
     ) -> Option<Instant> {
         if self.next.take_if(|due| *due <= now).is_some() {
@@ -35,8 +41,13 @@ impl Sampler {
             }
         }
         if self.next.is_none() && (peers.client.needs_sample() || peers.upstream.needs_sample()) {
-            let timeouts =
-                [settings.dead_peer, settings.half_close, settings.blind_stall, settings.stall, idle];
+            let timeouts = [
+                settings.dead_peer,
+                settings.half_close,
+                settings.blind_stall,
+                timeouts.stall(),
+                timeouts.idle(),
+            ];
             let shortest = timeouts.into_iter().flatten().min().unwrap_or(Duration::MAX);
             self.next = Some(now + (shortest / 4).clamp(Duration::from_millis(10), Duration::from_secs(5)));
         }

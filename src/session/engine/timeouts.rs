@@ -1,4 +1,4 @@
-//! How long one session may be idle and open. Its policy rule decides that, and otherwise the flags do.
+//! How long one session may be idle, stalled and open. Its policy rule decides that, and otherwise the flags do.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use crate::policy::{IdleCounts, Rule};
 pub struct Timeouts {
     /// The idle timeout that the flags give the session, and the flag that says so.
     flag: (Option<Duration>, &'static str),
+    stall_flag: Option<Duration>,
     pub rule: Option<Arc<Rule>>,
 }
 
@@ -29,12 +30,17 @@ impl Settings {
 
 impl Timeouts {
     pub fn new(settings: &Settings, target: &Target, rule: Option<Arc<Rule>>) -> Self {
-        Self { flag: settings.idle.of(target), rule }
+        Self { flag: settings.idle.of(target), stall_flag: settings.stall, rule }
     }
 
     pub fn idle(&self) -> Option<Duration> {
         let ruled = self.rule.as_ref().and_then(|rule| rule.idle_timeout);
         ruled.or(self.flag.0).filter(|timeout| !timeout.is_zero())
+    }
+
+    pub fn stall(&self) -> Option<Duration> {
+        let ruled = self.rule.as_ref().and_then(|rule| rule.stall_timeout);
+        ruled.or(self.stall_flag).filter(|timeout| !timeout.is_zero())
     }
 
     pub fn idle_counts(&self) -> IdleCounts {
@@ -49,6 +55,7 @@ impl Timeouts {
     pub fn rule_behind(&self, reason: Reason) -> Option<&Rule> {
         self.rule.as_deref().filter(|rule| match reason {
             Reason::IdleTimeout => rule.idle_timeout.is_some() || rule.idle_counts != IdleCounts::Any,
+            Reason::StallTimeout => rule.stall_timeout.is_some(),
             other => other == Reason::MaxAge,
         })
     }
@@ -58,6 +65,7 @@ impl Timeouts {
         match (self.rule_behind(reason), reason) {
             (Some(rule), _) => format!("{text} (policy rule {})", rule.name),
             (None, Reason::IdleTimeout) => format!("{text} ({})", self.flag.1),
+            (None, Reason::StallTimeout) => format!("{text} (--stall-timeout)"),
             (None, _) => text.into(),
         }
     }

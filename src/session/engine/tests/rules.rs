@@ -53,6 +53,45 @@ fn a_rule_can_lift_the_flags_timeout() {
 }
 
 #[test]
+fn a_rule_sets_or_lifts_the_stall_timeout_and_is_named() {
+    let (some, off) = (Some(seconds(10)), Some(Duration::ZERO));
+    for (stall, stall_timeout, cited) in [
+        (None, some, Some("waiting (policy rule shells)")),
+        (some, None, Some("waiting (--stall-timeout)")),
+        (some, off, None),
+    ] {
+        let mut sim =
+            under(Setup::SPDY, Settings { stall, ..Settings::default() }, Rule { stall_timeout, ..named() });
+        sim.client.far().room = Some(0);
+        stream(&mut sim, Upstream, 100);
+        sim.pass(seconds(9));
+        assert!(!upstream_is_free(&sim));
+        sim.pass(seconds(6));
+        assert_eq!(upstream_is_free(&sim), cited.is_some());
+        sim.client.far().room = None;
+        sim.settle();
+        assert_eq!(count(&sim, cited.unwrap_or("hangup:")), if cited.is_some() { 2 } else { 0 });
+    }
+}
+
+#[test]
+fn a_new_stall_timeout_spares_a_reader_that_drains_the_kernel_slowly() {
+    let mut sim = Sim::opened(Setup::SPDY, Via::Direct, Settings::default());
+    sim.client.far().health.unsent = 1 << 20;
+    stream(&mut sim, Upstream, 1);
+    for second in 0..30 {
+        sim.client.far().health.acknowledged += 100;
+        if second == 14 {
+            sim.control(Control::Rule(Some(Arc::new(Rule { stall_timeout: Some(seconds(2)), ..named() }))));
+        }
+        sim.pass(seconds(1));
+    }
+    assert!(!upstream_is_free(&sim));
+    sim.pass(seconds(5));
+    assert!(upstream_is_free(&sim));
+}
+
+#[test]
 fn output_keeps_a_session_open_unless_only_input_counts() {
     for (idle_counts, from, cut) in [
         (IdleCounts::Any, Upstream, false),
