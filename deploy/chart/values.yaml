@@ -60,8 +60,9 @@ policy:
   # The first rule that matches a session applies to it.
   rules: []
 
-# Lets `abandoned: hangUp` and `kill --hang-up` signal a command. It adds the host's process ids,
-# `SYS_PTRACE`, `KILL` and `DAC_READ_SEARCH`, and lifts AppArmor.
+# Lets `abandoned: hangUp` and `kill --hang-up` signal a command, and ends the session of a command that exits
+# with input unread. It adds the host's process ids, `SYS_PTRACE`, `KILL` and `DAC_READ_SEARCH`, and lifts
+# AppArmor.
 hangUp: false
 
 # Reports each abnormal end as an Event on its pod. It adds a service account that may create Events, and

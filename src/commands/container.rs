@@ -4,10 +4,11 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::identify::{ContainerSnapshot, Exec};
 use super::stdio;
-use crate::host::cri::{Runtime, Sandbox};
+use crate::host::cri::{Runtime, RuntimeConfig, Sandbox};
 use crate::host::process::{Process, ProcessId, Stat, uptime};
 use crate::model::{Target, text};
 
@@ -18,7 +19,7 @@ const LAUNCHERS: [&str; 2] = ["runc", "crun"];
 pub struct RunningContainer {
     pub first: ProcessId,
     /// The shim or conmon.
-    supervisor: u32,
+    pub supervisor: u32,
     mounts: PathBuf,
 }
 
@@ -42,8 +43,7 @@ impl RunningContainer {
 
     /// `processes` are all of the node's.
     pub fn scene(&self, processes: &[Stat], runtime: u32, with_windows: bool) -> ContainerSnapshot {
-        let is_launcher = |stat: &&Stat| LAUNCHERS.contains(&&*stat.name);
-        let launchers = |parent| processes.iter().filter(is_launcher).filter(move |it| it.parent == parent);
+        let launchers = |parent| processes.iter().filter(move |it| it.parent == parent && is_launcher(it));
         let of_runtime: HashSet<u32> = launchers(runtime).map(|launcher| launcher.id.pid).collect();
         let inside = |stat: &Stat| Process(stat.id.pid).namespace("mnt").is_ok_and(|it| it == self.mounts);
         let leaders = processes.iter().filter(|stat| stat.session == stat.id.pid && !stat.has_ended);
@@ -71,7 +71,72 @@ impl RunningContainer {
     }
 }
 
+/// Whether we have the capabilities to look into any process and to signal it.
+pub fn has_grants() -> bool {
+    let held = capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    held.intersects(CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE)
+        && held.contains(CapabilitySet::SYS_PTRACE | CapabilitySet::KILL)
+}
+
+/// Returns the runtime, its pid and its pods. Fails unless we could both see and signal their processes.
+pub fn connect(config: &RuntimeConfig) -> anyhow::Result<(Runtime, u32, Vec<Sandbox>)> {
+    const NEEDS: &str = "it needs hostPID, SYS_PTRACE, KILL and DAC_READ_SEARCH (the chart's `hangUp: true`)";
+    ensure!(has_grants(), NEEDS);
+    let runtime = Runtime::connect(config)?;
+    // The runtime's numbers for processes must be ours.
+    let ours = Process::ours().namespace("pid")?;
+    let pid = runtime.pid().filter(|pid| Process(*pid).namespace("pid").is_ok_and(|theirs| theirs == ours));
+    let (pid, sandboxes) = (pid.context(NEEDS)?, runtime.sandboxes()?);
+    Ok((runtime, pid, sandboxes))
+}
+
+/// crun runs a copy of itself from a descriptor, and the kernel then names the process after that descriptor's
+/// number. Its command line stays as it was.
+fn is_launcher(stat: &Stat) -> bool {
+    let is_named = |program: &str| LAUNCHERS.iter().any(|launcher| program.ends_with(launcher));
+    is_named(&stat.name) || Process(stat.id.pid).command_line().split(' ').next().is_some_and(is_named)
+}
+
 /// Cut and escaped as a session's command is.
 fn command_line(process: Process) -> Vec<String> {
     process.arguments().iter().take(Target::MAX_ARGUMENTS).map(|word| text::printable(word)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{BufRead, BufReader};
+    use std::os::unix::process::CommandExt;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_command_is_found_under_a_crun_that_is_named_after_a_descriptor() {
+        let folder = tempfile::tempdir().unwrap();
+        let copy = folder.path().join("3");
+        std::os::unix::fs::symlink("/bin/sh", &copy).unwrap();
+        let ours = Process::ours();
+        let container = RunningContainer {
+            first: ours.stat().unwrap().id,
+            supervisor: 0,
+            mounts: ours.namespace("mnt").unwrap(),
+        };
+        for (program, is_found) in [("/usr/bin/crun", true), ("/usr/bin/pinns", false)] {
+            let mut launcher = Command::new(&copy)
+                .arg0(program)
+                .args(["-c", "setsid sh -c 'echo $$; read line'; true"])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
+            let said = BufReader::new(launcher.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+            assert_eq!(Process(launcher.id()).name(), "3");
+            let scene = container.scene(&Stat::all(), ours.0, false);
+            launcher.wait().unwrap();
+            assert_eq!(
+                scene.execs.iter().any(|exec| exec.inside && exec.id.pid.to_string() == said),
+                is_found
+            );
+        }
+    }
 }

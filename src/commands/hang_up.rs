@@ -16,7 +16,7 @@ const TIME_TO_FINISH: Duration = Duration::from_secs(5);
 pub const GRACE: Duration = Duration::from_secs(3);
 
 pub struct HangUp {
-    pub leader: ProcessId,
+    leader: ProcessId,
     stage: HangUpStage,
     since: Instant,
 }

@@ -6,6 +6,9 @@
 //!   and no other session could be its owner. A second such process, even a later one, puts that in doubt.
 //! - **A tag.** Where no match is clear, a terminal is sent two random window sizes in turn, and its
 //!   process is the one whose terminal takes both.
+//!
+//! Identical commands with no terminal cannot be told apart. But where there are exactly as many candidates as
+//! sessions that could own them, they are those sessions' [`Twins`].
 
 use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
@@ -24,8 +27,8 @@ const SETTLING: Duration = Duration::from_secs(2);
 /// A tag can be overwritten by a size of the client's, so one that is not seen is replaced.
 const TAG_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_LOST_TAGS: u8 = 5;
-/// How many candidates one search remembers. Two already make the match ambiguous.
-const MAX_SEEN: usize = 8;
+/// How many candidates one search remembers, and so how many twins there can be.
+const MAX_SEEN: usize = 64;
 
 /// One look at the container. All times are since boot.
 #[derive(Default)]
@@ -49,6 +52,12 @@ pub struct Exec {
     pub window: Option<WindowSize>,
 }
 
+/// Each of the processes is the command of one of the sessions, and nothing shows of which.
+pub struct Twins {
+    pub sessions: Vec<u64>,
+    pub processes: Vec<ProcessId>,
+}
+
 #[derive(Default)]
 pub struct Searches {
     by_session: BTreeMap<u64, ProcessSearch>,
@@ -62,8 +71,13 @@ struct ProcessSearch {
     requested: Duration,
     /// Other than the match, every process that has been seen and could be this session's.
     seen: Vec<ProcessId>,
-    /// Some process that could be this session's was also another's to claim, or there were too many.
+    /// Some process that could be this session's was also another's to claim.
     contested: bool,
+    /// `seen` lacks a candidate, because there were too many or the search began late.
+    incomplete: bool,
+    /// The session's own process may be an earlier one that has changed its command line, or has ended.
+    may_have_missed: bool,
+    session_ended: bool,
     matched: Option<ProcessId>,
     settled: bool,
     window_over: bool,
@@ -97,13 +111,16 @@ pub enum Identification {
 impl Searches {
     pub fn add(&mut self, session: u64, command: Vec<String>, tty: bool, requested: Duration) {
         // A search that begins late had no say in the matches made meanwhile, and one may be its own process.
-        let contested = self.taken.iter().any(|id| (requested..=requested + WINDOW).contains(&id.started));
+        let incomplete = self.taken.iter().any(|id| (requested..=requested + WINDOW).contains(&id.started));
         let search = ProcessSearch {
             command,
             tty,
             requested,
             seen: Vec::new(),
-            contested,
+            contested: false,
+            incomplete,
+            may_have_missed: false,
+            session_ended: false,
             matched: None,
             settled: false,
             window_over: false,
@@ -122,9 +139,9 @@ impl Searches {
 
     /// No further tag can reach this session's terminal.
     pub fn session_ended(&mut self, session: u64) {
-        if let Some(search) = self.by_session.get_mut(&session)
-            && !matches!(search.tagging, TagProgress::Proven(_))
-        {
+        let Some(search) = self.by_session.get_mut(&session) else { return };
+        search.session_ended = true;
+        if !matches!(search.tagging, TagProgress::Proven(_)) {
             search.tagging = TagProgress::Impossible;
         }
     }
@@ -140,7 +157,50 @@ impl Searches {
     }
 
     pub fn answer(&self, session: u64) -> Identification {
-        self.by_session.get(&session).map_or(Identification::Failed(Fate::NotFound), ProcessSearch::answer)
+        let Some(search) = self.by_session.get(&session) else {
+            return Identification::Failed(Fate::NotFound);
+        };
+        // The command of a younger twin may be yet to start.
+        if search.session_ended && self.rivals(session).is_some_and(|rivals| !self.have_settled(&rivals)) {
+            return Identification::Pending;
+        }
+        search.answer()
+    }
+
+    /// Ends the searches of `session` and its twins, if it has any.
+    pub fn take_twins(&mut self, session: u64) -> Option<Twins> {
+        let twins = self.rivals(session).filter(|it| it.sessions.len() == it.processes.len())?;
+        if !self.have_settled(&twins) || twins.sessions.iter().any(|it| self.by_session[it].may_have_missed) {
+            return None;
+        }
+        twins.sessions.iter().for_each(|twin| self.remove(*twin));
+        self.taken.extend(&twins.processes);
+        Some(twins)
+    }
+
+    /// The sessions that share a candidate with an ambiguous one or with each other, and all their candidates.
+    fn rivals(&self, session: u64) -> Option<Twins> {
+        let ambiguous = Identification::Failed(Fate::Ambiguous);
+        self.by_session.get(&session).filter(|search| !search.tty && search.answer() == ambiguous)?;
+        let (mut sessions, mut processes) = (Vec::new(), HashSet::new());
+        let mut next = Some(session);
+        while let Some(rival) = next {
+            let search = &self.by_session[&rival];
+            sessions.push(rival);
+            processes.extend(search.candidates());
+            if search.incomplete || sessions.len().max(processes.len()) > MAX_SEEN {
+                return None;
+            }
+            let mut others = self.by_session.iter().filter(|(other, _)| !sessions.contains(other));
+            next = others
+                .find(|(_, it)| it.candidates().any(|id| processes.contains(&id)))
+                .map(|(other, _)| *other);
+        }
+        Some(Twins { sessions, processes: processes.into_iter().collect() })
+    }
+
+    fn have_settled(&self, rivals: &Twins) -> bool {
+        rivals.sessions.iter().all(|session| self.by_session[session].settled)
     }
 
     /// Returns the tags to send, by session.
@@ -163,7 +223,7 @@ impl Searches {
         let mut matches = Vec::new();
         for search in self.by_session.values_mut().filter(unmatched) {
             search.contested |= search.seen.iter().any(|id| suitors[id] > 1);
-            search.matched = search.sole_candidate(scene, &self.taken);
+            search.matched = search.sole_candidate(scene);
             matches.extend(search.matched);
         }
         for search in self.by_session.values_mut() {
@@ -272,31 +332,40 @@ impl ProcessSearch {
             if self.seen.len() < MAX_SEEN {
                 self.seen.push(exec.id);
             } else {
-                self.contested = true;
+                self.incomplete = true;
             }
         }
+        let last = self.candidates().max();
+        let unseen = scene.execs.iter().filter(|exec| Some(exec.id) < last && exec.inside);
+        self.may_have_missed =
+            unseen.filter(|it| self.could_own(it, taken)).any(|it| !self.seen.contains(&it.id))
+                || scene.leaderless.iter().any(|started| self.in_window(*started));
     }
 
-    fn sole_candidate(&self, scene: &ContainerSnapshot, taken: &HashSet<ProcessId>) -> Option<ProcessId> {
+    fn candidates(&self) -> impl Iterator<Item = ProcessId> {
+        self.seen.iter().copied().chain(self.matched)
+    }
+
+    fn is_unclear(&self) -> bool {
+        self.contested || self.incomplete
+    }
+
+    fn sole_candidate(&self, scene: &ContainerSnapshot) -> Option<ProcessId> {
         let [only] = self.seen[..] else { return None };
         let exec = scene.execs.iter().find(|exec| exec.id == only)?;
-        // The session's own process may be an earlier one that has changed its command line, or has ended.
-        let earlier =
-            scene.execs.iter().any(|other| other.id < only && other.inside && self.could_own(other, taken))
-                || scene.leaderless.iter().any(|started| self.in_window(*started));
-        let clear = !self.contested && !earlier && scene.now >= only.started + MIN_AGE;
+        let clear = !self.is_unclear() && !self.may_have_missed && scene.now >= only.started + MIN_AGE;
         (clear && exec.inside && argv::fits(&self.command, &exec.argv)).then_some(only)
     }
 
     fn needs_tag(&self, now: Duration) -> bool {
         // A process that is about to be matched with another session is no reason to send a tag.
         let patience = if self.matched.is_some() { TAG_PATIENCE } else { MIN_AGE };
-        let unclear = self.seen.iter().any(|id| now >= id.started + patience) || self.contested;
+        let unclear = self.seen.iter().any(|id| now >= id.started + patience) || self.is_unclear();
         self.tagging == TagProgress::NotNeeded && unclear
     }
 
     fn answer(&self) -> Identification {
-        let in_doubt = self.contested || !self.seen.is_empty();
+        let in_doubt = self.is_unclear() || !self.seen.is_empty();
         match (self.tagging, self.matched) {
             (TagProgress::Proven(id), _) => Identification::Found(id),
             (TagProgress::Out { .. }, _) => Identification::Pending,

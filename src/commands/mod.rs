@@ -2,28 +2,31 @@
 //!
 //! Signalling the wrong process is far worse than missing one. [`container`] lists the processes that an
 //! exec can have started, [`identify`] picks one or declines to, and [`hang_up`] signals it.
+//!
+//! With the same grants, [`unblock`] frees the session of a command that has exited with input unread.
 
 mod container;
 mod hang_up;
 mod identify;
+mod shim;
 mod stdio;
+mod unblock;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, ensure};
-use rustix::thread::{CapabilitySet, capabilities};
-
-use crate::host::cri::{Runtime, RuntimeConfig, Sandbox};
-use crate::host::process::{Process, ProcessId, Stat, TICK, uptime};
+use crate::host::cri::RuntimeConfig;
+use crate::host::process::{ProcessId, Stat, TICK, uptime};
 use crate::model::{Fate, Tag, Verdict, random, text};
 use crate::session::{Abandonment, Control, Custody, Order, Search};
-use container::RunningContainer;
+pub use container::has_grants;
+use container::{RunningContainer, connect};
 pub use hang_up::GRACE;
 use hang_up::HangUp;
-use identify::{Identification, Searches};
+use identify::{Identification, Searches, Twins};
+pub use unblock::Unblocker;
 
 /// How often `/proc` is read while there is work, at most and at least. Most execs end before the first look.
 const LOOK: (Duration, Duration) = (Duration::from_millis(100), Duration::from_secs(1));
@@ -38,7 +41,10 @@ pub struct Commands {
     by_session: HashMap<u64, Tracked>,
     /// By their first process.
     containers: HashMap<ProcessId, (RunningContainer, Searches)>,
-    hang_ups: Vec<(Arc<Custody>, HangUp)>,
+    /// Each waits for the last of its sessions to end.
+    twins: Vec<Twins>,
+    /// The pid is missing where the process may be that of the session's twin.
+    hang_ups: Vec<(Arc<Custody>, HangUp, Option<u32>)>,
     runtime_pid: u32,
     next_look: Option<Instant>,
     settling: bool,
@@ -53,6 +59,7 @@ struct Tracked {
 enum ContainerLookup {
     ToLookUp,
     In(ProcessId),
+    AmongTwins,
     Unknown(Verdict),
 }
 
@@ -89,10 +96,20 @@ impl Commands {
                 );
             }
             Order::Forget(session) => {
-                if let Some(command) = self.forget(session) {
-                    command.session.send(Control::Tag(Tag::Remove));
+                // This command is to live on, and it could be any of its twins' processes.
+                for twin in
+                    self.twins.extract_if(.., |it| it.sessions.contains(&session)).flat_map(|it| it.sessions)
+                {
+                    let place = ContainerLookup::Unknown(Fate::Ambiguous.into());
+                    self.by_session.entry(twin).and_modify(|tracked| tracked.place = place);
                 }
-                return;
+                if let Some(tracked) = self.forget(session) {
+                    tracked.command.session.send(Control::Tag(Tag::Remove));
+                }
+            }
+            Order::Exited(session) => {
+                self.gather_twins(session);
+                self.forget(session);
             }
             Order::HangUp(session, abandonment) => {
                 self.by_session.entry(session).and_modify(|tracked| tracked.abandoned = Some(abandonment));
@@ -104,12 +121,12 @@ impl Commands {
         self.next_look = Some(self.next_look.map_or(soon, |at| at.min(soon)));
     }
 
-    fn forget(&mut self, session: u64) -> Option<Arc<Custody>> {
+    fn forget(&mut self, session: u64) -> Option<Tracked> {
         self.containers.retain(|_, (_, searches)| {
             searches.remove(session);
             !searches.is_empty()
         });
-        self.by_session.remove(&session).map(|tracked| tracked.command)
+        self.by_session.remove(&session)
     }
 
     fn look(&mut self) {
@@ -124,14 +141,15 @@ impl Commands {
                 self.by_session[&session].command.session.send(Control::Tag(tag));
             }
         }
+        self.hang_up_twins();
         self.act_on_answers();
-        self.hang_ups.retain_mut(|(command, hang_up)| {
+        self.hang_ups.retain_mut(|(command, hang_up, pid)| {
             let verdict = match hang_up.step(&processes, self.patience, Instant::now()) {
                 Ok(None) => return true,
                 Ok(Some(fate)) => fate.into(),
                 Err(error) => unable(&error.into()),
             };
-            command.conclude(verdict, Some(hang_up.leader.pid));
+            command.conclude(verdict, *pid);
             false
         });
         // On a node with very many processes, looking takes no more than a part of the time.
@@ -145,7 +163,7 @@ impl Commands {
             let age = now.saturating_sub(searches.youngest_in_need()?);
             Some(if searches.has_tag_out() { LOOK.0 } else { (age / 8).clamp(LOOK.0, LOOK.1) })
         });
-        let hang_ups = self.hang_ups.iter().map(|(_, it)| if it.awaits_input() { LOOK.1 } else { LOOK.0 });
+        let hang_ups = self.hang_ups.iter().map(|(_, it, _)| if it.awaits_input() { LOOK.1 } else { LOOK.0 });
         searches.chain(hang_ups).min()
     }
 
@@ -189,6 +207,14 @@ impl Commands {
         for (session, tracked) in &self.by_session {
             let (search, answer) = match &tracked.place {
                 ContainerLookup::ToLookUp => continue,
+                ContainerLookup::AmongTwins => {
+                    tracked.command.report(Search::Failed);
+                    let detail = Some("all will be hung up when the last of their sessions has ended".into());
+                    tracked
+                        .command
+                        .foretell(tracked.abandoned.map(|_| Verdict { fate: Fate::Ambiguous, detail }));
+                    continue;
+                }
                 ContainerLookup::Unknown(verdict) => (Search::Failed, Some(Err(verdict.clone()))),
                 ContainerLookup::In(first) => match self.containers[first].1.answer(*session) {
                     Identification::Pending => (Search::Pending, None),
@@ -201,32 +227,60 @@ impl Commands {
             decided.extend(tracked.abandoned.zip(answer).map(|decision| (*session, decision)));
         }
         for (session, (abandonment, answer)) in decided {
-            let Some(command) = self.forget(session) else { continue };
+            let Some(Tracked { command, .. }) = self.forget(session) else { continue };
             match answer {
-                Ok(leader) if self.hang_ups.len() < MAX_HANG_UPS => {
-                    self.hang_ups.push((command, HangUp::new(leader, abandonment, Instant::now())));
-                }
-                Ok(leader) => {
-                    command.conclude(unable(&anyhow::anyhow!("too many are waiting")), Some(leader.pid))
-                }
+                Ok(leader) => self.hang_up(command, leader, abandonment, Some(leader.pid)),
                 Err(verdict) => command.conclude(verdict, None),
             }
         }
     }
-}
 
-/// Returns the runtime, its pid and its pods. Fails unless we could both see and signal their processes.
-fn connect(config: &RuntimeConfig) -> anyhow::Result<(Runtime, u32, Vec<Sandbox>)> {
-    const NEEDS: &str = "it needs hostPID, SYS_PTRACE, KILL and DAC_READ_SEARCH (the chart's `hangUp: true`)";
-    let held = capabilities(None)?.effective;
-    let reads = held.intersects(CapabilitySet::DAC_READ_SEARCH | CapabilitySet::DAC_OVERRIDE);
-    ensure!(reads && held.contains(CapabilitySet::SYS_PTRACE | CapabilitySet::KILL), NEEDS);
-    let runtime = Runtime::connect(config)?;
-    // The runtime's numbers for processes must be ours.
-    let ours = Process::ours().namespace("pid")?;
-    let pid = runtime.pid().filter(|pid| Process(*pid).namespace("pid").is_ok_and(|theirs| theirs == ours));
-    let (pid, sandboxes) = (pid.context(NEEDS)?, runtime.sandboxes()?);
-    Ok((runtime, pid, sandboxes))
+    /// Ends the searches of `session` and its twins, if their processes are known as a whole.
+    fn gather_twins(&mut self, session: u64) {
+        let Some(Tracked { place: ContainerLookup::In(first), .. }) = self.by_session.get(&session) else {
+            return;
+        };
+        let Some(twins) = self.containers.get_mut(first).and_then(|(_, it)| it.take_twins(session)) else {
+            return;
+        };
+        for twin in &twins.sessions {
+            self.by_session.entry(*twin).and_modify(|tracked| tracked.place = ContainerLookup::AmongTwins);
+        }
+        self.twins.push(twins);
+    }
+
+    fn hang_up_twins(&mut self) {
+        let abandoned = self.by_session.iter().filter(|(_, tracked)| tracked.abandoned.is_some());
+        for session in Vec::from_iter(abandoned.map(|(session, _)| *session)) {
+            self.gather_twins(session);
+        }
+        let is_open = |session: &u64| self.by_session.get(session).is_some_and(|it| it.abandoned.is_none());
+        let over = Vec::from_iter(self.twins.extract_if(.., |twins| !twins.sessions.iter().any(is_open)));
+        for Twins { sessions, mut processes } in over {
+            let abandoned = Vec::from_iter(sessions.into_iter().filter_map(|session| self.forget(session)));
+            // Any of the processes may be the one whose input is still on its way.
+            let waits = abandoned.iter().any(|tracked| tracked.abandoned == Some(Abandonment::AfterInput));
+            let abandonment = if waits { Abandonment::AfterInput } else { Abandonment::AtOnce };
+            // Those that have exited go last, since some belong to sessions that ended with their commands.
+            processes.sort_by_cached_key(|id| id.stat().is_none());
+            if processes.get(abandoned.len()).is_some_and(|spare| spare.stat().is_some()) {
+                abandoned.iter().for_each(|tracked| tracked.command.conclude(Fate::Ambiguous.into(), None));
+                continue;
+            }
+            for (tracked, leader) in abandoned.into_iter().zip(processes) {
+                self.hang_up(tracked.command, leader, abandonment, None);
+            }
+        }
+    }
+
+    fn hang_up(&mut self, command: Arc<Custody>, leader: ProcessId, when: Abandonment, pid: Option<u32>) {
+        if self.hang_ups.len() < MAX_HANG_UPS {
+            command.foretell(None);
+            self.hang_ups.push((command, HangUp::new(leader, when, Instant::now()), pid));
+        } else {
+            command.conclude(unable(&anyhow::anyhow!("too many are waiting")), pid);
+        }
+    }
 }
 
 fn unable(error: &anyhow::Error) -> Verdict {

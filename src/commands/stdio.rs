@@ -1,6 +1,9 @@
-//! Looks at a process's terminal and input, and neither reads nor changes them.
+//! Reaches a process's terminal and pipes through `/proc`. Only [`empty_pipe`] changes anything.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::Path;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, Mode, OFlags, fstat, major, open};
@@ -11,6 +14,8 @@ use crate::host::process::{Process, Stat};
 use crate::model::WindowSize;
 
 const PSEUDO_TERMINALS: std::ops::RangeInclusive<u32> = 136..=143;
+/// The most that a process can make a pipe hold without a privilege.
+const MAX_PIPE_SIZE: u64 = 1 << 20;
 
 /// The input that a process has yet to read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,8 +32,11 @@ pub fn window(process: &Stat) -> Option<WindowSize> {
 }
 
 pub fn unread(process: &Stat) -> Unread {
-    let is_pipe = |file: &rustix::fs::Stat| FileType::from_raw_mode(file.st_mode) == FileType::Fifo;
-    let input = if process.terminal == 0 { descriptor(process, 0, is_pipe) } else { terminal(process) };
+    let input = if process.terminal == 0 {
+        descriptor(Process(process.id.pid), 0, is_pipe)
+    } else {
+        terminal(process)
+    };
     // The writer is asked about first, since it could add bytes and close between the two questions.
     let at_end = input.as_ref().is_some_and(|input| process.terminal != 0 || has_no_writer(input));
     match input.and_then(|input| ioctl_fionread(input).ok()) {
@@ -36,6 +44,29 @@ pub fn unread(process: &Stat) -> Unread {
         Some(count) => Unread::Bytes(count),
         None => Unread::Unknown,
     }
+}
+
+pub fn bytes_in_pipe(process: Process, number: u32, name: &Path) -> Option<u64> {
+    ioctl_fionread(named_pipe(process, number, name)?).ok()
+}
+
+/// Reads and drops what the pipe holds.
+pub fn empty_pipe(process: Process, number: u32, name: &Path) {
+    if let Some(pipe) = named_pipe(process, number, name) {
+        // This ends with an error when the pipe is empty.
+        _ = io::copy(&mut File::from(pipe).take(MAX_PIPE_SIZE), &mut io::sink());
+    }
+}
+
+/// `None` if the descriptor has come to lead elsewhere.
+fn named_pipe(process: Process, number: u32, name: &Path) -> Option<OwnedFd> {
+    descriptor(process, number, |file| {
+        is_pipe(file) && name.as_os_str() == &*format!("pipe:[{}]", file.st_ino)
+    })
+}
+
+fn is_pipe(file: &rustix::fs::Stat) -> bool {
+    FileType::from_raw_mode(file.st_mode) == FileType::Fifo
 }
 
 fn has_no_writer(pipe: &OwnedFd) -> bool {
@@ -50,13 +81,13 @@ fn terminal(process: &Stat) -> Option<OwnedFd> {
             && file.st_rdev == process.terminal
             && PSEUDO_TERMINALS.contains(&major(file.st_rdev))
     };
-    (0..3).find_map(|number| descriptor(process, number, is_its_terminal))
+    (0..3).find_map(|number| descriptor(Process(process.id.pid), number, is_its_terminal))
 }
 
 /// The container chooses what the descriptor leads to, and merely opening some devices has effects. So it
 /// is pinned without being opened, and then checked.
-fn descriptor(process: &Stat, number: u8, wanted: impl Fn(&rustix::fs::Stat) -> bool) -> Option<OwnedFd> {
-    let path = Process(process.id.pid).path(&format!("fd/{number}"));
+fn descriptor(process: Process, number: u32, wanted: impl Fn(&rustix::fs::Stat) -> bool) -> Option<OwnedFd> {
+    let path = process.path(&format!("fd/{number}"));
     // Any other file might be on a mount that hangs when asked.
     let target = std::fs::read_link(&path).ok()?;
     target.to_str().filter(|it| it.starts_with("pipe:[") || it.starts_with("/dev/pts/"))?;

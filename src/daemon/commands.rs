@@ -1,5 +1,6 @@
-//! The thread that hangs up abandoned commands.
+//! The threads that hang up abandoned commands, and free the sessions of those that have exited.
 
+use std::sync::Arc;
 use std::sync::mpsc::{self, Sender};
 use std::time::Duration;
 
@@ -7,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::config::Config;
 use super::{NodeJobs, spawn_thread};
-use crate::commands::{Commands, GRACE};
+use crate::commands::{Commands, GRACE, Unblocker, has_grants};
 use crate::session::{Order, Registry, Signaller};
 
 /// Enough to hang up the commands of the sessions that the drain has just cut.
@@ -20,7 +21,7 @@ pub struct CommandsThread {
 
 impl CommandsThread {
     /// The thread sleeps until a rule or `hangup kill --hang-up` gives it work.
-    pub fn start(config: &Config, jobs: &NodeJobs, registry: &Registry) -> anyhow::Result<Self> {
+    pub fn start(config: &Config, jobs: &NodeJobs, registry: &Arc<Registry>) -> anyhow::Result<Self> {
         let (orders, queue) = mpsc::channel();
         let (places, patience) = (jobs.audit.runtime.clone(), config.settings().blind_stall);
         let ended = CancellationToken::new();
@@ -30,6 +31,11 @@ impl CommandsThread {
             drop(guard);
         })?;
         registry.set_signaller(Signaller { orders: orders.clone(), observes: config.observe });
+        if has_grants() && !config.observe {
+            let (unblocker, registry) =
+                (Unblocker::new(jobs.audit.runtime.clone()), Arc::downgrade(registry));
+            spawn_thread("unblock", move || unblocker.run(&registry))?;
+        }
         Ok(Self { orders, ended })
     }
 

@@ -105,18 +105,23 @@ impl Process {
     pub fn sockets(self) -> io::Result<HashSet<u32>> {
         let inode =
             |target: &Path| target.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok();
-        Ok(self.descriptors()?.iter().filter_map(|target| inode(target)).collect())
+        Ok(self.descriptors()?.iter().filter_map(|(_, target)| inode(target)).collect())
     }
 
     /// The paths that it keeps busy. They are read as names, since `stat` can hang on a dead mount.
     pub fn open_paths(self) -> Vec<PathBuf> {
-        let mut paths = self.descriptors().unwrap_or_default();
+        let mut paths = Vec::from_iter(self.descriptors().into_iter().flatten().map(|(_, target)| target));
         paths.extend(["cwd", "root", "exe"].iter().filter_map(|link| fs::read_link(self.path(link)).ok()));
         paths
     }
 
-    fn descriptors(self) -> io::Result<Vec<PathBuf>> {
-        let links = fs::read_dir(self.path("fd"))?.map(|entry| fs::read_link(entry?.path()));
+    /// Each descriptor's number, and the name of what it leads to.
+    pub fn descriptors(self) -> io::Result<Vec<(u32, PathBuf)>> {
+        let links = fs::read_dir(self.path("fd"))?.map(|entry| {
+            let entry = entry?;
+            let number = entry.file_name().to_string_lossy().parse().map_err(io::Error::other)?;
+            fs::read_link(entry.path()).map(|target| (number, target))
+        });
         links.filter_map(|link| super::files::unless_missing(link).transpose()).collect()
     }
 

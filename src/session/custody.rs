@@ -21,7 +21,10 @@ pub struct Signaller {
 pub enum Order {
     /// Identify this command's process.
     Find(Arc<Custody>),
+    /// The command is to outlive its session after all.
     Forget(u64),
+    /// The command has ended, and its session with it.
+    Exited(u64),
     /// Follows a [`Order::Find`] for the same session.
     HangUp(u64, Abandonment),
     /// No session is left. End when their commands have been seen to.
@@ -114,7 +117,7 @@ impl Custody {
         let Some(wish) = lock(&self.state).wish.take() else { return };
         match (abandonment, wish) {
             (None, Wish::Keep | Wish::Observe) => {}
-            (None, Wish::HangUpByRule | Wish::HangUpByOperator) => self.order(Order::Forget(self.session.id)),
+            (None, Wish::HangUpByRule | Wish::HangUpByOperator) => self.order(Order::Exited(self.session.id)),
             (Some(_), Wish::Keep) => return self.conclude(Fate::Kept.into(), None),
             (Some(_), Wish::Observe) => return self.conclude(Fate::Observed.into(), None),
             (Some(when), Wish::HangUpByRule | Wish::HangUpByOperator) => {
@@ -122,6 +125,11 @@ impl Custody {
             }
         }
         lock(&self.state).verdict = Some(Fate::Ended.into());
+    }
+
+    /// Gives `hangup kill` an answer until [`Self::conclude`] has the last one, and records nothing.
+    pub fn foretell(&self, verdict: Option<Verdict>) {
+        lock(&self.state).verdict = verdict;
     }
 
     /// Records what became of an abandoned command. `pid` is its process, if that was identified.

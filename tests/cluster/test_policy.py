@@ -15,7 +15,7 @@ from typing import Any
 import pytest
 
 from support import Hangup, Lab, concurrently, direct, eventually
-from support.clients import KUBECTLS, SPDY, Kubectl
+from support.clients import KUBECTLS, SPDY, WEBSOCKET, Kubectl
 from support.hangup import BINARY
 from support.node import Json
 from support.node import pod as pod_manifest
@@ -212,7 +212,11 @@ def test_of_identical_execs_no_live_one_is_ever_signalled(lab, box, policed, sca
         abandoned, kept = witnesses[: count // 2], witnesses[count // 2 :]
         for one in abandoned:
             one.session.stream.close()
-        outcomes.update(node.outcomes(earlier + len(abandoned))[earlier:])
+        if tty:
+            node.outcomes(earlier + len(abandoned))
+        else:
+            # Their outcomes may wait for the other sessions, so only time shows that no signal comes.
+            time.sleep(4)
 
         signalled = set(map(int, box.run("cat /tmp/signalled 2>/dev/null || true").split()))
         alive = box.pids()
@@ -222,7 +226,31 @@ def test_of_identical_execs_no_live_one_is_ever_signalled(lab, box, policed, sca
         box.clean()
         for one in kept:
             one.session.read_to_end()
+        outcomes.update(node.outcomes(earlier + len(abandoned))[earlier:])
     report(f"containerd {lab.containerd}, {rounds} x {count} identical execs, tty={tty}: {dict(outcomes)}")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("last", ["cancelled", "finished"])
+def test_identical_execs_are_all_hung_up_when_the_last_session_has_ended(lab, box, policed, last):
+    """A translator leaves with a GOAWAY, so not even containerd 2 kills them."""
+    node = policed({"namespaces": ["prod"], **HANG_UP})
+    script = "echo pid=$$.; sleep 673; true"
+    *cancelled, final = runs = [execute(lab, script, WEBSOCKET) for _ in range(5)]
+    pids = [int(re.findall(rb"pid=(\d+)", run.expect(b".").out)[0]) for run in runs]
+    for run in cancelled:
+        run.process.kill()
+    eventually(node.hangup.still_open, (1.0).__eq__, within=120)
+    time.sleep(4)
+    assert pids[-1] in box.pids()
+
+    if last == "cancelled":
+        final.process.kill()
+    else:
+        box.run(f"kill -9 -{pids[-1]}")
+        assert final.finish() == 137
+    assert set(node.outcomes(5 if last == "cancelled" else 4)) == {"hung_up"}
+    assert not running(lab, "sleep", "673") | running(lab, "sh", "-c", script)
 
 
 @pytest.mark.full

@@ -46,6 +46,20 @@ fn random() -> u32 {
 
 /// Checks at every step that no session has found another's process. Returns the last answers, and the tags sent.
 fn play(runs: &[TrueExec], until: u64) -> (Vec<Identification>, usize) {
+    let (searches, tags) = search(runs, until);
+    ((0..runs.len() as u64).map(|session| searches.answer(session)).collect(), tags)
+}
+
+/// The first session's twins, once it is checked that they have exactly their own processes.
+fn twins(runs: &[TrueExec], until: u64) -> Option<Vec<u64>> {
+    let Twins { mut sessions, processes } = search(runs, until).0.take_twins(0)?;
+    let own: HashSet<_> = sessions.iter().map(|session| id(runs, *session as usize)).collect();
+    assert_eq!(HashSet::from_iter(processes), own);
+    sessions.sort();
+    Some(sessions)
+}
+
+fn search(runs: &[TrueExec], until: u64) -> (Searches, usize) {
     let (mut searches, mut windows, mut tags) = (Searches::default(), vec![None; runs.len()], 0);
     for now in (0..=until).step_by(STEP as usize) {
         for (index, run) in runs.iter().enumerate().filter(|(_, run)| run.asked == now) {
@@ -81,7 +95,7 @@ fn play(runs: &[TrueExec], until: u64) -> (Vec<Identification>, usize) {
         }
     }
     assert!(windows.iter().all(Option::is_none), "a terminal is left with a tag");
-    ((0..runs.len() as u64).map(|session| searches.answer(session)).collect(), tags)
+    (searches, tags)
 }
 
 fn assert_all_found(runs: &[TrueExec]) -> usize {
@@ -104,6 +118,27 @@ fn identical_terminals_are_told_apart_by_tags_and_others_not_at_all() {
         play(&Vec::from_iter((0..50).map(|index| shuffled(index, run(0)))), 60_000).0,
         [AMBIGUOUS; 50]
     );
+}
+
+#[test]
+fn twins_are_known_as_a_whole_only_when_no_process_is_left_over_or_missing() {
+    let other = TrueExec { command: "other", ..run(5000) };
+    assert_eq!(twins(&[run(0), run(0), run(100), other], 8000), Some(vec![0, 1, 2]));
+    assert_eq!(twins(&[run(0), run(1000), run(1000)], 8000), Some(vec![0, 1, 2]));
+    assert_eq!(twins(&[run(0); MAX_SEEN], 3000).map(|it| it.len()), Some(MAX_SEEN));
+    assert_eq!(twins(&[run(0); MAX_SEEN + 1], 3000), None);
+    assert_eq!(twins(&[run(0), run(0), probe(0)], 8000), None);
+    assert_eq!(twins(&[run(0), TrueExec { retitled: 0, ..run(0) }, probe(200)], 8000), None);
+    assert_eq!(twins(&[run(0), TrueExec { started: 9000, ..run(0) }, probe(200)], 8000), None);
+}
+
+#[test]
+fn an_ended_session_waits_for_the_search_of_a_younger_twin() {
+    let runs = [run(0), run(0), run(1000), run(1000)];
+    let (mut searches, _) = search(&runs, 2500);
+    assert_eq!(searches.answer(0), AMBIGUOUS);
+    searches.session_ended(0);
+    assert!(searches.take_twins(0).is_none() && searches.answer(0) == Identification::Pending);
 }
 
 #[test]
@@ -153,6 +188,6 @@ proptest! {
             };
             TrueExec { started: (at + delay) * STEP, command: if other { "other" } else { "job" }, ..run }
         });
-        play(&Vec::from_iter(runs), 20_000);
+        twins(&Vec::from_iter(runs), 20_000);
     }
 }
