@@ -1,5 +1,5 @@
 # Recording rules and alerts. docs/alerts.md explains the method and has a runbook entry for each alert.
-# The dashboard does not need these rules; a test keeps its queries and theirs in agreement.
+# The dashboard's first screen reads what these rules record.
 groups:
   - name: hangup-leaks
     rules:
@@ -9,6 +9,54 @@ groups:
         expr: group by (cluster, job, instance, node) (topk by (cluster, job, instance) (1, kubelet_node_name))
       - record: hangup:kubelet:info
         expr: group by (cluster, node) (hangup:kubelet_target:info)
+
+      # A node has a row for each reason why hangup does not protect it.
+      - record: hangup:unprotected:info
+        labels: {why: no_hangup}
+        expr: hangup:kubelet:info unless on (cluster, node) hangup_draining
+      - record: hangup:unprotected:info
+        labels: {why: left_stock}
+        expr: group by (cluster, node, cause) (hangup_auto_trust_refused == 1)
+      # A newer process answers in place of a draining one, so this node has no other that is ready.
+      - record: hangup:unprotected:info
+        labels: {why: draining}
+        expr: min by (cluster, node) (hangup_draining) == 1
+      - record: hangup:unprotected:info
+        labels: {why: stood_down}
+        expr: group by (cluster, node, cause) (hangup_redirect_stood_down == 1)
+      - record: hangup:unprotected:info
+        labels: {why: no_redirect}
+        expr: |
+          min by (cluster, node) (hangup_redirect_enabled - hangup_redirect_active - hangup_draining) == 1
+          unless on (cluster, node) (hangup_auto_trust_refused == 1 or hangup_redirect_stood_down == 1)
+      - record: hangup:unprotected:info
+        labels: {why: no_guard}
+        expr: |
+          min by (cluster, node) (hangup_guard{guard="none"}) == 1
+          unless on (cluster, node) (hangup_auto_trust_refused == 1 or hangup_draining == 1)
+
+      - record: hangup:kubelet_upgrades:increase30m
+        expr: |
+          max by (cluster, node) (
+            max by (cluster, job, instance) (sum without (method, path, long_running, server_type) (
+              increase(kubelet_http_requests_total{path=~"exec|attach|portForward"}[30m])))
+            * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info)
+      # The kubelet counts twice a session for which hangup had to ask again.
+      - record: hangup:upgrades:increase30m
+        expr: |
+          sum by (cluster, node) (
+            increase(hangup_sessions_opened_total[30m])
+            or increase(hangup_takeovers_total{outcome=~"copy_lost|runtime_failed"}[30m]))
+          + sum by (cluster, node) (increase(hangup_upgrades_refused_total[30m]))
+      # The kubelet's count may include a time when hangup was not in the path, so wait out the range.
+      - record: hangup:unprotected:info
+        labels: {why: bypassed}
+        expr: |
+          group by (cluster, node) (hangup:upgrades:increase30m / (hangup:kubelet_upgrades:increase30m >= 3) < 0.5)
+          and on (cluster, node) hangup_process_start_time_seconds < time() - 1800
+          unless on (cluster, node) max_over_time(hangup:unprotected:info{why!~"bypassed|no_guard"}[30m])
+      - record: hangup:protected:bool
+        expr: 0 * group by (cluster, node) (hangup:unprotected:info) or group by (cluster, node) (hangup_draining)
 
       # The kubelet creates these series at the first request for a path, hence the zeros.
       - record: hangup:kubelet_streams:sum
@@ -37,6 +85,15 @@ groups:
         expr: |
           hangup:kubelet_log_requests:sum and on (cluster, node) hangup_active_sessions
           or 0 * group by (cluster, node) (hangup:kubelet:info or hangup_active_sessions)
+      # The logs that cost the answering process a descriptor: all sessions and logs, less those that drain
+      # elsewhere, less its own sessions. The kubelet's count serves for 0.2.0, and while this process drains.
+      - record: hangup:own_logs:sum
+        expr: |
+          max by (cluster, node) (
+            sum without (guard) (hangup_session_guards) + hangup_followed_logs
+            - hangup_draining_sessions - hangup_active_sessions
+            and hangup_draining == 0)
+          or hangup:log_connections:sum
       # A session that was taken over is in none of the kubelet's metrics, so it can explain no stream there.
       - record: hangup:unowned_streams:sum
         expr: |
@@ -92,7 +149,7 @@ groups:
         labels: {component: hangup}
         expr: |
           max by (cluster, node) (hangup_process_open_fds - 2 * hangup_active_sessions - hangup_connections)
-          - hangup:log_connections:sum
+          - hangup:own_logs:sum
       - record: hangup:unexplained_fds:sum
         labels: {component: apiserver}
         expr: |
@@ -107,20 +164,40 @@ groups:
       - record: hangup:unexplained_fds:floor10m
         expr: quantile_over_time(0.2, hangup:unexplained_fds:sum[10m])
 
-      # Exists only for what leaks: its floor rose by 10 in each of the last two hours, or by 50 where what
-      # is in use can only be estimated. A slow leak in the kubelet shows over two half days.
+      # A process leaks if its floor rose by 10 in each of the last two hours, or by 50 where what is in use can
+      # only be estimated. A slow leak in the kubelet shows over two half days.
+      - record: hangup:unexplained_fds:rise1h
+        expr: hangup:unexplained_fds:floor10m - hangup:unexplained_fds:floor10m offset 1h
+      - record: hangup:unexplained_fds:rise12h
+        expr: hangup:unexplained_fds:floor10m{component="kubelet"} - hangup:unexplained_fds:floor10m offset 12h
       - record: hangup:leaked_fds:per_hour
         expr: |
-          (
-            hangup:unexplained_fds:floor10m{component=~"kubelet|hangup"} - hangup:unexplained_fds:floor10m offset 1h >= 10
-            and hangup:unexplained_fds:floor10m offset 1h - hangup:unexplained_fds:floor10m offset 2h >= 10
-          ) or (
-            hangup:unexplained_fds:floor10m - hangup:unexplained_fds:floor10m offset 1h >= 50
-            and hangup:unexplained_fds:floor10m offset 1h - hangup:unexplained_fds:floor10m offset 2h >= 50
-          ) or (
-            hangup:unexplained_fds:floor10m{component="kubelet"} - hangup:unexplained_fds:floor10m offset 12h >= 10
-            and hangup:unexplained_fds:floor10m offset 12h - hangup:unexplained_fds:floor10m offset 24h >= 10
-          ) / 12
+          (hangup:unexplained_fds:rise1h{component=~"kubelet|hangup"} >= 10 and hangup:unexplained_fds:rise1h offset 1h >= 10)
+          or (hangup:unexplained_fds:rise1h >= 50 and hangup:unexplained_fds:rise1h offset 1h >= 50)
+          or (hangup:unexplained_fds:rise12h >= 10 and hangup:unexplained_fds:rise12h offset 12h >= 10) / 12
+      - record: hangup:fds_run_out:seconds
+        expr: 3600 * (hangup:fd_limit:max - hangup:open_fds:max) / hangup:leaked_fds:per_hour
+
+      # Where new sessions go round hangup, a stream that it does not know may well be alive.
+      - record: hangup:leftovers:sum
+        labels: {kind: stranded_stream}
+        expr: |
+          min_over_time(hangup:unowned_streams:sum[30m]) > 0 and hangup:unowned_streams:sum offset 30m
+          unless on (cluster, node) max_over_time(hangup:unprotected:info{why!="no_guard"}[10m])
+      # The audit's stranded sockets are counted above, and any killed client may orphan a process.
+      - record: hangup:leftovers:sum
+        expr: |
+          max by (cluster, node, kind) (
+            hangup_node_findings{kind=~"stale_lease|dead_sandbox|stuck_pod|orphaned_directory"}) > 0
+
+      # 5 is running out, 4 leaking, 3 leftovers, 2 no leak, and 1 too early to tell. The first that holds wins.
+      - record: hangup:leak_verdict:code
+        expr: |
+          5 * group by (cluster, node) (hangup:open_fds:max / hangup:fd_limit:max > 0.8)
+          or 4 * group by (cluster, node) (hangup:leaked_fds:per_hour)
+          or 3 * group by (cluster, node) (hangup:leftovers:sum)
+          or 2 * (hangup:kubelet:info and on (cluster, node) hangup:unexplained_fds:rise1h offset 1h)
+          or hangup:kubelet:info
 
       - alert: HangupLeakGrowing
         expr: hangup:leaked_fds:per_hour
@@ -131,16 +208,14 @@ groups:
           description: >-
             {{ $labels.component }}{{ with $labels.node }} on {{ . }}{{ end }} gains {{ $value | humanize }}
             descriptors an hour that no live session explains.
-          runbook_url: docs/alerts.md#hangupleakgrowing
       - alert: HangupDescriptorsRunningOut
-        expr: 3600 * (hangup:fd_limit:max - hangup:open_fds:max) / hangup:leaked_fds:per_hour < 12 * 3600
+        expr: hangup:fds_run_out:seconds < 12 * 3600
         for: 15m
         labels: {severity: critical}
         annotations:
           summary: A leak will use up a process's file descriptors within 12 hours.
           description: >-
             {{ $labels.component }} on {{ $labels.node }} reaches its limit in {{ $value | humanizeDuration }}.
-          runbook_url: docs/alerts.md#hangupdescriptorsrunningout
       - alert: HangupDescriptorsNearLimit
         expr: hangup:open_fds:max / hangup:fd_limit:max > 0.8
         for: 5m
@@ -149,44 +224,18 @@ groups:
           summary: A process is close to its limit on file descriptors.
           description: >-
             {{ $labels.component }} on {{ $labels.node }} uses {{ $value | humanizePercentage }} of its limit.
-          runbook_url: docs/alerts.md#hangupdescriptorsnearlimit
-      - alert: HangupStreamsStranded
-        expr: |
-          quantile_over_time(0.2, hangup:unowned_streams:sum[10m]) >= 1
-          and on (cluster, node) hangup_active_sessions
-        for: 30m
-        labels: {severity: warning}
-        annotations:
-          summary: A kubelet holds streams that carry no session of hangup's.
-          description: The kubelet on {{ $labels.node }} holds {{ $value | humanize }} such streams.
-          runbook_url: docs/alerts.md#hangupstreamsstranded
-
-      # The kubelet's count includes requests from before hangup started, so wait out the range. It counts
-      # twice a session for which hangup had to ask again.
-      - alert: HangupBypassed
-        expr: |
-          (
-            sum by (cluster, node) (
-              increase(hangup_sessions_opened_total[30m])
-              or increase(hangup_takeovers_total{outcome=~"copy_lost|runtime_failed"}[30m]))
-            + sum by (cluster, node) (increase(hangup_upgrades_refused_total[30m]))
-          ) / (
-            max by (cluster, node) (
-              max by (cluster, job, instance) (sum without (method, path, long_running, server_type) (
-                increase(kubelet_http_requests_total{path=~"exec|attach|portForward"}[30m])))
-              * on (cluster, job, instance) group_left (node) hangup:kubelet_target:info) >= 3
-          ) < 0.5
-          and on (cluster, node) hangup_process_start_time_seconds < time() - 1800
-        for: 10m
-        labels: {severity: warning}
-        annotations:
-          summary: Sessions reach a kubelet without passing through hangup.
-          description: >-
-            hangup on {{ $labels.node }} saw {{ $value | humanizePercentage }} of the sessions that the kubelet saw.
-          runbook_url: docs/alerts.md#hangupbypassed
 
   - name: hangup-proxy
     rules:
+      # A namespace's counter appears at 1, which `increase` would miss. This copy runs two minutes late, and so
+      # can begin at 0. A PodMonitor labels the target with its namespace, and renames the counter's label.
+      - record: hangup:abnormal_ends:total
+        expr: |
+          max by (cluster, node, namespace, reason) (label_replace(
+            hangup_abnormal_ends_total offset 2m
+            or 0 * hangup_abnormal_ends_total and on (cluster, node) hangup_draining offset 2m,
+            "namespace", "$1", "exported_namespace", "(.+)"))
+
       # A deleted pod takes its target with it. That counts for an hour, while the node is still there.
       - alert: HangupDown
         expr: |
@@ -199,7 +248,6 @@ groups:
         annotations:
           summary: hangup does not answer.
           description: hangup on {{ $labels.node }} cannot be scraped.
-          runbook_url: docs/alerts.md#hangupdown
       - alert: HangupNodeUnprotected
         expr: max by (cluster, node, cause) (hangup_auto_trust_refused) == 1
         for: 30m
@@ -207,17 +255,31 @@ groups:
         annotations:
           summary: hangup runs, but leaves its node stock on purpose.
           description: "hangup does not protect {{ $labels.node }}: {{ $labels.cause }}."
-          runbook_url: docs/alerts.md#hangupnodeunprotected
-      - alert: HangupRedirectMissing
+      - alert: HangupBypassed
+        expr: group by (cluster, node) (hangup:unprotected:info{why="bypassed"})
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Sessions reach a kubelet without passing through hangup.
+          description: hangup on {{ $labels.node }} saw under half of the sessions that the kubelet saw.
+      # The average passes over one short spell, but not over a redirect that keeps coming back in vain.
+      - alert: HangupRedirectStoodDown
         expr: |
-          max by (cluster, node) (hangup_redirect_enabled - hangup_redirect_active - hangup_draining) == 1
-          unless on (cluster, node) hangup_auto_trust_refused == 1
+          group by (cluster, node, cause) (
+            avg_over_time(hangup_redirect_stood_down[10m]) > 0.5
+            and ignoring (cause) hangup_draining == 0)
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Connections that are steered to hangup do not arrive, so it has left its node stock.
+          description: "The redirect on {{ $labels.node }} has stood down: {{ $labels.cause }}."
+      - alert: HangupRedirectMissing
+        expr: group by (cluster, node) (hangup:unprotected:info{why="no_redirect"})
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: hangup runs, but no rule steers the kubelet's traffic to it.
           description: hangup on {{ $labels.node }} has --redirect and no rule in place.
-          runbook_url: docs/alerts.md#hangupredirectmissing
       # The average passes over a lapse of a minute, but not over one lapse after another. A process that has
       # been replaced still has an average, hence the `and`.
       - alert: HangupTakeoverMissing
@@ -231,17 +293,6 @@ groups:
         annotations:
           summary: Sessions go through a kubelet, paced or with no guard.
           description: "hangup on {{ $labels.node }} does not take sessions over. Its guard is: {{ $labels.guard }}."
-          runbook_url: docs/alerts.md#hanguptakeovermissing
-      - alert: HangupSessionsStuck
-        expr: |
-          sum by (cluster, node) (hangup_stalled_sessions) >= 5
-          or sum by (cluster, node) (min_over_time(hangup_sessions{state!~"opening|open"}[5m])) >= 5
-        for: 30m
-        labels: {severity: warning}
-        annotations:
-          summary: Sessions stay stalled or half-closed.
-          description: "{{ $value }} sessions on {{ $labels.node }} are stalled or half-closed."
-          runbook_url: docs/alerts.md#hangupsessionsstuck
       - alert: HangupSessionsNearLimit
         expr: max by (cluster, node) (hangup_active_sessions / hangup_max_sessions) > 0.8
         for: 10m
@@ -249,7 +300,6 @@ groups:
         annotations:
           summary: hangup is close to --max-sessions.
           description: hangup on {{ $labels.node }} uses {{ $value | humanizePercentage }} of its sessions.
-          runbook_url: docs/alerts.md#hangupsessionsnearlimit
       # Malformed requests are the caller's fault, and any port scanner sends them.
       - alert: HangupRefusingRequests
         expr: |
@@ -260,7 +310,6 @@ groups:
         annotations:
           summary: hangup keeps turning requests away.
           description: "hangup on {{ $labels.node }} refuses requests: {{ $labels.cause }}."
-          runbook_url: docs/alerts.md#hanguprefusingrequests
       - alert: HangupCertificateExpiring
         expr: min by (cluster, node, certificate) (hangup_certificate_expiry_timestamp_seconds) - time() < 7 * 86400
         for: 15m
@@ -269,7 +318,6 @@ groups:
           summary: A certificate that hangup uses is about to expire.
           description: >-
             The {{ $labels.certificate }} certificate on {{ $labels.node }} has {{ $value | humanizeDuration }} left.
-          runbook_url: docs/alerts.md#hangupcertificateexpiring
       - alert: HangupCertificateExpiring
         expr: min by (cluster, node, certificate) (hangup_certificate_expiry_timestamp_seconds) - time() < 86400
         for: 15m
@@ -282,7 +330,6 @@ groups:
         annotations:
           summary: hangup cannot use the certificate files on disk.
           description: hangup on {{ $labels.node }} still uses its last good {{ $labels.certificate }} certificate.
-          runbook_url: docs/alerts.md#hangupcertificatereloadfailing
       - alert: HangupKubeletBundleStale
         expr: max by (cluster, node) (hangup_client_ca_bundle_stale) == 1
         for: 15m
@@ -290,14 +337,12 @@ groups:
         annotations:
           summary: A kubelet's bundle of client CAs no longer matches the cluster's CA.
           description: hangup cannot bring the bundle on {{ $labels.node }} up to date.
-          runbook_url: docs/alerts.md#hangupkubeletbundlestale
       - alert: HangupAuditLinesLost
-        expr: sum by (cluster, node) (increase(hangup_log_lines_dropped_total{log="audit"}[30m])) > 0
+        expr: sum by (cluster, node, log) (increase(hangup_log_lines_dropped_total{log=~"audit|history"}[30m])) > 0
         labels: {severity: warning}
         annotations:
-          summary: Sessions are missing from the audit log.
-          description: hangup on {{ $labels.node }} dropped about {{ $value | humanize }} audit lines in 30 minutes.
-          runbook_url: docs/alerts.md#hangupauditlineslost
+          summary: Sessions are missing from the audit log or the history.
+          description: hangup on {{ $labels.node }} dropped about {{ $value | humanize }} {{ $labels.log }} lines in 30 minutes.
 
   - name: hangup-policy
     rules:
@@ -308,28 +353,14 @@ groups:
         annotations:
           summary: hangup cannot use its policy file.
           description: hangup on {{ $labels.node }} still follows its last good rules, and would not start again.
-          runbook_url: docs/alerts.md#hanguppolicyreloadfailing
-      # Cuts are what rules are for. Many at once suggest a rule that matches too much.
-      - alert: HangupPolicyCutsMany
-        expr: sum by (cluster, node) (increase(hangup_policy_cuts_total[30m])) > 20
-        labels: {severity: info}
-        annotations:
-          summary: Policy rules end many sessions.
-          description: Rules ended about {{ $value | humanize }} sessions on {{ $labels.node }} in 30 minutes.
-          runbook_url: docs/alerts.md#hanguppolicycutsmany
-      # Declining to signal a process that is in doubt is ordinary, now and then.
       - alert: HangupCommandsNotStopped
-        expr: |
-          sum by (cluster, node, outcome) (increase(hangup_abandoned_commands_total{outcome=~"unable|survived"}[1h])) > 0
-          or sum by (cluster, node, outcome) (
-            increase(hangup_abandoned_commands_total{outcome=~"ambiguous|not_found"}[1h])) > 10
+        expr: sum by (cluster, node, outcome) (increase(hangup_abandoned_commands_total{outcome=~"unable|survived"}[1h])) > 0
         labels: {severity: warning}
         annotations:
           summary: Abandoned commands that should have been hung up may run on.
           description: "About {{ $value | humanize }} commands on {{ $labels.node }} in the last hour: {{ $labels.outcome }}."
-          runbook_url: docs/alerts.md#hangupcommandsnotstopped
 
-  # These have data only with --node-audit-interval.
+  # This has data only with --node-audit-interval.
   - name: hangup-node
     rules:
       # "Unless it is known not to be Ready" also works without kube-state-metrics.
@@ -342,25 +373,3 @@ groups:
         annotations:
           summary: A node that takes pods is running out of addresses for them.
           description: "{{ $labels.subnet }} on {{ $labels.node }} is {{ $value | humanizePercentage }} leased."
-          runbook_url: docs/alerts.md#hangupaddresspoolnearlyfull
-      # Stranded and stalled sockets have alerts of their own, and any killed client may orphan a process.
-      - alert: HangupNodeLeftovers
-        expr: |
-          max by (cluster, node, kind) (
-            hangup_node_findings{kind=~"stale_lease|dead_sandbox|stuck_pod|orphaned_directory"}) > 0
-        for: 30m
-        labels: {severity: warning}
-        annotations:
-          summary: Something on a node has outlived its pod.
-          description: "The audit of {{ $labels.node }} has {{ $value }} findings of the kind {{ $labels.kind }}."
-          runbook_url: docs/alerts.md#hangupnodeleftovers
-      - alert: HangupNodeAuditBlind
-        expr: |
-          max by (cluster, node, check) (hangup_node_check_up) == 0
-          or time() - max by (cluster, node) (hangup_node_audit_timestamp_seconds) > 2 * 3600
-        for: 1h
-        labels: {severity: warning}
-        annotations:
-          summary: A node's audit gives no answer, so its findings are out of date.
-          description: The audit of {{ $labels.node }} has no recent result{{ with $labels.check }} for {{ . }}{{ end }}.
-          runbook_url: docs/alerts.md#hangupnodeauditblind

@@ -10,9 +10,11 @@ DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 GRID_WIDTH = 24
 # Prometheus holds series × points in memory, and a panel may read 60 series from each node.
 MAX_POINTS = 120
+# Three rows of this height, with their headings, fit a laptop's screen.
+HEIGHT = 6
 NODE_LINK = (
     "/d/${__dashboard.uid}?var-node=${__value.raw}&${datasource:queryparam}&${cluster:queryparam}"
-    "&${window:queryparam}&${settle:queryparam}&${__url_time_range}"
+    "&${__url_time_range}"
 )
 
 
@@ -26,12 +28,12 @@ def override(name: str, properties: Json) -> Json:
     return {"matcher": {"id": "byName", "options": name}, "properties": listed}
 
 
-def panel(kind: str, title: str, description: str, size: tuple[int, int], targets: Sequence[Json]) -> Json:
+def panel(kind: str, title: str, description: str, width: int, targets: Sequence[Json]) -> Json:
     return {
         "type": kind,
         "title": title,
         "description": description,
-        "gridPos": {"w": size[0], "h": size[1]},
+        "gridPos": {"w": width, "h": HEIGHT},
         "datasource": DATASOURCE,
         "targets": [
             {"refId": chr(ord("A") + index), "datasource": DATASOURCE, "editorMode": "code", **target}
@@ -48,21 +50,20 @@ def stat(
     unit: str,
     colors: Json,
     empty: str,
-    legend: str = "",
     words: Mapping[int, tuple[str, str]] | None = None,
 ) -> Json:
     """One value now. `words` gives a text and a colour in place of each number."""
-    target = {"expr": query, "instant": True, "range": False, "legendFormat": legend or title}
+    target = {"expr": query, "instant": True, "range": False, "legendFormat": title}
     defaults: Json = {"unit": unit, "noValue": empty, "color": {"mode": "thresholds"}, "thresholds": colors}
     if words:
         options = {str(value): {"text": text, "color": color} for value, (text, color) in words.items()}
         defaults["mappings"] = [{"type": "value", "options": options}]
-    return panel("stat", title, description, (4, 4), [target]) | {
+    return panel("stat", title, description, 4, [target]) | {
         "fieldConfig": {"defaults": defaults, "overrides": []},
         "options": {
             "reduceOptions": {"calcs": ["lastNotNull"], "values": False},
-            "colorMode": "background" if words else "value",
-            "textMode": "value_and_name" if legend else "value",
+            "colorMode": "background",
+            "textMode": "value",
             "graphMode": "none",
             "justifyMode": "center",
             "orientation": "auto",
@@ -81,7 +82,6 @@ def graph(
     unit: str = "short",
     width: int = 8,
     stacked: bool = False,
-    right_axis: str = "",
     danger: float | None = None,
 ) -> Json:
     """`queries` are keyed by their legends. `danger` draws a line."""
@@ -93,10 +93,11 @@ def graph(
     if danger is not None:
         custom["thresholdsStyle"] = {"mode": "dashed"}
         defaults["thresholds"] = thresholds("transparent", (danger, "red"))
-    overrides = [override(right_axis, {"custom.axisPlacement": "right"})] if right_axis else []
-    return panel("timeseries", title, description, (width, 8), targets) | {
+    return panel("timeseries", title, description, width, targets) | {
         "maxDataPoints": MAX_POINTS,
-        "fieldConfig": {"defaults": defaults, "overrides": overrides},
+        # A rate needs two samples, and rules are commonly evaluated once a minute.
+        "interval": "2m",
+        "fieldConfig": {"defaults": defaults, "overrides": []},
         "options": {
             "legend": {"showLegend": True, "displayMode": "list", "placement": "bottom", "calcs": []},
             "tooltip": {"mode": "multi", "sort": "desc"},
@@ -117,10 +118,10 @@ def table(
     targets = [
         {"expr": query, "instant": True, "range": False, "format": "table"} for _, query in columns.values()
     ]
-    result = panel("table", title, description, (width, 8), targets)
-    assert len(columns) > 1, "Grafana numbers the value fields only where there are several"
+    result = panel("table", title, description, width, targets)
     fields = [f"Value #{target['refId']}" for target in result["targets"]]
-    names = dict(zip(fields, columns, strict=True))
+    # Grafana numbers the value fields only where there are several.
+    names = dict(zip(fields, columns, strict=True)) | {"Value": next(iter(columns))}
     overrides = [override(heading, {"unit": unit, "noValue": "-"}) for heading, (unit, _) in columns.items()]
     overrides.append(
         override("node", {"noValue": "-", "links": [{"title": "Only this node", "url": NODE_LINK}]})
@@ -144,7 +145,7 @@ def row(title: str, panels: Sequence[Json], *, collapsed: bool) -> Json:
     return {"type": "row", "title": title, "collapsed": collapsed, "panels": list(panels)}
 
 
-def lay_out(top: Sequence[Json], rows: Sequence[Json]) -> list[Json]:
+def lay_out(rows: Sequence[Json]) -> list[Json]:
     """Gives ids and places, left to right. Only a collapsed row holds its own panels."""
     ids = itertools.count(1)
 
@@ -158,7 +159,8 @@ def lay_out(top: Sequence[Json], rows: Sequence[Json]) -> list[Json]:
             x, bottom = x + size["w"], max(bottom, y + size["h"])
         return placed, bottom
 
-    result, y = place(top, 0)
+    result: list[Json] = []
+    y = 0
     for each in rows:
         [heading], y = place([each | {"gridPos": {"w": GRID_WIDTH, "h": 1}}], y)
         panels, bottom = place(each["panels"], y)
@@ -170,7 +172,7 @@ def lay_out(top: Sequence[Json], rows: Sequence[Json]) -> list[Json]:
     return result
 
 
-def label_variable(name: str, label: str, query: str, **settings: object) -> Json:
+def label_variable(name: str, label: str, query: str) -> Json:
     return {
         "type": "query",
         "name": name,
@@ -182,20 +184,6 @@ def label_variable(name: str, label: str, query: str, **settings: object) -> Jso
         "multi": True,
         "includeAll": True,
         "current": {"text": "All", "value": "$__all"},
-        **settings,
-    }
-
-
-def choice_variable(
-    name: str, label: str, description: str, choices: Mapping[str, str], default: str
-) -> Json:
-    options = [{"text": text, "value": value, "selected": text == default} for text, value in choices.items()]
-    return {
-        "type": "custom",
-        "name": name,
-        "label": label,
-        "description": description,
-        "query": ",".join(f"{text} : {value}" for text, value in choices.items()),
-        "options": options,
-        "current": {"text": default, "value": choices[default]},
+        # This also matches where there is no such label, and keeps 1,000 names out of every query.
+        "allValue": ".*",
     }

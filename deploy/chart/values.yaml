@@ -127,11 +127,11 @@ podMonitor:
 prometheusRule:
   # Whether to make the PrometheusRule.
   enabled: false
-  # Where you keep a copy of `docs/alerts.md`. The `runbook_url` of each alert then points there.
+  # Where you keep a copy of `docs/alerts.md`. Each alert then gets a `runbook_url` that points there.
   runbookUrl: ""
   # Its labels. kube-prometheus-stack selects on `release: NAME`.
   labels: {}
-# Gives Grafana's sidecar the dashboard.
+# Gives Grafana's sidecar the dashboard, which needs the rules of `prometheusRule`.
 dashboard:
   # Whether to make the ConfigMap.
   enabled: false

@@ -9,7 +9,6 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import pytest
 import yaml
@@ -18,17 +17,15 @@ from support import CONTROL_IP, NODE_IP, LeakMeter, eventually
 from support.ops import Shell
 
 CHECKS = Path(__file__).parents[1] / "dashboards"
-sys.path += [str(CHECKS), str(CHECKS.parents[1] / "dashboards/source")]
+sys.path.append(str(CHECKS))
 
-import queries  # noqa: E402
 import shipped  # noqa: E402
 from prometheus import Prometheus  # noqa: E402
 
-LEAK_PANEL = "Kubelet descriptors that no live session explains"
-TURNED_OFF = {("Backstop", "A")}
-SESSIONS_A_ROUND = 7
-ROUNDS = 3
-SETTLE = 4
+# The rules' hours pass in seconds here. Each `for` lasts as long as a floor.
+SETTLE, HOUR, HALF_HOUR = 4, 10, 20
+SECONDS = {"2m": 3, "5m": SETTLE, "10m": SETTLE, "30m": HALF_HOUR, "1h": HOUR, "12h": 12 * HOUR}
+KILLED_A_ROUND = 7
 # Connections for scrapes, for logs and to the apiserver come and go. The leak is five times this.
 NOISE = 8
 NODE = {"__address__": f"{NODE_IP}:10250", "__meta_kubernetes_node_name": "node1", "instance": "node1"}
@@ -84,7 +81,9 @@ def fast_config_without_discovery(folder):
     """Debian builds Prometheus without Kubernetes discovery, so it is handed what that would find."""
     config = yaml.safe_load((shipped.FOLDER / "prometheus.yaml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
-    config["rule_files"] = [str(shipped.FOLDER / name) for name in config["rule_files"]]
+    rules = re.sub(r"for: \w+", f"for: {SETTLE}s", shipped.RULES.read_text())
+    rules = re.sub(r"(\[|offset )(\d+[mh])", lambda match: f"{match[1]}{SECONDS[match[2]]}s", rules)
+    (folder / shipped.RULES.name).write_text(rules.replace("time() - 1800", f"time() - {HALF_HOUR}"))
     for job in config["scrape_configs"]:
         [discovery] = job.pop("kubernetes_sd_configs")
         labels = dict(NODE if discovery["role"] == "node" else APISERVER)
@@ -99,62 +98,74 @@ def audit_flags(lab):
     return ["--node-audit-interval=2s", f"--kubeconfig={lab.kubeconfig}", "--node-name=node1"]
 
 
-def half(seconds):
-    """The trend window of which two span a stretch of time."""
-    return str(int(seconds / 2))
-
-
 class Screen:
-    """The dashboard as Grafana would query it, with a settle time of seconds."""
+    """The dashboard as Grafana would query it, and the alerts."""
 
     def __init__(self, prometheus):
         self.prometheus = prometheus
         self.opened = time.time()
-        self.variables = {"settle": f"{SETTLE}s", "__rate_interval": "20s"}
-        self.variables["kubelet_job"] = "|".join(self.choices("kubelet_job"))
 
     def choices(self, variable):
         query = shipped.fill(shipped.VARIABLES[variable]["query"])
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", query).groups()
         return self.prometheus.get(f"label/{label}/values", **{"match[]": series})
 
-    def shows(self, title, values, **variables):
+    def table(self, title, *labels):
+        return self.rows(shipped.query_of(title).replace(":1m]", ":1s]"), *labels)
+
+    def rows(self, query, *labels):
+        result = self.prometheus.post("query", query=query)["result"]
+        return {" ".join(row["metric"][name] for name in labels): float(row["value"][1]) for row in result}
+
+    def shows(self, title, *labels, rows):
         """Polls, because a scrape that timed out leaves a gap."""
-        query = shipped.query_of(title, **self.variables, **variables)
-        eventually(lambda: self.prometheus.values(query), lambda seen: seen == values, within=20, what=title)
+        eventually(lambda: self.table(title, *labels), lambda seen: seen == rows, what=title)
+
+    def says(self, word):
+        return self.table("Verdict") == {"": shipped.verdict_for(word)}
+
+    def ever(self, series, *labels):
+        return set(self.rows(f"last_over_time({series}[1h])", *labels))
+
+    def alerts(self):
+        """Those that have ever fired."""
+        return self.ever('ALERTS{alertstate="firing"}', "alertname")
+
+    def floors(self, holds):
+        """Each component's unexplained descriptors."""
+        read = partial(self.rows, "hangup:unexplained_fds:floor10m", "component")
+        return eventually(read, holds, what="the floors")
 
     def empty_queries(self, moments):
-        """Those that return no number at any of the moments, which map a time to a trend window."""
+        """Those that return no number at any of the moments."""
         return [
             (panel["title"], target["refId"])
             for panel in shipped.PANELS
             for target in panel["targets"]
-            if not any(self.numbers(target, self.opened, at, window=size) for at, size in moments.items())
+            if not any(self.numbers(target, at) for at in moments)
         ]
 
-    def numbers(self, target, start, end, **variables):
-        query = shipped.fill(target["expr"], **self.variables, **variables)
-        rows = self.prometheus.draw(target, query, start, end, step=1)["result"]
+    def numbers(self, target, end):
+        query = shipped.fill(target["expr"], __rate_interval="20s").replace(":1m]", ":1s]")
+        rows = self.prometheus.draw(target, query, self.opened, end, step=1)["result"]
         values = [float(value) for row in rows for _, value in row.get("values") or [row["value"]]]
         return [value for value in values if math.isfinite(value)]
 
-    def leak_graph(self, start, end, when="vector(1)"):
-        [panel] = [panel for panel in shipped.PANELS if panel["title"] == LEAK_PANEL]
-        return self.numbers({"expr": f"({panel['targets'][0]['expr']}) and on() ({when})"}, start, end)
 
-    def settle(self):
-        """Waits until the kubelet has been scraped often enough for a floor, and returns the last time."""
-        since = time.time()
-        scrapes = 'sum_over_time(up{job="kubelet"}[%ds])'
-        eventually(
-            lambda: self.prometheus.values(scrapes % max(time.time() - since, 1)),
-            lambda counts: counts and counts[0] > SETTLE,
-            what="scrapes of the kubelet",
-        )
-        return eventually(lambda: self.prometheus.values("timestamp(kubelet_node_name)"), what="a scrape")[0]
+def scrape(lab, hangup):
+    forward = [f"TCP-LISTEN:10261,bind={NODE_IP},fork,reuseaddr", f"TCP:127.0.0.1:{hangup.metrics_port}"]
+    lab.spawn("node", f"metrics-of-{hangup.name}", "socat", *forward)
 
 
-def test_the_leak_panel_rises_without_hangup_and_stays_flat_with_it(
+def rounds(at_most, seconds):
+    """Each round lasts at least `seconds`."""
+    for number in range(at_most):
+        end = time.monotonic() + seconds
+        yield number
+        time.sleep(max(end - time.monotonic(), 0))
+
+
+def test_a_busy_protected_node_shows_no_leak_and_a_stock_one_that_leaks_does(
     new_lab, serve, hangup_bin, debian, report, tmp_path
 ):
     lab = new_lab()
@@ -162,110 +173,76 @@ def test_the_leak_panel_rises_without_hangup_and_stays_flat_with_it(
         config.write(f'[metrics]\naddress = "{NODE_IP}:1338"\n')
     lab.kill("containerd", "TERM")
     lab.start("containerd")
+    hangup = serve(lab, *audit_flags(lab))
+    scrape(lab, hangup)
+    lab.drop_connections()
     prometheus = start_prometheus(
         lab, debian / "prometheus", fast_config_without_discovery(tmp_path), tmp_path
     )
-    eventually(lambda: sum(prometheus.values("up")) == 3, what="every target but hangup")
-    assert targets(prometheus) == TARGETS
     screen = Screen(prometheus)
+    eventually(lambda: screen.says("Too early to tell"), what="a first verdict")
+    eventually(lambda: sum(prometheus.values("up")) == 4, what="every target")
+    assert targets(prometheus) == TARGETS
     assert screen.choices("node") == ["node1"]
-    screen.shows("Verdict", [shipped.verdict_for("Too early to tell")])
 
-    def load(*arguments, check=True):
-        return lab.control(hangup_bin, "load", *arguments, "--pod=box", check=check)
+    # Sessions and logs pile up for over two of the rules' hours, faster than the least leak.
+    shells, logs = [Shell(lab)], []
+    time.sleep(SETTLE)
+    idle = screen.floors(lambda floors: len(floors) == 4)
+    for _ in rounds(9, seconds=HOUR / 4):
+        shells += [Shell(lab), Shell(lab)]
+        logs += [lab.start_kubectl("logs", "--follow", "box") for _ in range(2)]
+    # The estimate of five a stream leaves out containerd's two for stdin.
+    expected = idle | {"containerd": idle["containerd"] + 2 * (len(shells) - 1)}
+    time.sleep(SETTLE)
+    busy = screen.floors(lambda floors: floors == pytest.approx(expected, abs=NOISE))
+    assert all(log.poll() is None for log in logs)
+    eventually(lambda: screen.says("No leak"), what="the verdict")
+    screen.shows("Unprotected nodes", rows={"": 0})
+    screen.shows("Abnormal ends", rows={"": 0})
+    assert screen.ever("hangup:leaked_fds:per_hour", "component") == set()
+    # On a loaded machine, scrapes that have one second can time out several times in a row.
+    allowed = {"HangupDown"} if hangup.takes_over else {"HangupDown", "HangupTakeoverMissing"}
+    assert screen.alerts() <= allowed
+    report(f"dashboard: {len(shells)} shells and {len(logs)} logs move the floors from {idle} to {busy}")
 
+    lab.node(hangup_bin, "kill", "--pod=box", f"--admin-socket={hangup.admin_socket}")
+    ended = eventually(lambda: hangup.metrics()("hangup_abnormal_ends_total"), lambda n: n >= len(shells))
+    screen.shows("Whose, and why", "namespace", "reason", rows={"default killed": ended})
+    moments = [time.time()]
+
+    hangup.kill()
+    lab.kill(f"metrics-of-{hangup.name}")
+    lab.redirect(None)
+    lab.drop_connections()
     meter = LeakMeter(lab)
-    start = screen.settle()
-    for _ in range(ROUNDS):
-        found = load("blocked-stdin", f"--sessions={SESSIONS_A_ROUND}", "--settle=1ms", check=False)
-        assert found.returncode == 1, found.stdout + found.stderr
-    leaking = screen.settle()
-    window = half(leaking - start)
-    without = screen.leak_graph(start, leaking)
-    clients = ROUNDS * SESSIONS_A_ROUND
-    # On a busy machine a client may be killed before it has blocked. The odd socket is the apiserver's.
-    stranded = meter.count() // 2
-    assert stranded > clients / 2
-    assert without[-1] - without[0] == pytest.approx(2 * stranded, abs=NOISE)
-    verdict = shipped.query_of("Verdict", **screen.variables, window=window)
-    assert prometheus.values(verdict, time=leaking) == [shipped.verdict_for("Leaking")]
-    moments = {leaking: window}
+    for _ in rounds(16, seconds=HOUR / 2.5):
+        load = ["blocked-stdin", f"--sessions={KILLED_A_ROUND}", "--settle=1ms", "--pod=box"]
+        lab.control(hangup_bin, "load", *load, check=False)
+        moments.append(time.time())
+        if screen.says("Leaking") and "HangupLeakGrowing" in screen.alerts():
+            break
+    else:
+        pytest.fail("the leak was not found")
+    assert "kubelet node1" in screen.ever('hangup:leaked_fds:per_hour{node!=""}', "component", "node")
+    assert {"HangupDown", "HangupLeakGrowing"} <= screen.alerts() <= allowed | {"HangupLeakGrowing"}
+    eventually(lambda: set(screen.table("Which, and why", "node", "why")) == {"node1 no_hangup"})
+    screen.shows("Unprotected nodes", rows={"": 1})
 
     # The backstop might free some of the stranded streams, which the panels must go on showing.
-    flags = ["--dead-peer-timeout=4s", "--blind-stall-timeout=4s", "--backstop=off"]
-    hangup = serve(lab, *flags, *audit_flags(lab))
-    forward = [f"TCP-LISTEN:10261,bind={NODE_IP},fork,reuseaddr", f"TCP:127.0.0.1:{hangup.metrics_port}"]
-    lab.spawn("node", "metrics", "socat", *forward)
+    scrape(lab, serve(lab, "--backstop=off", "--takeover=off"))
     lab.drop_connections()
-    eventually(lambda: sum(prometheus.values("up")) == 4, what="every target")
-    start = screen.settle()
-    lab.start_kubectl("logs", "--follow", "box")
-    load("blocked-stdin", f"--sessions={clients}", "--settle=60s")
-    assert sum(hangup.close_reasons().values()) >= clients
-    end = screen.settle()
-    window = half(end - start)
-    guarded = screen.leak_graph(start, end)
-    # While sessions open or close, the two scrapes see different numbers of them. So judge the plateaus.
-    [peak] = prometheus.values("max_over_time(hangup_active_sessions[1h])")
-    busy = median(screen.leak_graph(start, end, when=f"hangup_active_sessions >= {peak - 2}"))
-    assert peak > clients / 2
-    assert [guarded[0], busy, guarded[-1]] == pytest.approx([without[-1]] * 3, abs=NOISE), guarded
-    assert prometheus.values(shipped.query_of("Leaks", **screen.variables, window=window), time=end) == []
-    screen.shows("Stranded streams", [stranded])
-    screen.shows("Verdict", [shipped.verdict_for("Leftovers")], window=window)
-    report(
-        f"dashboard: {clients} killed clients move the leak panel from {without[0]:.0f} to {without[-1]:.0f} "
-        f"without hangup, and from {guarded[0]:.0f} to {guarded[-1]:.0f} with it "
-        f"({busy:.0f} at {peak:.0f} live sessions)"
-    )
+    # Each of these is a stream in the kubelet too, but a live one.
+    relayed = [Shell(lab) for _ in range(NOISE)]
+    # The odd socket is the apiserver's.
+    stranded = meter.count() // 2 - len(relayed)
+    higher = pytest.approx(idle["kubelet"] + 2 * stranded, abs=NOISE)
+    after = screen.floors(lambda floors: floors.get("kubelet") == higher)["kubelet"]
+    screen.shows("Leftovers", "kind", rows={"stranded_stream": stranded})
+    report(f"dashboard: {stranded} stranded streams move the kubelet's floor to {after}")
 
-    # The panels that name a leak are rightly empty by now, and hangup's were empty then.
-    eventually(
-        lambda: screen.empty_queries({time.time(): window} | moments),
-        lambda empty: set(empty) <= TURNED_OFF,
-        what="data in every panel",
-    )
+    eventually(lambda: screen.empty_queries([time.time(), *moments]), none, what="data in every panel")
     eventually(lambda: idle_parts_of_rules(prometheus), none, what="data for every rule")
-    eventually(lambda: prometheus.values("hangup:unowned_streams:sum"), lambda seen: seen == [stranded])
-
-    before = unexplained(screen)
-    shells = open_shells(lab, hangup)
-    guards = hangup.metrics().by("hangup_session_guards", "guard")
-    relayed = len(shells) - guards.get("takeover", 0)
-    after = unexplained(screen)
-    assert prometheus.values("hangup:kubelet_streams:sum") == [stranded + relayed]
-    screen.shows("Stranded streams", [stranded])
-    assert prometheus.values("hangup:unowned_streams:sum") == [stranded]
-    # The estimate of five a stream leaves out containerd's two for stdin.
-    expected = before | {"containerd": before["containerd"] + 2 * len(shells)}
-    assert after == pytest.approx(expected, abs=NOISE)
-    report(f"dashboard: live sessions {guards} move the unexplained descriptors from {before} to {after}")
-
-
-def open_shells(lab, hangup):
-    """Sessions that are taken over, where hangup can, and at least one that goes through the kubelet."""
-    shells = [Shell(lab) for _ in range(SESSIONS_A_ROUND)]
-
-    def relayed():
-        # hangup puts its table back within a second, so this may take several tries.
-        for table in re.findall(r"hangup_takeover_\d+", lab.node("nft", "list", "tables").stdout):
-            lab.node("nft", "delete", "table", "inet", table)
-        shells.append(Shell(lab))
-        return set(hangup.metrics().by("hangup_session_guards", "guard")) - {"takeover"}
-
-    eventually(relayed, what="a session through the kubelet")
-    assert bool(hangup.metrics()("hangup_session_guards", guard="takeover")) == hangup.has_net_admin()
-    return shells
-
-
-def unexplained(screen):
-    """Each component's descriptors by the dashboard's queries, once every target has been scraped anew."""
-    screen.settle()
-    now = screen.settle()
-    return {
-        name: screen.numbers({"expr": query, "instant": True}, now, now)[0]
-        for name, query in queries.UNEXPLAINED_FDS.items()
-    }
 
 
 def none(found):
@@ -273,11 +250,12 @@ def none(found):
 
 
 def idle_parts_of_rules(prometheus):
-    """Rules that fail, and selectors that match nothing. What takes hours of history is left to promtool."""
+    """Rules that fail, and selectors that never matched. The faults that no lab has are left to promtool."""
     rules = [rule for group in prometheus.get("rules")["groups"] for rule in group["rules"]]
-    pattern = r"\b(?:hangup[_:]|kubelet_|process_|apiserver_)[\w:]+(?:\{.*?\})?"
+    pattern = r"\bhangup:[\w:]+|\b(?:hangup|kubelet|process|apiserver)_\w+(?:\{.*?\})?"
     selectors = {selector for rule in rules for selector in re.findall(pattern, rule["query"])}
-    unmatched = [each for each in selectors - {"hangup:leaked_fds:per_hour"} if not prometheus.values(each)]
+    recent = selectors - {"hangup:unexplained_fds:rise12h"}
+    unmatched = [each for each in recent if not prometheus.values(f"last_over_time({each}[1h])")]
     return unmatched + [rule["name"] for rule in rules if rule["health"] != "ok"]
 
 
@@ -309,4 +287,7 @@ def test_the_docs_list_every_metric_label_and_value(lab, serve, debian):
                 values.update(
                     [] if label in ("version", "network", "subnet") or "expiry" in name else [value]
                 )
-    assert exported == shipped.documented_metrics()
+    documented = shipped.documented_metrics()
+    # This one has no series until a session has ended abnormally.
+    del documented["hangup_abnormal_ends_total"]
+    assert exported == documented

@@ -17,10 +17,8 @@ VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"][
 DEFAULTS = {
     "cluster": VARIABLES["cluster"]["allValue"],
     "node": VARIABLES["node"]["allValue"],
-    "window": VARIABLES["window"]["current"]["value"],
-    "settle": VARIABLES["settle"]["current"]["value"],
-    "kubelet_job": "kubelet",
-    "__rate_interval": "2m",
+    "__range": "6h",
+    "__rate_interval": "4m",
 }
 
 

@@ -42,6 +42,8 @@ class Node:
     relayed_sessions: Count = none
     stranded_streams: Count = none
     followed_logs: Count = none
+    # Further sessions and logs, which an older process holds while it drains.
+    draining: Count = none
     pods: Count = lambda _: 30
     lost_fds: Mapping[str, Count] = field(default_factory=dict)
     kubelet_fd_limit: int = 1_000_000
@@ -52,14 +54,16 @@ class Node:
 def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str], float]:
     """Each target is scraped at its own moment, and so sees other short sessions."""
 
+    old = node.draining(minute)
+
     def live() -> int:
         burst = 200 if node.churn and minute % 47 < 3 else 0
-        return node.lasting_sessions(minute) + dice.randint(0, node.churn) + burst
+        return node.lasting_sessions(minute) + old + dice.randint(0, node.churn) + burst
 
     def lost(component: str) -> int:
         return node.lost_fds.get(component, none)(minute)
 
-    stranded, logs, pods = node.stranded_streams(minute), node.followed_logs(minute), node.pods(minute)
+    stranded, logs, pods = node.stranded_streams(minute), node.followed_logs(minute) + old, node.pods(minute)
     guard, relayed = node.guard(minute), node.relayed_sessions(minute)
     takes_over = node.hangup(minute) and guard in ("takeover", "unproven")
     # A request is in flight for a moment while the kubelet authorizes it, even if it is then taken over.
@@ -77,7 +81,6 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
         + (3 if node.hangup(minute) else 2) * logs
         + lost("kubelet"),
         "process_max_fds": node.kubelet_fd_limit,
-        "go_goroutines": 150 + 3 * streams,
         "kubelet_running_pods": pods,
         'kubelet_running_containers{container_state="running"}': 2 * pods,
         'kubelet_running_containers{container_state="exited"}': 5,
@@ -93,19 +96,16 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
     }
     hangup = {
         "up": 1,
-        "hangup_active_sessions": sessions,
+        "hangup_active_sessions": sessions - old,
         "hangup_max_sessions": 10_000,
         "hangup_connections": 2,
         "hangup_redirect_enabled": 1,
         "hangup_redirect_active": int(minute > 0),
         "hangup_draining": 0,
         "hangup_client_ca_bundle_stale": 0,
-        "hangup_process_open_fds": 22 + 2 * sessions + logs + lost("hangup"),
+        "hangup_process_open_fds": 22 + 2 * (sessions - old) + logs - old + lost("hangup"),
         "hangup_process_max_fds": 1_048_576,
         "hangup_process_start_time_seconds": 0,
-        'hangup_sessions{state="open"}': sessions,
-        'hangup_sessions{state="lingering"}': dice.randint(0, 6),
-        'hangup_stalled_sessions{waiting="client_read"}': dice.randint(0, 6),
         "hangup_sessions_opened_total": opened - opened // 10,
         "hangup_upgrades_refused_total": opened // 10,
         'hangup_refusals_total{cause="bad_request"}': minute,
@@ -118,14 +118,13 @@ def scrape(node: Node, minute: int, dice: random.Random) -> dict[tuple[str, str]
         'hangup_node_pool_addresses{network="pods",subnet="10.1.0.0/24"}': 253,
         'hangup_node_findings{kind="stale_lease"}': 0,
         'hangup_node_findings{kind="orphaned_exec"}': 2,
-        'hangup_node_check_up{check="network"}': int(not 60 <= minute < 70),
-        "hangup_node_audit_timestamp_seconds": minute // 5 * 300,
     }
     if guard is None:
         guards = {"pending": sessions - sessions // 3, "socket": sessions // 3, "pacer": 0, "none": 0}
     else:
         guards = {"takeover": 0, "pacer": 0, "none": relayed}
         guards["takeover" if takes_over else guard] += sessions - relayed
+        hangup |= {"hangup_followed_logs": logs, "hangup_draining_sessions": 2 * old}
         hangup |= {f'hangup_guard{{guard="{each}"}}': int(each == guard) for each in ("unproven", *guards)}
     hangup |= {f'hangup_session_guards{{guard="{each}"}}': count for each, count in guards.items()}
     targets = {
@@ -155,10 +154,17 @@ def cluster(
             name, _, own = series.removesuffix("}").partition("{")
             labels = dict(pair.replace('"', "").split("=") for pair in own.split(",") if pair)
             for target in layout(component, node.name, f"10.0.{number // 250}.{number % 250}"):
-                yield name, target | labels, values
+                yield name, target | renamed(labels, target), values
     for target in layout("apiserver", "", "10.9.0.1"):
         labels = target | {"resource": "pods", "subresource": "exec"}
         yield "apiserver_longrunning_requests", labels, list(requests)
+
+
+def renamed(labels: Labels, target: Labels) -> Labels:
+    """A series's own label makes way for a different one of its target."""
+    return {
+        key if target.get(key, value) == value else f"exported_{key}": value for key, value in labels.items()
+    }
 
 
 def selector(name: str, labels: Mapping[str, str]) -> str:
@@ -175,7 +181,8 @@ def kube_prometheus_stack(component: str, node: str, address: str) -> list[Label
         labels = {"job": "kubelet", "instance": f"{address}:10250", "node": node, "metrics_path": "/metrics"}
         return [labels | {"namespace": "kube-system", "service": name} for name in ("kubelet", "old-kubelet")]
     if component == "hangup":
-        return [{"job": "hangup", "instance": f"{address}:10261", "node": node, "pod": f"hangup-{node}"}]
+        labels = {"job": "hangup", "instance": f"{address}:10261", "node": node}
+        return [labels | {"namespace": "kube-system", "pod": f"hangup-{node}"}]
     return shipped_config(component, node, address)
 
 

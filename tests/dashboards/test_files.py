@@ -11,8 +11,7 @@ from pathlib import Path
 import yaml
 
 import build
-import queries
-from shipped import DASHBOARD, FOLDER, PANELS, ROOT, ROWS, RULES, documented_metrics, fill
+from shipped import DASHBOARD, FIRST_SCREEN, FOLDER, PANELS, ROOT, ROWS, RULES, documented_metrics, fill
 
 TARGETS = [target for panel in PANELS for target in panel["targets"]]
 ALL_RULES = [rule for group in yaml.safe_load(RULES.read_text())["groups"] for rule in group["rules"]]
@@ -52,11 +51,21 @@ def test_grafanas_schema_accepts_the_dashboard_and_refuses_mistakes(tmp_path):
     assert refused == set(MISTAKES), done.stdout + done.stderr
 
 
-def test_kubectl_apply_can_hold_the_dashboard_in_its_annotation():
+def test_the_dashboard_takes_under_a_third_of_what_kubectl_apply_can_hold():
     text = (FOLDER / "hangup.json").read_text()
     # Go writes each of these characters as six.
     escaped = len(json.dumps(text)) + 5 * sum(map(text.count, "<>&"))
-    assert escaped < 255 << 10
+    assert escaped < (256 << 10) / 3
+
+
+def test_the_first_screen_has_three_rows_and_ten_panels():
+    assert len([row for row in ROWS if not row["collapsed"]]) == 3
+    assert len(FIRST_SCREEN) <= 10
+
+
+def test_no_query_is_too_long_to_read():
+    assert max(len(target["expr"]) for target in TARGETS) <= 250
+    assert max(len(rule["expr"]) for rule in ALL_RULES) <= 550
 
 
 def test_ids_and_titles_are_unique():
@@ -86,14 +95,14 @@ def test_every_panel_is_explained_and_uses_the_chosen_data_source():
         assert {each["datasource"]["uid"] for each in [panel, *panel["targets"]]} == {"${datasource}"}
 
 
-def test_every_query_follows_the_variables_and_needs_no_recording_rule():
+def test_every_query_follows_the_variables():
     for target in TARGETS:
-        # The apiserver is judged for its whole cluster, whichever nodes are selected.
-        query = target["expr"].replace(queries.CLUSTER_STREAMS, "")
-        assert "hangup:" not in query
-        for name, matchers in re.findall(r"\b((?:hangup|kubelet|process|go|apiserver)_\w+)(\{.*?\})?", query):
-            if name != "kubelet_job":
-                assert "$cluster" in matchers and (not name.startswith("hangup") or "$node" in matchers), name
+        assert '{cluster=~"$cluster", node=~"$node"' in target["expr"]
+
+
+def test_queries_name_only_series_that_a_rule_records():
+    named = {name for each in TARGETS + ALL_RULES for name in re.findall(r"hangup:[\w:]+", each["expr"])}
+    assert named == {rule["record"] for rule in ALL_RULES if "record" in rule}
 
 
 def test_promtool_accepts_the_rules_and_every_query(tmp_path):
@@ -115,5 +124,3 @@ def test_every_alert_has_its_runbook_entry():
     alerts = [rule for rule in ALL_RULES if "alert" in rule]
     entries = re.findall(r"^### (Hangup\w+)$", (ROOT / "docs/alerts.md").read_text(), re.MULTILINE)
     assert set(entries) == {rule["alert"] for rule in alerts}
-    for rule in alerts:
-        assert rule["annotations"]["runbook_url"] == f"docs/alerts.md#{rule['alert'].lower()}"

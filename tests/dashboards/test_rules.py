@@ -15,11 +15,11 @@ END = 160
 # Minutes between scrapes, and between evaluations.
 INTERVAL = 2
 MINUTES = range(0, END + 1, INTERVAL)
-KUBELET_JOBS = "kubelet|kubernetes-nodes"
 POOL = 'hangup_node_pool_leases{network="pods",subnet="10.1.0.0/24"}'
 EXPIRY = 'hangup_certificate_expiry_timestamp_seconds{certificate="serving"}'
 REFUSED = 'hangup_auto_trust_refused{cause="control_plane"}'
-CUTS = 'hangup_policy_cuts_total{reason="idle_timeout"}'
+STOOD_DOWN = 'hangup_redirect_stood_down{cause="loop"}'
+ENDS = 'hangup_abnormal_ends_total{namespace="%s",reason="killed"}'
 ABANDONED = 'hangup_abandoned_commands_total{outcome="%s"}'
 OPENED = "hangup_sessions_opened_total"
 REFUSED_UPGRADES = "hangup_upgrades_refused_total"
@@ -37,6 +37,16 @@ def always(guard):
 
 def broken(name, series, curve):
     return Node(name, churn=0, faults={("hangup", series): curve})
+
+
+def out_of_the_path(name, series, when, **fields):
+    """While `when` holds, `series` is 1, the redirect is off and hangup opens no session."""
+    faults = {
+        series: lambda minute: int(when(minute)),
+        "hangup_redirect_active": lambda minute: int(not when(minute)),
+        OPENED: lambda minute: 20 * sum(not when(past) for past in range(minute)),
+    }
+    return Node(name, faults={("hangup", key): curve for key, curve in faults.items()}, **fields)
 
 
 HEALTHY = [
@@ -66,17 +76,12 @@ HEALTHY = [
             ("hangup", "hangup_process_start_time_seconds"): lambda minute: 4800 if minute >= 80 else None
         },
     ),
-    Node(
-        "draining",
-        guard=always("none"),
-        faults={
-            ("hangup", "hangup_redirect_active"): lambda _: 0,
-            ("hangup", "hangup_draining"): lambda _: 1,
-        },
-    ),
-    broken("tidy", CUTS, per_hour(20)),
+    # The old process's sessions and logs end one by one.
+    Node("upgraded", draining=lambda minute: 200 - per_hour(60)(minute)),
+    Node("loses-its-clients-for-15-minutes", lasting_sessions=lambda minute: 100 * (minute % 40 < 16)),
+    out_of_the_path("stood-down-once", STOOD_DOWN, lambda minute: 50 <= minute < 54),
     broken("keeps-commands", ABANDONED % "kept", per_hour(100)),
-    broken("sometimes-in-doubt", ABANDONED % "ambiguous", per_hour(5)),
+    broken("in-doubt", ABANDONED % "ambiguous", per_hour(30)),
     Node("full-but-not-ready", faults={("hangup", POOL): lambda _: 253, ("hangup", NOT_READY): lambda _: 0}),
 ]
 STRANDING = Node("stranding", hangup=never, churn=0, stranded_streams=per_hour(12))
@@ -85,15 +90,15 @@ FAULTY = [
     (STRANDING, ["LeakGrowing kubelet"]),
     (
         Node("stranding-busy", stranded_streams=per_hour(60)),
-        ["LeakGrowing kubelet", "LeakGrowing containerd", "StreamsStranded"],
+        ["LeakGrowing kubelet", "LeakGrowing containerd"],
     ),
     (
         Node("stranding-mixed", relayed_sessions=per_hour(30), stranded_streams=per_hour(12)),
-        ["LeakGrowing kubelet", "StreamsStranded"],
+        ["LeakGrowing kubelet"],
     ),
     (
         Node("stranding-older-release", guard=always(None), churn=0, stranded_streams=per_hour(12)),
-        ["LeakGrowing kubelet", "StreamsStranded"],
+        ["LeakGrowing kubelet"],
     ),
     (Node("paced", guard=always("pacer"), lasting_sessions=per_hour(30)), ["TakeoverMissing"]),
     (Node("unguarded", guard=always("none")), ["TakeoverMissing"]),
@@ -106,7 +111,20 @@ FAULTY = [
         ["LeakGrowing kubelet", "DescriptorsRunningOut kubelet"],
     ),
     (Node("near-limit", churn=0, kubelet_fd_limit=26), ["DescriptorsNearLimit kubelet"]),
-    (Node("stranded-once", churn=0, stranded_streams=step(2, at=30)), ["StreamsStranded"]),
+    (Node("stranded-once", churn=0, stranded_streams=step(2, at=30)), []),
+    (broken("stale", 'hangup_node_findings{kind="stale_lease"}', step(3, at=50)), []),
+    # New sessions go to the kubelet, while the last process drains.
+    (
+        out_of_the_path(
+            "uninstalled", "hangup_draining", lambda minute: minute >= 20, stranded_streams=step(5, at=30)
+        ),
+        [],
+    ),
+    (out_of_the_path("stood-down", STOOD_DOWN, lambda minute: minute >= 50), ["RedirectStoodDown"]),
+    (
+        out_of_the_path("keeps-standing-down", STOOD_DOWN, lambda minute: minute % 6 > 0),
+        ["RedirectStoodDown"],
+    ),
     (Node("bypassed", faults={("hangup", OPENED): lambda _: 0}), ["Bypassed"]),
     (broken("no-rule", "hangup_redirect_active", lambda _: 0), ["RedirectMissing"]),
     (
@@ -119,14 +137,10 @@ FAULTY = [
         ["NodeUnprotected"],
     ),
     (broken("bad-policy", "hangup_policy_reload_failing", step(1, at=50)), ["PolicyReloadFailing"]),
-    (broken("greedy-rule", CUTS, step(40, at=50)), ["PolicyCutsMany"]),
     (broken("no-privilege", ABANDONED % "unable", step(1, at=50)), ["CommandsNotStopped"]),
-    (broken("often-in-doubt", ABANDONED % "ambiguous", per_hour(30)), ["CommandsNotStopped"]),
     (broken("old-bundle", "hangup_client_ca_bundle_stale", step(1, at=50)), ["KubeletBundleStale"]),
     (broken("down", "up", lambda minute: int(minute < 100)), ["Down"]),
     (Node("pod-deleted", churn=0, hangup=lambda minute: minute < 100), ["Down"]),
-    (broken("stalled", 'hangup_stalled_sessions{waiting="client_read"}', step(6, at=50)), ["SessionsStuck"]),
-    (broken("half-closed", 'hangup_sessions{state="lingering"}', step(6, at=50)), ["SessionsStuck"]),
     (broken("crowded", "hangup_max_sessions", lambda _: 3), ["SessionsNearLimit"]),
     (broken("refusing", 'hangup_refusals_total{cause="max_sessions"}', per_hour(30)), ["RefusingRequests"]),
     (broken("expiring", EXPIRY, lambda _: 6 * DAY), ["CertificateExpiring"]),
@@ -141,9 +155,6 @@ FAULTY = [
         Node("full-and-ready", faults={("hangup", POOL): lambda _: 240, ("hangup", NOT_READY): lambda _: 1}),
         ["AddressPoolNearlyFull"],
     ),
-    (broken("stale", 'hangup_node_findings{kind="stale_lease"}', step(3, at=50)), ["NodeLeftovers"]),
-    (broken("blind", 'hangup_node_check_up{check="network"}', lambda _: 0), ["NodeAuditBlind"]),
-    (broken("audit-hung", "hangup_node_audit_timestamp_seconds", lambda _: -DAY), ["NodeAuditBlind"]),
 ]
 BY_NAME = {node.name: (node, alerts) for node, alerts in FAULTY}
 
@@ -164,17 +175,13 @@ def ever_fired(faulty, minute=END, **labels):
     return expect(f"group by (alertname, cluster, node, component) ({fired})", rows, minute)
 
 
-def panel(title, index=0, **variables):
-    return query_of(title, index, kubelet_job=KUBELET_JOBS, **variables)
-
-
 def verdict(word, minute=END, **variables):
-    return expect(panel("Verdict", **variables), [({}, verdict_for(word))], minute)
+    return expect(query_of("Verdict", **variables), [({}, verdict_for(word))], minute)
 
 
 @pytest.fixture
 def promtool_test(tmp_path):
-    def run(series, queries, alerts=(), interval=INTERVAL):
+    def run(series, queries, alerts=(), interval=INTERVAL, rules=(RULES,)):
         def text(values):
             return " ".join("stale" if value is None else f"{value:f}" for value in values)
 
@@ -184,7 +191,7 @@ def promtool_test(tmp_path):
         test = {"input_series": inputs, "promql_expr_test": queries, "alert_rule_test": list(alerts)}
         every = f"{interval}m"
         suite = {
-            "rule_files": [str(RULES)],
+            "rule_files": [str(path) for path in rules],
             "evaluation_interval": every,
             "tests": [test | {"interval": every}],
         }
@@ -212,27 +219,32 @@ def test_every_alert_has_a_fault_here():
 def test_each_alert_fires_on_its_fault_and_on_nothing_else(promtool_test):
     nodes = HEALTHY + [node for node, _ in FAULTY]
     critical = 'group by (node) (ALERTS{alertname="HangupCertificateExpiring", severity="critical"})'
-    # The dashboard must find the rules' leaks at the rules' rates.
-    shown, recorded = panel("Leaks"), "hangup:leaked_fds:per_hour"
-    disagreement = f"({shown} or {recorded}) unless abs({shown} - {recorded}) < 0.001"
+    unprotected = {
+        "busy-without-hangup": {"why": "no_hangup"},
+        "stock": {"why": "left_stock", "cause": "control_plane"},
+        "uninstalled": {"why": "draining"},
+        "stood-down": {"why": "stood_down", "cause": "loop"},
+        "no-rule": {"why": "no_redirect"},
+        "unguarded": {"why": "no_guard"},
+        "bypassed": {"why": "bypassed"},
+    }
+    some = "|".join([*unprotected, "busy", "unproven", "paced", "upgraded", "stood-down-once"])
     promtool_test(
         cluster(nodes, synthetic.shipped_config, MINUTES, apiserver_leak=per_hour(60)),
         [
             ever_fired([*FAULTY, (Node(""), ["LeakGrowing apiserver"])]),
             expect(critical, [({"node": "expiring-today"}, 1)]),
-            expect(disagreement, []),
-            expect(panel("Nodes leaking"), [({}, 8)]),
+            verdict("No leak", node="|".join(node.name for node in HEALTHY)),
+            expect(query_of("Unprotected nodes", node=some), [({}, len(unprotected))]),
             expect(
-                panel("Unprotected nodes", node="busy|stranding|no-rule|stock"),
-                [({"node": name}, int(name != "busy")) for name in ("busy", "stranding", "no-rule", "stock")],
+                f"({query_of('Which, and why', node=some)}) > bool 0",
+                [({"node": name, **why}, 1) for name, why in unprotected.items()],
             ),
             expect(
-                panel("Unprotected nodes", 2, node="busy|unproven|paced|unguarded"),
+                query_of("Leftovers", node="busy|stranding|uninstalled|stranded-once|stale"),
                 [
-                    ({"node": "paced"}, 1),
-                    ({"node": "unguarded"}, 1),
-                    ({"node": "busy"}, 0),
-                    ({"node": "unproven"}, 0),
+                    ({"node": "stranded-once", "kind": "stranded_stream"}, 2),
+                    ({"node": "stale", "kind": "stale_lease"}, 3),
                 ],
             ),
         ],
@@ -258,11 +270,10 @@ def test_the_verdict_with_other_labels(promtool_test, layout):
         "exp_annotations": {
             "summary": "A leak will use up a process's file descriptors within 12 hours.",
             "description": "kubelet on running-out reaches its limit in 6h 0m 0s.",
-            "runbook_url": "docs/alerts.md#hangupdescriptorsrunningout",
         },
     }
     promtool_test(
-        cluster(HEALTHY[:6] + [node for node, _ in faulty], layout, MINUTES),
+        cluster(HEALTHY[:4] + [node for node, _ in faulty], layout, MINUTES),
         [
             ever_fired(faulty),
             verdict("No leak", node="|".join(node.name for node in HEALTHY)),
@@ -270,17 +281,55 @@ def test_the_verdict_with_other_labels(promtool_test, layout):
             verdict("Leftovers", node="stranded-once"),
             verdict("Leaking", node="stranding"),
             verdict("Running out"),
-            expect(panel("Verdict", node="not-scraped"), []),
-            expect(panel("Fastest leak"), [(running_out, 120)]),
+            expect(query_of("Verdict", node="not-scraped"), []),
             expect(
-                panel("Fastest leak", node="stranding"), [({"component": "kubelet", "node": "stranding"}, 24)]
+                query_of("Leaks"), [(running_out, 120), ({"component": "kubelet", "node": "stranding"}, 24)]
             ),
-            expect(panel("Runs out in"), [(running_out, 6 * 3600)]),
-            expect(panel("Stranded streams"), [({}, 2)]),
-            expect(panel("Nodes protected", node="busy|stranding"), [({}, 0.5)]),
+            expect(query_of("Leaks", 1, node="running-out"), [(running_out, 6 * 3600)]),
+            expect(query_of("Unprotected nodes", node="busy|stranding"), [({}, 1)]),
         ],
         [{"alertname": "HangupDescriptorsRunningOut", "eval_time": f"{END}m", "exp_alerts": [alert]}],
     )
+
+
+def test_each_abnormal_end_counts_once_for_its_own_namespace(promtool_test):
+    def layout(component, node, address):
+        """A PodMonitor's target has a namespace of its own."""
+        chosen = synthetic.kube_prometheus_stack if node == "first" else synthetic.shipped_config
+        return chosen(component, node, address)
+
+    def ends(name, namespace, counts, **fields):
+        """`counts` maps a minute to the counter's value from then on."""
+
+        def curve(minute):
+            return counts.get(max((at for at in counts if at <= minute), default=None))
+
+        return Node(name, faults={("hangup", ENDS % namespace): curve}, **fields)
+
+    nodes = [
+        ends("first", "once", {10: 1}),
+        ends("restarts", "twice", {10: 1, 20: None, 30: 1}),
+        ends("misses-a-scrape", "thrice", {10: 3, 20: None, 22: 3}, hangup=lambda minute: minute != 20),
+        ends("before-our-time", "never", {0: 50}),
+    ]
+    counts = {"once": 1, "twice": 2, "thrice": 3}
+    promtool_test(
+        cluster(nodes, layout, range(0, 61, INTERVAL)),
+        [
+            expect(
+                query_of("Whose, and why"),
+                [({"namespace": name, "reason": "killed"}, count) for name, count in counts.items()],
+                60,
+            ),
+            expect(query_of("Abnormal ends"), [({}, 6)], 60),
+            expect(query_of("Abnormal ends"), [({}, 0)], 8),
+        ],
+    )
+
+
+def test_the_verdict_says_when_the_rules_are_not_loaded(promtool_test):
+    series = cluster([STRANDING], synthetic.shipped_config, range(1))
+    promtool_test(series, [verdict("Load rules.yaml", 0)], rules=[])
 
 
 def test_clusters_that_share_names_and_addresses_stay_apart(promtool_test):
@@ -322,8 +371,8 @@ def test_a_leak_of_one_stream_an_hour_shows_within_a_day(promtool_test):
         cluster([slow, office], synthetic.shipped_config, range(0, end + 1, 10)),
         [
             ever_fired([(slow, ["LeakGrowing kubelet"])], end),
-            verdict("No leak", end),
-            verdict("Leaking", end, window="43200"),
+            verdict("No leak", end, node="office"),
+            verdict("Leaking", end, node="slow"),
         ],
         interval=10,
     )

@@ -31,11 +31,15 @@ kind: PrometheusRule
 metadata:
   {{- include "hangup.metadata" (list . .Values.prometheusRule.labels) | nindent 2 }}
 spec:
-  {{- $rules := .Files.Get "files/rules.yaml" | required "files/rules.yaml is missing" }}
-  {{- with .Values.prometheusRule.runbookUrl }}
-  {{- $rules = regexReplaceAll "runbook(?:_url)?: .*(#[\\w-]+).*" $rules (printf "runbook_url: \"%s${1}\"" (replace "$" "$$" .)) }}
+  {{- $rules := .Files.Get "files/rules.yaml" | required "files/rules.yaml is missing" | fromYaml }}
+  {{- range $rules.groups }}
+  {{- range .rules }}
+  {{- if and .alert $.Values.prometheusRule.runbookUrl }}
+  {{- $_ := set .annotations "runbook_url" (printf "%s#%s" $.Values.prometheusRule.runbookUrl (lower .alert)) }}
   {{- end }}
-  {{- $rules | nindent 2 }}
+  {{- end }}
+  {{- end }}
+  {{- toYaml $rules | nindent 2 }}
 {{- end }}
 {{- if .Values.dashboard.enabled }}
 ---
