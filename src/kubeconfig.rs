@@ -9,6 +9,7 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
+use crate::model::text;
 use crate::{file, yaml};
 
 const BASE64_FIELDS: [&str; 3] = ["certificate-authority-data", "client-certificate-data", "client-key-data"];
@@ -26,7 +27,14 @@ pub async fn load(path: Option<&Path>, options: &KubeConfigOptions) -> Result<ku
     }
     let config = kube::Config::from_custom_kubeconfig(merged(&files)?, options).await;
     let names: Vec<_> = files.iter().map(|path| path.display().to_string()).collect();
-    config.map_err(unquoted).with_context(|| format!("the kubeconfig {}", names.join(", ")))
+    let mut config =
+        config.map_err(unquoted).with_context(|| format!("the kubeconfig {}", names.join(", ")))?;
+    // kubectl trims a token file and kube does not. Any other file is left to kube, which rereads it as it rotates.
+    let written = config.auth_info.token_file.as_ref().and_then(|path| file::read(Path::new(path)).ok());
+    if let Some(token) = written.filter(|token| token.trim_ascii() != token) {
+        config.auth_info.token = Some(String::from_utf8_lossy(token.trim_ascii()).into_owned().into());
+    }
+    Ok(config)
 }
 
 /// The files as they are written, before a context is chosen.
@@ -41,8 +49,19 @@ pub fn unquoted(error: impl std::fmt::Display) -> anyhow::Error {
     anyhow!("{}", line.split_once(": Output {").map_or(line, |(cause, _)| cause))
 }
 
+/// The apiserver's own words, or the cause at the bottom of kube's layers.
+pub fn explain(error: kube::Error) -> anyhow::Error {
+    match error {
+        kube::Error::Api(status) => anyhow!("{}", text::printable(status.message.trim())),
+        kube::Error::Service(_) | kube::Error::HyperError(_) => {
+            unquoted(anyhow::Error::from(error).root_cause()).context("cannot reach the apiserver")
+        }
+        other => unquoted(other),
+    }
+}
+
 /// Like kubectl, this passes over the files of `KUBECONFIG` that do not exist.
-fn files(path: Option<&Path>) -> Vec<PathBuf> {
+pub fn files(path: Option<&Path>) -> Vec<PathBuf> {
     let usual = match (path, std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty())) {
         (Some(path), _) => return vec![path.into()],
         (None, Some(list)) => std::env::split_paths(&list).collect(),
@@ -190,6 +209,19 @@ users:
         }
         let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
         assert_eq!(parsed(utf16).unwrap(), clean);
+    }
+
+    #[tokio::test]
+    async fn a_token_file_may_end_in_a_newline() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, text) =
+            (folder.path().join("config"), CLEAN.replace("    certificate-authority-data: QUJDREVG\n", ""));
+        std::fs::write(&path, text.replace("/home/", "")).unwrap();
+        for (written, fixed) in [("abc\r\n", Value::from("abc")), ("abc", Value::Null)] {
+            std::fs::write(folder.path().join("token"), written).unwrap();
+            let user = load(Some(&path), &KubeConfigOptions::default()).await.unwrap().auth_info;
+            assert_eq!(serde_json::to_value(user).unwrap()["token"], fixed);
+        }
     }
 
     #[test]

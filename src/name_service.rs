@@ -1,7 +1,7 @@
 //! Keeps a statically linked binary from loading the machine's name service plugins.
 //!
 //! glibc loads those that `/etc/nsswitch.conf` lists even then, and some crash it. With `myhostname`, which
-//! many desktops list, `kubectl hangup` died of a segmentation fault when it looked up the apiserver.
+//! many desktops list, looking up the apiserver ends in a segmentation fault.
 
 #![expect(unsafe_code, reason = "no crate wraps this glibc function")]
 

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, anyhow, bail};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
-use kube::api::{Api, PostParams};
 
 use super::cluster::Cluster;
 use super::nodes::FleetNode;
@@ -82,10 +81,7 @@ impl Cluster {
 
     /// Who the apiserver takes us for. Every user may ask that, from Kubernetes 1.28 on.
     async fn own_name(&self) -> Option<String> {
-        let reviews = Api::<SelfSubjectReview>::all(self.client.clone());
-        let asked =
-            async { Ok(reviews.create(&PostParams::default(), &SelfSubjectReview::default()).await?) };
-        self.in_time(asked).await.ok()?.status?.user_info?.username
+        self.kubectl.json::<SelfSubjectReview>(&["auth", "whoami"]).await.ok()?.status?.user_info?.username
     }
 }
 

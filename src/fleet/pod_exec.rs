@@ -3,25 +3,17 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow};
 use futures_util::{StreamExt, stream};
-use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
-use kube::Api;
-use kube::api::AttachParams;
 use serde::de::DeserializeOwned;
-use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::cluster::{Cluster, explain};
+use super::cluster::Cluster;
+use super::kubectl::Ran;
 use super::nodes::{CONTAINER, FleetNode, HangupPod};
 use crate::admin::protocol;
 use crate::model::text;
 
 const AT_ONCE: usize = 32;
-/// Enough for ten times the default number of sessions.
-const MAX_OUTPUT: u64 = 64 << 20;
-const MAX_ERRORS: u64 = 1 << 20;
-const PIPE: usize = 64 << 10;
 const PROGRESS_AFTER: Duration = Duration::from_secs(1);
 /// How often a stderr that is no terminal gets a line.
 const PROGRESS_LINES: Duration = Duration::from_secs(10);
@@ -33,20 +25,10 @@ pub struct Round<T> {
     pub failures: Vec<(FleetNode, anyhow::Error)>,
 }
 
-/// How a command ended.
-pub(super) struct Ran {
-    pub code: u8,
-    pub output: Vec<u8>,
-    pub errors: String,
-}
-
 impl Ran {
     /// Decodes the command's JSON. One that prints it and still fails has met a process that did not answer.
     pub fn reply<T: DeserializeOwned>(&self) -> Result<Reply<T>> {
-        let complaint = || match self.errors.lines().next() {
-            Some(line) => anyhow!("{}", text::printable(line.trim_start_matches("hangup: "))),
-            None => anyhow!("hangup exited with {} and said nothing", self.code),
-        };
+        let complaint = || anyhow!(self.complaint());
         match protocol::decode(&self.output) {
             Ok(answer) => Ok((answer, (self.code != 0).then(complaint))),
             Err(why) if self.code == 0 => Err(anyhow!(why)),
@@ -96,7 +78,7 @@ impl Cluster {
         for pod in &node.pods {
             let reply = match &pod.obstacle {
                 Some(why) => Err(anyhow!("it is not running: {}", text::printable(why))),
-                None => self.in_time(ask(node, pod)).await,
+                None => ask(node, pod).await,
             };
             match reply.with_context(|| format!("pod {}/{}", pod.namespace, pod.name)) {
                 Ok(reply) => return Ok(reply),
@@ -107,36 +89,9 @@ impl Cluster {
     }
 
     pub(super) async fn run(&self, pod: &HangupPod, arguments: &[&str]) -> Result<Ran> {
-        let params = AttachParams::default().container(CONTAINER).max_stdout_buf_size(PIPE);
-        let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace);
-        let command = ["hangup"].iter().chain(arguments).copied();
-        let mut process = pods.exec(&pod.name, command, &params).await.map_err(explain)?;
-        let (output, errors) =
-            tokio::try_join!(read(process.stdout(), MAX_OUTPUT), read(process.stderr(), MAX_ERRORS))?;
-        let status = process.take_status().context("the exec has no status")?.await;
-        let code = exit_code(status.context("the connection ended before the command did")?)?;
-        Ok(Ran { code, output, errors: String::from_utf8_lossy(&errors).into() })
-    }
-}
-
-async fn read(pipe: Option<impl AsyncRead + Unpin>, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    if let Some(pipe) = pipe {
-        pipe.take(limit + 1).read_to_end(&mut bytes).await?;
-    }
-    ensure!(bytes.len() as u64 <= limit, "its answer is over {} MiB", limit >> 20);
-    Ok(bytes)
-}
-
-fn exit_code(status: Status) -> Result<u8> {
-    if status.status.as_deref() == Some("Success") {
-        return Ok(0);
-    }
-    let mut causes = status.details.and_then(|details| details.causes).into_iter().flatten();
-    let code = causes.find(|cause| cause.reason.as_deref() == Some("ExitCode"));
-    match code.and_then(|cause| cause.message?.parse().ok()) {
-        Some(code) => Ok(code),
-        None => bail!("{}", text::printable(status.message.as_deref().unwrap_or("the exec failed"))),
+        let exec =
+            ["exec", "--namespace", &pod.namespace, &pod.name, "--container", CONTAINER, "--", "hangup"];
+        self.kubectl.run(&[&exec, arguments].concat()).await
     }
 }
 

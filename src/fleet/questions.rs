@@ -4,9 +4,10 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
+use super::kubectl::Ran;
 use super::nodes::{FleetNode, HangupPod};
 use super::own_exec;
-use super::pod_exec::{Ran, Round};
+use super::pod_exec::Round;
 use super::summary::NodeSummary;
 use crate::admin::protocol::Session;
 

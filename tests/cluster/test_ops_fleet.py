@@ -169,7 +169,8 @@ def test_the_plugin_has_kubectls_habits(lab, operator):
     assert operator.kubectl("__complete", "hangup", "status", "--node", "").stdout.split()[:2] == sorted(BOTH)
     denied = operator.kubectl("hangup", "status", "--as", "nobody", check=False)
     assert denied.returncode == 1 and 'User "nobody" cannot list' in denied.stderr
-    watch = lab.popen(operator.bin / "kubectl-hangup", "status", "--watch", "-o", "json")
+    kubectl = {"KUBECTL_PATH": lab.script("client", lab.version).stdout.strip()}
+    watch = lab.popen(operator.bin / "kubectl-hangup", "status", "--watch", "-o", "json", env=kubectl)
     assert [len(json.loads(watch.stdout.readline())["nodes"]) for _ in range(2)] == [2, 2]
     watch.kill()
 
@@ -189,7 +190,7 @@ def test_a_node_whose_pod_is_stopped_is_named_and_the_rest_are_shown(lab, operat
     lab.node2("kill", "-STOP", serving.name)
     try:
         status, listing = concurrently(
-            lambda word: operator.kubectl("hangup", word, "--request-timeout=4s", check=False),
+            lambda word: operator.kubectl("hangup", word, "--request-timeout=7s", check=False),
             ["status", "sessions"],
         )
     finally:

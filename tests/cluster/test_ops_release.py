@@ -61,15 +61,17 @@ def test_the_release_script_names_what_it_cannot_use(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_static_plugin_looks_up_names_without_the_machines_plugins(static_binary, tmp_path):
+def test_the_static_binary_looks_up_names_without_the_machines_plugins(static_binary, tmp_path):
     """Loading one can crash it. Here the only one listed is missing, so obeying the list finds no name."""
     (tmp_path / "nsswitch.conf").write_text("hosts: missing\n")
-    (tmp_path / "kubectl-hangup").symlink_to(static_binary)
-    clusters = [{"name": "a", "cluster": {"server": "http://localhost:6443"}}]
+    (tmp_path / "hangup").symlink_to(static_binary)
+    clusters = [
+        {"name": "a", "cluster": {"server": "https://localhost:6443", "insecure-skip-tls-verify": True}}
+    ]
     contexts = [{"name": "a", "context": {"cluster": "a"}}]
     (tmp_path / "config").write_text(json.dumps({"clusters": clusters, "contexts": contexts}))
     script = """ip link set lo up; mount --bind nsswitch.conf /etc/nsswitch.conf
-        env -i ./kubectl-hangup status --kubeconfig config --context a"""
+        env -i ./hangup load faults --pod box --kubeconfig config --context a"""
     done = subprocess.run(["unshare", "-mn", "sh", "-ec", script], cwd=tmp_path, capture_output=True)
     assert b"Connection refused" in done.stderr
 

@@ -1,11 +1,12 @@
 //! Answers kubectl's request for completions: the words typed so far in, one candidate a line out.
 
+use std::path::Path;
 use std::time::Duration;
 
 use clap::{Arg, CommandFactory, FromArgMatches};
-use k8s_openapi::api::core::v1::{Namespace, Node};
 
-use super::flags::{ClusterFlags, Plugin};
+use super::connection::ClusterFlags;
+use super::flags::Plugin;
 use crate::kubeconfig;
 use crate::model::flag_values::Timeout;
 
@@ -27,7 +28,9 @@ pub async fn answer(words: &[String]) -> String {
     };
     let takes_value = |arg: &&Arg| arg.get_action().takes_values() && spellings(arg).any(|it| it == flag);
     let candidates = match command.get_arguments().find(takes_value) {
-        Some(arg) if arg.get_id() == "kubeconfig" => return OFFER_FILES.into(),
+        Some(arg) if arg.get_value_names().is_some_and(|names| names == ["FILE"]) => {
+            return OFFER_FILES.into();
+        }
         Some(arg) => values(arg, before).await.unwrap_or_default(),
         None if typed.starts_with('-') => command.get_arguments().flat_map(spellings).collect(),
         None => command.get_subcommands().map(|subcommand| subcommand.get_name().into()).collect(),
@@ -44,13 +47,13 @@ fn spellings(arg: &Arg) -> impl Iterator<Item = String> {
 }
 
 async fn values(arg: &Arg, before: &[String]) -> anyhow::Result<Vec<String>> {
-    let file = || kubeconfig::read(access(before)?.kubeconfig.as_deref());
+    let file = || kubeconfig::read(access(before)?.kubectl.get("kubeconfig").map(Path::new));
     Ok(match arg.get_id().as_str() {
         "context" => file()?.contexts.into_iter().map(|entry| entry.name).collect(),
         "cluster" => file()?.clusters.into_iter().map(|entry| entry.name).collect(),
         "user" => file()?.auth_infos.into_iter().map(|entry| entry.name).collect(),
-        "nodes" => access(before)?.connect().await?.names::<Node>().await?,
-        "namespace" | "hangup_namespace" => access(before)?.connect().await?.names::<Namespace>().await?,
+        "nodes" => access(before)?.connect().await?.names("nodes").await?,
+        "namespace" | "hangup_namespace" => access(before)?.connect().await?.names("namespaces").await?,
         _ => arg.get_possible_values().iter().map(|value| value.get_name().into()).collect(),
     })
 }

@@ -1,15 +1,10 @@
 //! The plugin's command line. Flags that kubectl also has are spelled as there.
 
-use std::path::PathBuf;
-
-use kube::config::KubeConfigOptions;
-
+use super::connection::ClusterFlags;
 use crate::admin::protocol::Session;
 use crate::cli::history::HistoryFlags;
 use crate::cli::kill::KillFlags;
 use crate::cli::kubernetes_name;
-use crate::fleet::Cluster;
-use crate::kubeconfig;
 use crate::model::flag_values::Timeout;
 use crate::usage::Usage;
 
@@ -89,53 +84,6 @@ pub enum PluginFormat {
     Table,
     Wide,
     Json,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Reaching the cluster")]
-pub struct ClusterFlags {
-    /// The kubeconfig to read [default: the files in KUBECONFIG, else ~/.kube/config]
-    #[arg(long, global = true, value_name = "FILE")]
-    pub kubeconfig: Option<PathBuf>,
-    /// The kubeconfig's context to use
-    #[arg(long, global = true, value_name = "NAME")]
-    context: Option<String>,
-    /// The kubeconfig's cluster to use
-    #[arg(long, global = true, value_name = "NAME")]
-    cluster: Option<String>,
-    /// The kubeconfig's user to use
-    #[arg(long, global = true, value_name = "NAME")]
-    user: Option<String>,
-    /// A user to impersonate
-    #[arg(long = "as", global = true, value_name = "USER")]
-    as_user: Option<String>,
-    /// A group to impersonate; may be repeated
-    #[arg(long = "as-group", global = true, value_name = "GROUP", requires = "as_user")]
-    as_groups: Vec<String>,
-    /// How long the apiserver, or one node, may take to answer; 0 is no limit
-    #[arg(long, global = true, value_name = "TIME", default_value = "20s")]
-    pub request_timeout: Timeout,
-    /// Where the chart is installed [default: kube-system, else wherever its pods are]
-    #[arg(long, global = true, env = "HANGUP_NAMESPACE", value_name = "NAME", value_parser = kubernetes_name)]
-    hangup_namespace: Option<String>,
-}
-
-impl ClusterFlags {
-    pub async fn connect(&self) -> anyhow::Result<Cluster> {
-        // To kubectl, `--context ""` means the current context.
-        let named = |name: &Option<String>| name.clone().filter(|name| !name.is_empty());
-        let choice = KubeConfigOptions {
-            context: named(&self.context),
-            cluster: named(&self.cluster),
-            user: named(&self.user),
-        };
-        let mut config = kubeconfig::load(self.kubeconfig.as_deref(), &choice).await?;
-        if let Some(user) = named(&self.as_user) {
-            config.auth_info.impersonate = Some(user);
-            config.auth_info.impersonate_groups = Some(self.as_groups.clone());
-        }
-        Cluster::new(config, self.request_timeout.0, self.hangup_namespace.clone())
-    }
 }
 
 /// Which sessions a command is about.

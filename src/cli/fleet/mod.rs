@@ -1,6 +1,7 @@
 //! `kubectl hangup`, which is this binary under another name.
 
 mod complete;
+mod connection;
 mod flags;
 mod history;
 mod report;

@@ -16,7 +16,7 @@ use super::interrupt::Interrupt;
 use super::progress::LoadProgress;
 use super::results::{LoadRun, OwnPod};
 use super::run::{Noise, Runner, warning};
-use crate::fleet::explain;
+use crate::kubeconfig::explain;
 use crate::model::{duration, text};
 use lifecycle::PodLifecycle;
 
