@@ -165,6 +165,7 @@ def rounds(at_most, seconds):
         time.sleep(max(end - time.monotonic(), 0))
 
 
+@pytest.mark.full
 def test_a_busy_protected_node_shows_no_leak_and_a_stock_one_that_leaks_does(
     new_lab, serve, hangup_bin, debian, report, tmp_path
 ):
