@@ -239,7 +239,8 @@ async fn a_stalled_session_holds_little_and_is_cut_with_its_reason() {
 async fn a_deadline_that_passes_after_the_command_has_ended_still_leaves_a_status() {
     join_all(["--stall-timeout=1s", "--idle-timeout=1500ms"].map(async |flag| {
         let rig = Rig::start(&[flag]).await;
-        let (session, output) = (rig.exec(Wire::SPDY).await, pattern(600 * KIB));
+        // More than the client's socket takes, and little enough for hangup to read up to the status.
+        let (session, output) = (rig.exec(Wire::SPDY).await, pattern(250 * KIB));
         session.kubelet.send(Stdout, &output).await;
         session.kubelet.exit(7).await;
         pause(2500).await;
