@@ -42,13 +42,6 @@ def work(deadlines):
         ],
         "late": [single("kubectl-websocket", transfer) for transfer in late],
         "late from Go": [single("direct-go", transfer) for transfer in late],
-        # kubectl's 61 s cannot be scaled down, so the short run has a client that gives up sooner.
-        "buffered": [
-            single("kubectl-websocket", Transfer(size, command_pause=75))
-            if full
-            else single("apiserver-v5", Transfer(size, command_pause=9, patience=5))
-            for size in (9 * MB, 10 * MB, 12 * MB)
-        ],
         "paused": [
             single("kubectl-websocket", Transfer(download=size * MB, reader_pause=30 if full else 8))
             for size in (2, 4, 6, 8, 12, 40)
@@ -111,8 +104,7 @@ def pairs(started, request, report):
     """Waits for the work that the test's mark names."""
     futures = started[request.node.get_closest_marker("work").args[0]]
     pairs = [Pair(case, stock.result(), hangup.result()) for case, stock, hangup in futures]
-    stock, hangup = (sum(not getattr(pair, route).wrong for pair in pairs) for route in ("stock", "hangup"))
-    report(f"{request.node.name}: of {len(pairs)}, stock gets {stock} right and hangup {hangup}")
+    report(f"{request.node.name}: {tally(pairs)}")
     print(*(f"{pair.case}\n    {pair}" for pair in pairs), sep="\n")
     return pairs
 
@@ -158,6 +150,11 @@ def kubectl_exec(stage):
         yield start
 
 
+def tally(pairs):
+    stock, hangup = (sum(not getattr(pair, route).wrong for pair in pairs) for route in ("stock", "hangup"))
+    return f"of {len(pairs)}, stock gets {stock} right and hangup {hangup}"
+
+
 def assert_no_worse(pairs):
     assert not all(pair.stock.wrong for pair in pairs), "stock got none right, so this test shows nothing"
     worse = [f"{pair.case}\n    {pair}" for pair in pairs if pair.suspect]
@@ -176,11 +173,6 @@ def test_a_port_forward_works_beside_a_connection_that_is_never_read(unpaced, pa
     assert_no_worse(fitting[:-1])
 
 
-@pytest.mark.work("buffered")
-def test_an_upload_that_fits_a_stock_nodes_buffers_does_not_starve_kubectl_of_pongs(unpaced, pairs):
-    assert_no_worse(pairs)
-
-
 @pytest.mark.work("paused")
 def test_a_reader_that_paused_waits_at_most_15_s_for_its_status(pairs, report):
     added = [round(pair.hangup.seconds - pair.stock.seconds, 1) for pair in pairs]
@@ -189,6 +181,26 @@ def test_a_reader_that_paused_waits_at_most_15_s_for_its_status(pairs, report):
     # A translator can lose output that fits into its buffers, on either route. The last download cannot fit.
     assert not pairs[-1].hangup.wrong
     assert not any(pair.hangup.corrupt for pair in pairs)
+
+
+def test_an_upload_that_fits_a_stock_nodes_buffers_does_not_starve_kubectl_of_pongs(
+    unpaced, lab, stage, serve, deadlines, report, request
+):
+    """A ping waits behind the upload, so this runs apart from WORK, whose start would delay it."""
+    # kubectl's 61 s cannot be scaled down, so the short run has a client that gives up sooner.
+    cases = [
+        single("kubectl-websocket", Transfer(size * MB, command_pause=75))
+        if deadlines == DEFAULT
+        else single("apiserver-v5", Transfer(size * MB, command_pause=20, patience=15))
+        for size in (6, 9, 12)
+    ]
+    both = routes(lab, serve(lab, redirect=False))
+    pairs = concurrently(
+        lambda case: Pair(case, *concurrently(lambda route: play(stage, route, case, Limit(case)), both)),
+        cases,
+    )
+    report(f"{request.node.name}: {tally(pairs)}")
+    assert_no_worse(pairs)
 
 
 def test_paused_sessions_keep_no_exec_out(start, kubectl_exec, scale, report, request):
