@@ -80,13 +80,19 @@ pub enum Outgoing {
 impl Outgoing {
     /// An empty chunk ends the body.
     pub async fn send(&mut self, bytes: &[u8]) {
+        self.try_send(bytes).await.expect("the other side refused a chunk");
+    }
+
+    pub async fn try_send(&mut self, bytes: &[u8]) -> std::io::Result<()> {
         match self {
             Self::Chunked(connection) => {
                 connection
-                    .write([format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat())
-                    .await;
+                    .try_write(&[format!("{:x}\r\n", bytes.len()).as_bytes(), bytes, b"\r\n"].concat())
+                    .await
             }
-            Self::Http2(stream) => stream.send_data(Bytes::copy_from_slice(bytes), bytes.is_empty()).unwrap(),
+            Self::Http2(stream) => stream
+                .send_data(Bytes::copy_from_slice(bytes), bytes.is_empty())
+                .map_err(std::io::Error::other),
         }
     }
 

@@ -178,10 +178,13 @@ impl Request {
     pub async fn answer_with(self, status: u16, headers: &[(&str, &str)], body: &[u8]) {
         let origin = self.origin.clone();
         let mut outgoing = self.stream_with(status, headers).await;
-        if !body.is_empty() {
-            outgoing.send(body).await;
+        // hangup may close the connection as soon as it has read the status.
+        if !body.is_empty() && outgoing.try_send(body).await.is_err() {
+            return;
         }
-        outgoing.send(b"").await;
+        if outgoing.try_send(b"").await.is_err() {
+            return;
+        }
         if let Outgoing::Chunked(connection) = outgoing {
             tokio::spawn(next_request(connection, origin));
         }
