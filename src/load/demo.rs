@@ -69,8 +69,8 @@ pub static ACTS: [Act; 8] = {
 impl Act {
     /// The readings without hangup and with it.
     pub async fn play(&self, pki: &Arc<Pki>, guards: &Arc<Guards>) -> Result<[Reading; 2]> {
-        let mut direct = SimNode::start(ANY_PORT, self.relay, pki.clone())?;
-        let mut guarded = SimNode::start(ANY_PORT, self.relay, pki.clone())?;
+        let mut direct = SimNode::start(ANY_PORT, self.relay, pki.clone(), None)?;
+        let mut guarded = SimNode::start(ANY_PORT, self.relay, pki.clone(), None)?;
         guarded.start_proxy(guards.clone())?;
         let pods = [direct.pod().await?, guarded.pod().await?];
         match self.measure {

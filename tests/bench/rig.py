@@ -37,6 +37,7 @@ class Settings:
     protocol: str
     scale: float
     profile: str | None
+    kubelet_flags: tuple[str, ...] = ()
 
     def scaled(self, count: int) -> int:
         return max(1, round(count * self.scale))
@@ -140,6 +141,7 @@ class Rig:
 
     def _start_kubelet(self, pki: Path, relay: str) -> str:
         command = [self.settings.generator, "load", "simulate", f"--pki-dir={pki}", f"--relay={relay}"]
+        command += self.settings.kubelet_flags
         output = self._start(command, OTHER_CORES, stdout=subprocess.PIPE).stdout
         if not output or not (address := output.readline().strip()):
             raise Failure("the simulated kubelet did not start")

@@ -1,11 +1,14 @@
 """Thousands of stalled sessions against the memory budget, kernel buffers included."""
 
+import mmap
 import re
 import socket
 import ssl
 import subprocess
 import time
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 from urllib.parse import urlencode
 
 from peers import Peer
@@ -17,6 +20,9 @@ SESSIONS = 4000
 # Passes over all clients in which none can write, a second apart.
 STILL_PASSES = 3
 MAX_SECONDS = 300
+SETTLE_SECONDS = 10
+# For the clients and the simulated kubelet, whose sockets would otherwise use up the machine's TCP memory.
+OWN_SOCKET_BUFFER = 8 << 10
 
 # The commands that the simulated runtime knows, and whether the client floods their input.
 STALLS = {
@@ -30,6 +36,7 @@ MESSAGE = b"\x82\xfe\x80\x01" + bytes(4 + 1 + 32768)
 
 def stalled(hangup: Peer, settings: Settings) -> bool:
     held = True
+    settings = replace(settings, kubelet_flags=(f"--socket-buffer={OWN_SOCKET_BUFFER}",))
     for name, (script, floods) in STALLS.items():
         with ExitStack() as stack:
             rig = Rig(stack, hangup, settings, relay="none", threads=1)
@@ -39,7 +46,9 @@ def stalled(hangup: Peer, settings: Settings) -> bool:
             clients = [stack.enter_context(upgrade(rig, context, script)) for _ in range(count)]
             if floods:
                 flood(clients)
-            time.sleep(10)
+            for _ in range(SETTLE_SECONDS * 10):
+                time.sleep(0.1)
+                check_tcp_memory()
             resident, kernel = (rig.resident_kib() << 10) - before, kernel_bytes(rig)
             if rig.metric("hangup_active_sessions") != count:
                 raise Failure("some of the stalled sessions have ended")
@@ -61,8 +70,13 @@ def upgrade(rig: Rig, context: ssl.SSLContext, script: str) -> ssl.SSLSocket:
     query = urlencode(
         {"command": command, "input": int("dd" not in script), "output": 1, "error": 1}, doseq=True
     )
-    plain = socket.create_connection(("127.0.0.1", rig.site.port), timeout=60)
+    check_tcp_memory()
+    plain = socket.socket()
+    plain.settimeout(60)
     plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    for buffer in (socket.SO_RCVBUF, socket.SO_SNDBUF):
+        plain.setsockopt(socket.SOL_SOCKET, buffer, OWN_SOCKET_BUFFER)
+    plain.connect(("127.0.0.1", rig.site.port))
     client = context.wrap_socket(plain, server_hostname="127.0.0.1")
     client.sendall(
         f"GET /exec/default/simulated/main?{query} HTTP/1.1\r\nHost: node\r\nConnection: Upgrade\r\n"
@@ -84,6 +98,7 @@ def flood(clients: list[ssl.SSLSocket]) -> None:
             raise Failure("the sessions never stalled")
         written = 0
         for client in clients:
+            check_tcp_memory()
             with suppress(ssl.SSLWantWriteError):
                 for _ in range(8):
                     taken = client.send(MESSAGE[offsets[client] :])
@@ -91,6 +106,15 @@ def flood(clients: list[ssl.SSLSocket]) -> None:
                     written += taken
         still = 0 if written else still + 1
         time.sleep(0 if written else 1)
+
+
+def check_tcp_memory() -> None:
+    """Under memory pressure Linux shrinks every socket, which harms other programs and flatters the proxy."""
+    pressure = int(Path("/proc/sys/net/ipv4/tcp_mem").read_text().split()[1])
+    used = int(Path("/proc/net/sockstat").read_text().partition(" mem ")[2].split()[0])
+    if used > 0.9 * pressure:
+        mib = pressure * mmap.PAGESIZE // MIB
+        raise Failure(f"the machine's TCP memory is near its {mib} MiB (net.ipv4.tcp_mem); lower --scale")
 
 
 def kernel_bytes(rig: Rig) -> int:

@@ -24,11 +24,15 @@ pub struct SimulateArgs {
     /// How streams reach the simulated runtime
     #[arg(long, value_enum, default_value = "current")]
     relay: Relay,
+    /// SO_RCVBUF and SO_SNDBUF for its connections, so that thousands of stalled ones fit in the kernel's memory
+    #[arg(long, value_name = "BYTES")]
+    socket_buffer: Option<u32>,
 }
 
 pub async fn run(args: SimulateArgs) -> Result<()> {
     let (pki, mut interrupt) = (Arc::new(Pki::generate()?), Interrupt::listen()?);
-    let node = SimNode::start(args.listen, args.relay, pki.clone()).context("--listen")?;
+    let node =
+        SimNode::start(args.listen, args.relay, pki.clone(), args.socket_buffer).context("--listen")?;
     pki.save(&args.pki_dir).with_context(|| format!("--pki-dir {}", args.pki_dir.display()))?;
     writeln!(std::io::stdout(), "{}", node.address)?;
     interrupt.next().await;

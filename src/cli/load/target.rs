@@ -87,8 +87,12 @@ pub enum LoadTarget {
 impl LoadTargetArgs {
     pub async fn connect(&self) -> Result<LoadTarget> {
         if self.simulated {
-            let mut node =
-                SimNode::start(ANY_PORT, self.relay.unwrap_or(Relay::Current), Arc::new(Pki::generate()?))?;
+            let mut node = SimNode::start(
+                ANY_PORT,
+                self.relay.unwrap_or(Relay::Current),
+                Arc::new(Pki::generate()?),
+                None,
+            )?;
             if self.with_hangup {
                 // The takeover would add a rule to the machine's firewall.
                 node.start_proxy(Arc::new(Guards::start(false, Pacing::AsFallback)))?;

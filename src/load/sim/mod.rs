@@ -62,8 +62,13 @@ pub struct SimNode {
 }
 
 impl SimNode {
-    pub fn start(listen: SocketAddr, relay: Relay, pki: Arc<Pki>) -> Result<Self> {
-        let tasks = Tasks::default();
+    pub fn start(
+        listen: SocketAddr,
+        relay: Relay,
+        pki: Arc<Pki>,
+        socket_buffer: Option<u32>,
+    ) -> Result<Self> {
+        let tasks = Tasks { socket_buffer, ..Tasks::default() };
         let runtime = Arc::new(SimRuntime::new(tasks.child()));
         let runtime_address = runtime.tasks.listen(ANY_PORT, &runtime, SimRuntime::serve)?;
         let kubelet = Arc::new(SimKubelet::new(&pki, relay, runtime, runtime_address, tasks.child())?);
@@ -116,12 +121,14 @@ impl SimNode {
 struct Tasks {
     stop: CancellationToken,
     running: TaskTracker,
+    /// Fixes both buffers of each accepted socket. Without it the kernel grows them.
+    socket_buffer: Option<u32>,
 }
 
 impl Tasks {
     /// Another process, which ends with this one at the latest.
     fn child(&self) -> Self {
-        Self { stop: self.stop.child_token(), running: TaskTracker::new() }
+        Self { stop: self.stop.child_token(), running: TaskTracker::new(), ..*self }
     }
 
     async fn kill(&self) {
@@ -145,7 +152,8 @@ impl Tasks {
         S: Send + Sync + 'static,
         F: Future<Output = Result<()>> + Send + 'static,
     {
-        let listener = bind(address).with_context(|| format!("listening on {address}"))?;
+        let listener =
+            bind(address, self.socket_buffer).with_context(|| format!("listening on {address}"))?;
         let (address, server, tasks) = (listener.local_addr()?, server.clone(), self.clone());
         self.spawn(async move {
             loop {
@@ -160,9 +168,13 @@ impl Tasks {
     }
 }
 
-fn bind(address: SocketAddr) -> std::io::Result<TcpListener> {
+fn bind(address: SocketAddr, socket_buffer: Option<u32>) -> std::io::Result<TcpListener> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
+    if let Some(bytes) = socket_buffer {
+        socket.set_recv_buffer_size(bytes)?;
+        socket.set_send_buffer_size(bytes)?;
+    }
     socket.bind(address)?;
     socket.listen(4096)
 }

@@ -41,7 +41,7 @@ pub fn start(
     let registry = Registry::new(Limits::default(), Audit::default());
     let config = ProxyConfig { settings, guards, ..ProxyConfig::new(kubelet) };
     let proxy = Proxy::new(config, Arc::new(identity), registry.clone());
-    let listener = bind(ANY_PORT)?.into_std()?;
+    let listener = bind(ANY_PORT, None)?.into_std()?;
     let address = listener.local_addr()?;
     tasks.spawn(async move { Ok(proxy.serve(listener).await?) });
     Ok((address, registry))
